@@ -1,0 +1,1 @@
+"""An MCP gateway that implements ECL MCP Gateway Profile 1."""

@@ -1,0 +1,1 @@
+"""What the operator declared and reviewed."""

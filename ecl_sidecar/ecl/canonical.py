@@ -1,0 +1,210 @@
+"""Reading JSON without losing a digit, and writing its RFC 8785 form.
+
+A number with a fraction or an exponent is read as a `LosslessFloat`, never as a `float`, so the
+text as written is still there when MG1-004 asks whether RFC 8785 represents it exactly.
+"""
+
+import base64
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
+from typing import Any, NamedTuple
+
+import jiter
+import orjson
+import rfc8785
+
+Json = dict[str, Any]
+
+SHA256 = "ecl.digest.sha-256.v1"
+MAX_SAFE_INTEGER = 2**53 - 1
+MAX_DEPTH = 128
+MAX_VALUES = 1_000_000
+
+_SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER
+_NONCHARACTER = re.compile(
+    rb"\xef\xb7[\x90-\xaf]|\xef\xbf[\xbe\xbf]|[\xf0-\xf4][\x8f\x9f\xaf\xbf]\xbf[\xbe\xbf]"
+)
+
+
+class Unreadable(ValueError):
+    """The text is not JSON, or holds a number that no double is near."""
+
+
+class Ambiguous(Unreadable):
+    """JSON that parsers read in different ways: a repeated member or a lone surrogate."""
+
+
+class OverLimit(Unreadable):
+    """JSON past a declared limit."""
+
+
+def parse(text: bytes, max_depth: int = MAX_DEPTH, max_values: int = MAX_VALUES) -> Any:
+    """The value of one JSON text. The parser itself stops at a depth of 200."""
+    try:
+        value = jiter.from_json(
+            text,
+            allow_inf_nan=False,
+            cache_mode="keys",
+            catch_duplicate_keys=True,
+            float_mode="lossless-float",
+        )
+    except ValueError as error:
+        raise _diagnose(text, str(error), max_depth) from None
+    if len(text) > 2 * min(max_depth, max_values):
+        _check_limits(value, max_depth, max_values)
+    return value
+
+
+def _diagnose(text: bytes, problem: str, max_depth: int) -> Unreadable:
+    too_deep = OverLimit(f"it nests deeper than {max_depth} levels")
+    if problem.startswith("recursion limit"):
+        return too_deep
+    try:
+        json.loads(text.decode(), parse_int=len, parse_float=len, parse_constant=int)
+    except RecursionError:
+        return too_deep
+    except ValueError:
+        return Unreadable(f"it is not JSON in UTF-8 ({problem[:200]})")
+    if problem.startswith("Detected duplicate"):
+        return Ambiguous("an object in it repeats a member name")
+    if problem.startswith("number out of range"):
+        return Ambiguous("a number in it has thousands of digits")
+    return Ambiguous("a string in it holds half of a surrogate pair")
+
+
+def _check_limits(value: Any, max_depth: int, max_values: int) -> None:
+    level, count = [value], 1
+    for _ in range(max_depth + 1):
+        below: list[Any] = []
+        for item in level:
+            if type(item) is dict:
+                below += item.values()
+            elif type(item) is list:
+                below += item
+        count += len(below)
+        if count > max_values:
+            raise OverLimit(f"it holds more than {max_values:,} values")
+        if not below:
+            return
+        level = below
+    raise OverLimit(f"it nests deeper than {max_depth} levels")
+
+
+class Content(NamedTuple):
+    """A JSON value with its RFC 8785 form."""
+
+    value: Any
+    canonical: bytes
+    restricted: bool
+    """Read from that form, it lies within the restricted profile (IE1-001)."""
+    exact: bool
+    """That form has the value written for every number (MG1-004)."""
+
+    @property
+    def digest(self) -> Json:
+        return digest(self.canonical)
+
+    def held(self) -> Any:
+        """As an exchange record holds it (MG1-012), ready for `verbatim`."""
+        if self.restricted:
+            return orjson.Fragment(self.canonical)
+        return {"rfc8785": base64.b64encode(self.canonical).decode()}
+
+
+class _Numbers:
+    """Writes the numbers that orjson would not write as RFC 8785 does, and notes what they were."""
+
+    whole = exact = True
+
+    def __call__(self, number: Any) -> orjson.Fragment:
+        written = _digits(number)
+        nearest = float(written)
+        if math.isinf(nearest):
+            raise Unreadable("a number in it is beyond the range of a double")
+        # Python and ECMAScript choose the same digits, and differ only in when to use an exponent.
+        form = repr(nearest).removesuffix(".0").encode() if nearest else b"0"
+        if b"e" in form:
+            form = rfc8785.dumps(nearest)
+        safe = abs(nearest) <= MAX_SAFE_INTEGER
+        self.whole = self.whole and safe and nearest.is_integer()
+        self.exact = self.exact and safe and (form == written or _same_value(form, written))
+        return orjson.Fragment(form)
+
+
+def _digits(number: Any) -> bytes:
+    if isinstance(number, jiter.LosslessFloat):
+        return bytes(number)
+    if isinstance(number, int):
+        return b"%d" % number
+    raise TypeError(f"{type(number).__name__} is not a JSON value")
+
+
+def _same_value(one: bytes, other: bytes) -> bool:
+    try:
+        return Decimal(one.decode()) == Decimal(other.decode())
+    except InvalidOperation:
+        return False
+
+
+def _rebuilt(value: Any, number: Callable[[Any], orjson.Fragment], sort: bool) -> Any:
+    """The slow way, for integers that orjson refuses and names that it would sort otherwise."""
+    if isinstance(value, dict):
+        names = sorted(value, key=lambda name: name.encode("utf-16-be")) if sort else value
+        return {name: _rebuilt(value[name], number, sort) for name in names}
+    if isinstance(value, list):
+        return [_rebuilt(item, number, sort) for item in value]
+    unsafe = type(value) is int and abs(value) > MAX_SAFE_INTEGER
+    return number(value) if unsafe or isinstance(value, jiter.LosslessFloat) else value
+
+
+def _order_may_differ(text: bytes) -> bool:
+    """UTF-8 and UTF-16 order differ only between U+E000..U+FFFF and the planes above."""
+    return (0xEE in text or 0xEF in text) and any(lead in text for lead in range(0xF0, 0xF5))
+
+
+def content(value: Any) -> Content:
+    """Raises `Unreadable` for a value that has no RFC 8785 form."""
+    numbers = _Numbers()
+    try:
+        text = orjson.dumps(value, default=numbers, option=_SORTED)
+    except orjson.JSONEncodeError:
+        text = b""
+    if text and text.isascii():
+        return Content(value, text, numbers.whole, numbers.exact)
+    if not text or _order_may_differ(text):
+        text = orjson.dumps(_rebuilt(value, numbers, sort=True))
+    return Content(value, text, numbers.whole and not has_noncharacter(text), numbers.exact)
+
+
+def canonical(value: Any) -> bytes:
+    return content(value).canonical
+
+
+def has_noncharacter(text: bytes) -> bool:
+    """Whether UTF-8 text holds a code point that IE1-002 prohibits."""
+    suspect = b"\xef\xb7" in text or b"\xbf\xbe" in text or b"\xbf\xbf" in text
+    return suspect and _NONCHARACTER.search(text) is not None
+
+
+def _as_written(number: Any) -> orjson.Fragment:
+    return orjson.Fragment(_digits(number))
+
+
+def verbatim(value: Any) -> bytes:
+    """One line of JSON that keeps the order of members and the digits of numbers."""
+    try:
+        return orjson.dumps(value, default=_as_written)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(_rebuilt(value, _as_written, sort=False))
+
+
+def digest(data: bytes) -> Json:
+    return {"algorithm": SHA256, "value": hashlib.sha256(data).hexdigest()}
+
+
+def digest_of(value: Any) -> Json:
+    return digest(canonical(value))

@@ -1,0 +1,1 @@
+"""The journal, its recovery and the archive."""

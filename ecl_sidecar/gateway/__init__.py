@@ -1,0 +1,1 @@
+"""The launcher: the profile's sequence, joining the other packages."""

@@ -1,0 +1,1 @@
+"""The only code that keeps privileges at run time."""

@@ -1,0 +1,1 @@
+"""JSON-RPC messages, and the lines that carry them."""
