@@ -1,0 +1,155 @@
+"""Trust policies (TRUST-POLICY-1): which key may sign what, for whom, and when."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from ecl_sidecar.ecl import keys
+from ecl_sidecar.ecl.canonical import Json, digest_of
+from ecl_sidecar.ecl.findings import (
+    EXPIRED,
+    INTEGRITY_INVALID,
+    LIMIT_EXCEEDED,
+    REVOKED,
+    SCHEMA_INVALID,
+    SEMANTIC_INVALID,
+    SIGNATURE_POLICY_INVALID,
+    Invalid,
+)
+from ecl_sidecar.ecl.shapes import check
+from ecl_sidecar.ecl.shapes.integrity import Signature, TrustDocument
+from ecl_sidecar.ecl.signing import signing_input
+from ecl_sidecar.ecl.strict import parse_strict
+from ecl_sidecar.ecl.times import instant
+
+DECISION_REQUEST = "ecl.purpose.decision-request.v1"
+DECISION_RESPONSE = "ecl.purpose.decision-response.v1"
+CONTROL = "ecl.purpose.control.v1"
+EVIDENCE_EVENT = "ecl.purpose.evidence-event.v1"
+OBSERVATION = "ecl.purpose.observation.v1"
+TRUSTED_TIME = "ecl.purpose.trusted-time.v1"
+APPROVAL = "ecl.purpose.approval.v1"
+
+MAX_POLICY_BYTES = 256 * 1024
+
+_ROLES = frozenset({DECISION_REQUEST, DECISION_RESPONSE, CONTROL, OBSERVATION, TRUSTED_TIME})
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    key_id: str
+    suite_id: str
+    public_key: bytes
+    principal: str
+    purposes: frozenset[str]
+    valid_from: int
+    valid_until: int | None
+    revoked_at: int | None
+    verify: keys.Verifier = field(repr=False, compare=False)
+
+    def revoked(self, at: int) -> bool:
+        return self.revoked_at is not None and self.revoked_at <= at
+
+    def signed(self, entry: Json, message: bytes) -> bool:
+        """IE1-040 steps 6 (d) and (e). Raises `Invalid` for a signature in the wrong encoding."""
+        try:
+            return keys.verifies(self.verify, keys.decode_base64(entry["signature"]), message)
+        except ValueError:
+            detail = f"The signature by {self.key_id} is not canonically encoded."
+            raise Invalid(INTEGRITY_INVALID, detail) from None
+
+
+def bad_signature(key: Key) -> Invalid:
+    return Invalid(SIGNATURE_POLICY_INVALID, f"The signature by {key.key_id} does not verify.")
+
+
+@dataclass(frozen=True, slots=True)
+class TrustPolicy:
+    document: Json
+    reference: Json
+    """How a signed payload names this version."""
+    keys: dict[str, Key]
+
+    @classmethod
+    def load(cls, data: bytes) -> Self:
+        try:
+            document = parse_strict(data, MAX_POLICY_BYTES)
+        except Invalid as invalid:
+            if invalid.id == LIMIT_EXCEEDED:  # TP1-007
+                raise
+            raise Invalid(SCHEMA_INVALID, invalid.detail) from None  # TP1-002
+        check(document, TrustDocument, "trust policy")
+        reference = {
+            "id": document["policy_id"],
+            "version": document["version"],
+            "digest": digest_of(document),
+            "epoch": document["epoch"],
+        }
+        return cls(document, reference, _read_keys(document))
+
+    def acceptable_key(self, key_id: str, suite_id: str, *, purpose: str, at: int) -> Key:
+        """IE1-040 steps 6 (a) to (c), as far as the trust policy decides them."""
+        key = self.keys.get(key_id)
+        if key is None or key.suite_id != suite_id:
+            detail = f"The trust policy has no key {key_id} of the suite {suite_id}."
+            raise Invalid(SIGNATURE_POLICY_INVALID, detail)
+        if purpose not in key.purposes:
+            raise Invalid(SIGNATURE_POLICY_INVALID, f"The key {key_id} lacks {purpose}.")
+        if key.revoked(at):
+            raise Invalid(REVOKED, f"The key {key_id} is revoked.")
+        if at < key.valid_from or (key.valid_until is not None and at >= key.valid_until):
+            raise Invalid(EXPIRED, f"The key {key_id} is expired or not yet valid.")
+        return key
+
+    def verify_signature(
+        self, entry: Json, payload_type: str, data: bytes, *, purpose: str, at: int
+    ) -> Key:
+        """The key that made one entry of `signatures`, if that signature counts at `at`."""
+        check(entry, Signature, "signature")
+        key = self.acceptable_key(entry["key_id"], entry["suite_id"], purpose=purpose, at=at)
+        if not key.signed(entry, signing_input(payload_type, data)):
+            raise bad_signature(key)
+        return key
+
+
+def _read_keys(document: Json) -> dict[str, Key]:
+    """TP1-003."""
+    revoked = {one["key_id"]: instant(one["effective_at"]) for one in document["revocations"]}
+    by_id = {}
+    for entry in document["keys"]:
+        key_id = entry["key_id"]
+        try:
+            by_id[key_id] = _read_key(entry, revoked.get(key_id))
+        except ValueError as error:
+            raise Invalid(SEMANTIC_INVALID, f"The key {key_id} is unusable: {error}.") from None
+    if len({key.public_key for key in by_id.values()}) < len(document["keys"]):
+        raise Invalid(SEMANTIC_INVALID, "The trust policy repeats a key or a key identifier.")
+    if len(revoked.keys() & by_id.keys()) < len(document["revocations"]):
+        raise Invalid(SEMANTIC_INVALID, "The trust policy revokes an unknown key, or one twice.")
+    return by_id
+
+
+def _read_key(entry: Json, revoked_at: int | None) -> Key:
+    purposes = frozenset(entry["purposes"])
+    if purposes - _ROLES - {EVIDENCE_EVENT, APPROVAL}:
+        raise ValueError("a purpose is not registered")
+    if len(purposes & _ROLES) > 1:
+        raise ValueError("it holds two roles")  # TP1-009
+    if APPROVAL in purposes and EVIDENCE_EVENT not in purposes:
+        raise ValueError("it approves without the evidence-event purpose")
+    start = instant(entry["valid_from"])
+    end = instant(entry["valid_until"]) if "valid_until" in entry else None
+    if end is not None and end <= start:
+        raise ValueError("its validity ends no later than it starts")
+    suite, public_key = entry["suite_id"], keys.decode_base64(entry["public_key"])
+    verify = keys.verifier(suite, public_key)
+    return Key(
+        entry["key_id"],
+        suite,
+        public_key,
+        entry["principal"],
+        purposes,
+        start,
+        end,
+        revoked_at,
+        verify,
+    )
