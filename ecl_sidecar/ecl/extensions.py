@@ -53,9 +53,13 @@ def extension(carrier: Json, name: str) -> Any:
     return entry["value"] if entry else {}
 
 
-def unknown_extensions(carrier: Json) -> list[str]:
-    entries = carrier.get("extensions", ())
-    return [entry["id"] for entry in entries if (entry["id"], entry["version"]) not in _IMPLEMENTED]
+def extension_notes(carrier: Json) -> list[str]:
+    """DCMP2-038 has an unknown extension reported even when it is not critical."""
+    return [
+        f"The extension {entry['id']} is unknown here, and was not checked."
+        for entry in carrier.get("extensions", ())
+        if (entry["id"], entry["version"]) not in _IMPLEMENTED
+    ]
 
 
 def extension_findings(carrier: Json) -> list[Finding]:

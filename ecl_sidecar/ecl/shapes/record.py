@@ -17,14 +17,14 @@ from ecl_sidecar.ecl.shapes.common import (
     require,
     size,
 )
-from ecl_sidecar.ecl.shapes.dcmp import Request, Response
-from ecl_sidecar.ecl.shapes.ebmp import Event
 from ecl_sidecar.ecl.shapes.extensions import Discharge, McpRevision, ReviewedTool
 
 MAX_ENCODED_BYTES = 1_398_104 // 4 * 3
 
 Held = dict[str, Any]
 """MCP content, as itself or `Encoded`. Either way it is checked against a class below."""
+Embedded = dict[str, Any]
+"""A message or an event. It is checked apart, unless a bundle that holds it has been."""
 
 
 class Encoded(Closed):
@@ -74,7 +74,7 @@ class Mapping(ReviewedTool):
 
 class Decision(Closed):
     status: Literal["answered", "unavailable", "invalid"]
-    response: Response = ABSENT
+    response: Embedded = ABSENT
     error: Registered = ABSENT
 
 
@@ -97,18 +97,18 @@ class Exchange(Closed):
     received_at: Timestamp
     mapping: Mapping = ABSENT
     tool_definition: Held = ABSENT
-    decision_request: Request = ABSENT
+    decision_request: Embedded = ABSENT
     decision: Decision = ABSENT
     prior_uses: Annotated[int, Meta(ge=0, le=1_000_000)] = ABSENT
     release_guard_milliseconds: Guard = ABSENT
-    prepared: Event = ABSENT
+    prepared: Embedded = ABSENT
     obligation_discharge: Discharge = ABSENT
-    released: Event = ABSENT
+    released: Embedded = ABSENT
     forwarded: Forwarded = ABSENT
     server_response: Held = ABSENT
     returned: Held = ABSENT
     returned_at: Timestamp = ABSENT
-    terminal: Event = ABSENT
+    terminal: Embedded = ABSENT
     recovery: Recovery = ABSENT
 
     def __post_init__(self) -> None:

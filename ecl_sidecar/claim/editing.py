@@ -1,0 +1,53 @@
+"""Changing `claim.toml` for the operator while keeping their comments and layout."""
+
+from typing import Any
+
+import tomlkit
+from tomlkit.items import InlineTable
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.model import Claim, Grant
+from ecl_sidecar.claim.reading import parse_claim, read_text
+from ecl_sidecar.files import replace_file
+
+EMPTY = """\
+# What the agent may use. The gateway obeys this file only once `ecl-sidecar review` has signed it.
+format = 1
+"""
+
+
+class Draft:
+    """The claim with changes that reach the disk only at `save`."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._path = instance.claim_file
+        self._saved = read_text(self._path)
+        parse_claim(self._saved, str(self._path))
+        self._document = tomlkit.parse(self._saved)
+
+    @property
+    def claim(self) -> Claim:
+        return parse_claim(self._document.as_string(), str(self._path))
+
+    def set(self, *key: str, value: Any) -> None:
+        table: Any = self._document
+        for name in key[:-1]:
+            if name not in table:
+                inline = isinstance(table, InlineTable)
+                table[name] = tomlkit.inline_table() if inline else tomlkit.table()
+            table = table[name]
+        table[key[-1]] = value
+
+    def drop(self, table: str, name: str) -> None:
+        self._document.get(table, {}).pop(name, None)
+
+    def grant(self, server: str, tool: str, grant: Grant) -> None:
+        tools = self._document["servers"][server].get("tools", {})
+        in_table = ["grant"] if isinstance(tools.get(tool), dict) else []
+        self.set("servers", server, "tools", tool, *in_table, value=grant)
+
+    def save(self) -> None:
+        text, was = self._document.as_string(), self._path.stat()
+        if text != self._saved:
+            replace_file(self._path, text.encode(), was.st_mode & 0o777, was.st_uid, was.st_gid)
+            self._saved = text

@@ -1,0 +1,87 @@
+"""One deployment: whom it serves, which accounts it uses and where its files are."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import replace_file
+from ecl_sidecar.places import IDENTITY_FILE, Places
+
+
+class Account(msgspec.Struct, frozen=True):
+    name: str
+    uid: int
+    gid: int
+
+
+class Identity(msgspec.Struct, frozen=True):
+    format: Literal[1]
+    id: str
+    agent: Account
+    gateway: Account
+    same_account: bool
+    operator_group: str | None = None
+
+
+class Instance:
+    def __init__(self, places: Places, identity: Identity) -> None:
+        self.places = places
+        self.identity = identity
+        self.agent, self.gateway = identity.agent, identity.gateway
+        self.same_account = identity.same_account
+        self.urn = f"urn:ecl-sidecar:{identity.id}"
+        self.config, self.state = Path(places.config), Path(places.state)
+        self.run = Path(places.run)
+        self.claim_file = self.config / "claim.toml"
+        self.lock_file = self.config / "claim.lock"
+        self.trust_policy_file = self.config / "trust-policy.json"
+        self.earlier_policies = self.config / "earlier-policies"
+        self.keys = self.config / "keys"
+        self.secrets = self.config / "secrets"
+        self.evidence = self.state / "evidence"
+        self.server_homes = self.state / "servers"
+        self.packages = self.state / "packages"
+
+    @classmethod
+    def open(cls, places: Places) -> "Instance":
+        path = Path(places.config, IDENTITY_FILE)
+        try:
+            return cls(places, msgspec.json.decode(path.read_bytes(), type=Identity))
+        except FileNotFoundError:
+            raise Problem(
+                f"There is no gateway in {places.config}.",
+                "Make one with `sudo ecl-sidecar init --agent USER`, or name another with --home.",
+            ) from None
+        except msgspec.DecodeError as error:
+            raise Problem(
+                f"{path} is damaged or from a later release: {error}.",
+                "Restore it from a backup, or upgrade ecl-sidecar.",
+            ) from None
+
+    @property
+    def actor(self) -> Json:
+        """The governed AI system, as evidence names it."""
+        return {"id": f"{self.urn}:agent:{self.agent.uid}", "type": "ecl.principal.workload.v1"}
+
+    def command(self, *words: str) -> str:
+        """The command line by which the operator does something to this instance."""
+        sudo = [] if self.same_account else ["sudo"]
+        home = self.places.options if "--home" in self.places.options else []
+        return shlex.join([*sudo, "ecl-sidecar", *home, *words])
+
+    def require_owner(self, doing: str) -> None:
+        """Changes are root's to make, or in a trial the one account's."""
+        owner = self.agent if self.same_account else Account("root", 0, 0)
+        if os.geteuid() != owner.uid:
+            fix = f"Run it as {owner.name}." if self.same_account else "Run it again with sudo."
+            raise Problem(f"Only {owner.name} can {doing}.", fix)
+
+    def write_for_gateway(self, path: Path, data: bytes) -> None:
+        """Writes a file that the launcher can read and cannot change."""
+        mode = 0o600 if self.same_account else 0o640
+        replace_file(path, data, mode, gid=self.gateway.gid)

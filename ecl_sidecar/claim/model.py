@@ -1,0 +1,210 @@
+"""What `claim.toml` may say. Each `description` completes the words "must be" in an error."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ecl_sidecar.wire.mcp import SERVER_NAME
+
+MIB = 1 << 20
+
+Grant = Literal["allow", "ask", "deny"]
+Output = Literal["pass", "quarantine", "metadata_only", "strict_data"]
+Network = Literal["none", "any", "public", "hosts"]
+Method = Literal["resources/read", "prompts/get", "completion/complete"]
+Scope = Literal["session", "exchange", "evidence", "budget"]
+ServerName = Annotated[
+    str,
+    Meta(pattern=rf"^{SERVER_NAME}\Z", description="up to 64 letters, digits, `-` and `_`"),
+]
+Variable = Annotated[
+    str,
+    Meta(
+        pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,127}\Z",
+        description="a variable name such as GITHUB_TOKEN",
+    ),
+]
+Word = Annotated[str, Meta(pattern=r"^[^\0]*\Z", description="text in quotes")]
+Command = Annotated[
+    tuple[Word, ...], Meta(description='a list of words such as ["/opt/bin/server", "--flag"]')
+]
+Folder = Annotated[
+    str, Meta(pattern=r"^/[^\0]*\Z", description="an absolute path, with no `~` or variable")
+]
+Seconds = Annotated[int, Meta(ge=1, le=86_400, description="a whole number from 1 to 86400")]
+Pause = Annotated[int, Meta(ge=0, le=3600, description="a whole number from 0 to 3600")]
+Choice = Annotated[str | int | bool, Meta(description="text, a whole number, true or false")]
+Pointer = Annotated[
+    str, Meta(pattern=r"^(/.*)?\Z", description="a JSON pointer such as /arguments/path")
+]
+Host = Annotated[
+    str,
+    Meta(
+        pattern=r"^(\*\.)?[A-Za-z0-9.-]{1,253}(:[0-9]{1,5})?\Z",
+        description="a host such as example.com, *.example.com or example.com:8443",
+    ),
+]
+Count = Annotated[int, Meta(ge=1, le=10**9, description="a whole number, 1 or more")]
+RegistryId = Annotated[
+    str,
+    Meta(
+        pattern=r"^ecl\.[a-z0-9][a-z0-9._-]{0,240}\.v[1-9][0-9]{0,5}\Z",
+        description="an ECL identifier such as ecl.risk.high.v1",
+    ),
+]
+Uri = Annotated[str, Meta(max_length=512, description="a URI of up to 512 characters")]
+Name = Annotated[str, Meta(min_length=1, max_length=128, description="a name in quotes")]
+
+
+class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Limits(Table, frozen=True):
+    message_bytes: Annotated[
+        int, Meta(ge=4096, le=64 * MIB, description="a size from 4096 to 67108864")
+    ] = 16 * MIB
+    decision_bytes: Annotated[
+        int, Meta(ge=8192, le=16 * MIB, description="a size from 8192 to 16777216")
+    ] = 12 * MIB
+    start_seconds: Seconds = 25
+    call_seconds: Seconds = 600
+    tool_list_seconds: Pause = 10
+    authorization_seconds: Seconds = 60
+    release_guard_ms: Annotated[
+        int, Meta(ge=1, le=60_000, description="a whole number from 1 to 60000")
+    ] = 2000
+    connections: Count = 128
+    calls_in_flight: Count = 64
+    calls_per_minute: Count | None = None
+    calls_per_connection: Count | None = None
+    refusals_per_minute: Count = 1200
+    evidence_mib_per_hour: Count = 1024
+    pending_approvals: Count = 32
+    approval_wait_seconds: Pause = 45
+    approval_seconds: Seconds = 900
+
+
+class ReadBack(Table, frozen=True, kw_only=True):
+    """How a write is confirmed. Each pointer leads into `/arguments` or `/result` of the write."""
+
+    tool: Name
+    arguments: dict[Name, Pointer] = {}
+    match: dict[Pointer, Pointer]
+    """Places in the read's result, and what each must equal."""
+
+
+class Controls(Table, frozen=True):
+    """What can be said of a whole server, and again of one of its tools."""
+
+    grant: Grant | None = None
+    call_seconds: Seconds | None = None
+    calls_per_minute: Count | None = None
+    output: Output | None = None
+    max_result_bytes: Count | None = None
+    max_result_characters: Count | None = None
+    redact_fields: tuple[Name, ...] = ()
+    redact_patterns: tuple[Word, ...] = ()
+
+
+class Tool(Controls, frozen=True):
+    """A bare grant, `name = "allow"`, is short for this table."""
+
+    inside: dict[Name, Folder] = {}
+    one_of: dict[Name, tuple[Choice, ...]] = {}
+    safe_to_repeat: bool = False
+    read_only: bool = False
+    read_back: ReadBack | None = None
+    output_schema: Word | None = None
+    witness: Uri | None = None
+    action_class: RegistryId = "ecl.action.ai-proposed-operation.v1"
+    risk_class: RegistryId = "ecl.risk.high.v1"
+    target_argument: Name | None = None
+    target_uri: Uri | None = None
+
+
+class Endpoint(Table, frozen=True):
+    """How a service is reached over HTTPS (MG1-011)."""
+
+    url: Uri | None = None
+    ca_file: Folder | None = None
+    plain_http_for_testing: bool = False
+
+
+class Server(Controls, frozen=True):
+    command: Command = ()
+    """With `npm` or `pypi`, the package's program followed by its arguments."""
+    npm: Word | None = None
+    pypi: Word | None = None
+    url: Uri | None = None
+    ca_file: Folder | None = None
+    plain_http_for_testing: bool = False
+    headers: dict[Name, Word] = {}
+    oauth: bool = False
+    scopes: tuple[Scope, ...] = ()
+    """Makes this the built-in server, with one tool for each scope."""
+    env: dict[Variable, Word] = {}
+    secrets: tuple[Variable, ...] = ()
+    share: tuple[Folder, ...] = ()
+    network: Network = "none"
+    hosts: dict[Host, Count] = {}
+    """With `network = "hosts"`: each host, and the connections a minute that it may get."""
+    roots: tuple[Folder, ...] = ()
+    sampling: bool = False
+    require_read_back: bool = False
+    tools: dict[Name, Tool] = {}
+    methods: dict[Method, Tool] = {}
+
+    def controls(self, method: str, tool: str) -> Tool:
+        """What holds for one tool, or one other method, with the server's own as the default."""
+        own = self.tools.get(tool) if method == "tools/call" else self.methods.get(method)  # type: ignore[call-overload]
+        own = own or Tool()
+        return replace(
+            own,
+            grant=own.grant or self.grant or "ask",
+            call_seconds=own.call_seconds or self.call_seconds,
+            output=own.output or self.output or "pass",
+            max_result_bytes=own.max_result_bytes or self.max_result_bytes,
+            max_result_characters=own.max_result_characters or self.max_result_characters,
+            redact_fields=self.redact_fields + own.redact_fields,
+            redact_patterns=self.redact_patterns + own.redact_patterns,
+        )
+
+
+class DecisionService(Endpoint, frozen=True, kw_only=True):
+    """A remote decision point (DCMP2-HTTP-1). Its bearer token is the secret `TOKEN`."""
+
+    principal: Uri
+    timeout_seconds: Seconds = 5
+
+
+class Obligation(Endpoint, frozen=True, kw_only=True):
+    """A type of pre-release obligation that the gateway discharges (MG1-013)."""
+
+    verifier: Literal["approval", "witness"]
+    issuers: tuple[Uri, ...] = ()
+    """Without `url`, approvals come from the operator and this may stay empty."""
+    max_age_seconds: Seconds = 60
+
+
+class Evidence(Table, frozen=True):
+    keep_days: Count | None = None
+
+
+class Claim(Table, frozen=True):
+    format: Literal[1] = 1
+    rules: Word | None = None
+    """A file of Cedar policies, named from the claim's own folder."""
+    limits: Limits = Limits()
+    evidence: Evidence = Evidence()
+    decision: DecisionService | None = None
+    obligations: dict[RegistryId, Obligation] = {}
+    servers: dict[ServerName, Server] = {}
+    disclosures: dict[Word, Word] = {}
+    """The Negative Boundary Annex: each path that goes round the gateway, and why it may."""
+
+
+def split_share(share: str) -> tuple[str, bool]:
+    """The folder that an entry of `share` names, and whether it is read-only."""
+    return share.removesuffix(":ro").removesuffix(":rw"), share.endswith(":ro")

@@ -1,0 +1,182 @@
+"""Reading `claim.toml`, and reporting a mistake by its key with a suggestion."""
+
+import difflib
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
+
+import msgspec
+
+from ecl_sidecar.claim.model import Claim, Endpoint, Grant, Server, Table, Tool
+from ecl_sidecar.ecl.shapes import is_uri
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.text import brief
+
+MAX_BYTES = 4 << 20
+
+Key = tuple[str, ...]
+
+
+class Mistake(Exception):
+    def __init__(self, key: Key, wrong: str, fix: str = "") -> None:
+        parts = (part if re.fullmatch(r"[\w-]+", part) else json.dumps(part) for part in key)
+        self.cause, self.fix = f"`{brief('.'.join(parts), 200)}` {wrong}.", fix
+
+
+def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise Problem(f"{path} is larger than {MAX_BYTES >> 20} MiB.", "Check that it is a claim.")
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Problem(f"{path} is not UTF-8 (byte {error.start}).", "Save it as UTF-8.") from None
+
+
+def read_claim(path: Path) -> Claim:
+    return parse_claim(read_text(path), str(path))
+
+
+def parse_claim(text: str, source: str) -> Claim:
+    try:
+        claim: Claim = _read(tomllib.loads(text), Claim, ())
+        _check(claim)
+    except (ValueError, RecursionError) as error:
+        raise Problem(
+            f"{source} is not valid TOML: {error}.",
+            'Correct that line. Text goes in straight quotes, as in grant = "allow".',
+        ) from None
+    except Mistake as mistake:
+        raise Problem(f"{source}: {mistake.cause}", mistake.fix) from None
+    return claim
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """Names the closest choice, or all of them."""
+    by_spelling = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(str(word)[:200].lower(), by_spelling, n=1):
+        return f"Did you mean `{brief(by_spelling[close[0]])}`?"
+    return f"Choose from: {brief(', '.join(by_spelling.values()), 400)}." if by_spelling else ""
+
+
+def _read(value: Any, kind: Any, key: Key) -> Any:
+    """msgspec would do this in one call, but its errors leave out the names of table keys."""
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    if kind is Tool and isinstance(value, str):
+        return Tool(grant=_read(value, Grant, key))
+    is_struct = isinstance(kind, type) and issubclass(kind, Table)
+    if (is_struct or get_origin(kind) is dict) and not isinstance(value, dict):
+        raise Mistake(key, "must be a table", f"Write it as [{'.'.join(key)}] with keys below.")
+    if is_struct:
+        return _read_table(value, kind, key)
+    if get_origin(kind) is dict:
+        names, values = get_args(kind)
+        return {
+            _read(name, names, (*key, name)): _read(item, values, (*key, name))
+            for name, item in value.items()
+        }
+    if get_origin(kind) is tuple:
+        if not isinstance(value, list):
+            raise Mistake(key, "must be a list", f"Write it as [{_shown(value)}].")
+        return tuple(_read(item, get_args(kind)[0], key) for item in value)
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise Mistake(key, f"cannot be {_shown(value)}", _expected(value, kind)) from None
+
+
+def _read_table(table: dict[str, Any], kind: type[Table], key: Key) -> Table:
+    fields = {field.name: field for field in msgspec.structs.fields(kind)}
+    for name in table.keys() - fields:
+        raise Mistake((*key, name), "is not a setting", suggestion(name, fields))
+    for field in fields.values():
+        if field.required and field.name not in table:
+            raise Mistake((*key, field.name), "is missing", _expected(None, field.type))
+    values = {name: _read(value, fields[name].type, (*key, name)) for name, value in table.items()}
+    return kind(**values)
+
+
+def _shown(value: Any) -> str:
+    return brief(json.dumps(value, default=str, ensure_ascii=False))
+
+
+def _expected(value: Any, kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return suggestion(value, map(str, get_args(kind)))
+    if get_origin(kind) is Annotated:
+        return f"It must be {get_args(kind)[1].description}."
+    if kind is bool:
+        return "It must be true or false, without quotes."
+    return " Or: ".join(_expected(value, option) for option in get_args(kind)) or "Add it."
+
+
+def _check(claim: Claim) -> None:
+    """The mistakes that involve more than one value."""
+    if claim.limits.release_guard_ms >= claim.limits.authorization_seconds * 1000:
+        raise Mistake(
+            ("limits", "release_guard_ms"),
+            "leaves no time in which a call could be released",
+            "Make it shorter than `authorization_seconds`.",
+        )
+    if claim.decision:
+        _check_endpoint(claim.decision, ("decision",))
+    for kind, obligation in claim.obligations.items():
+        key: Key = ("obligations", kind)
+        if obligation.url or obligation.verifier == "witness":
+            _check_endpoint(obligation, key)
+            if not obligation.issuers:
+                raise Mistake((*key, "issuers"), "is missing", "List who may sign these proofs.")
+    for name, server in claim.servers.items():
+        key = ("servers", name)
+        _check_server(server, key)
+        for table, tools in ("tools", server.tools), ("methods", server.methods):
+            for tool_name, tool in tools.items():
+                _check_tool(tool, (*key, table, tool_name))
+
+
+def _check_endpoint(endpoint: Endpoint | Server, key: Key) -> None:
+    """MG1-011: TLS, or plain HTTP on loopback when it is enabled for testing."""
+    key = (*key, "url")
+    if not (endpoint.url and is_uri(endpoint.url) and urlsplit(endpoint.url).hostname):
+        raise Mistake(key, "must be a URL", 'Write one such as "https://example.com/mcp".')
+    url = urlsplit(endpoint.url)
+    if "@" in url.netloc:
+        raise Mistake(key, "holds a credential", "Store it with `ecl-sidecar secret set`.")
+    loopback = url.scheme == "http" and url.hostname in ("127.0.0.1", "::1", "localhost")
+    if url.scheme != "https" and not (loopback and endpoint.plain_http_for_testing):
+        fix = "To test on loopback, set plain_http_for_testing = true." if loopback else ""
+        raise Mistake(key, "must start with https://", fix)
+
+
+def _check_server(server: Server, key: Key) -> None:
+    kinds = [name for name in ("npm", "pypi", "url", "scopes") if getattr(server, name)]
+    if server.command and not (server.npm or server.pypi):
+        kinds.append("command")
+    if not kinds:
+        raise Mistake((*key, "command"), "is missing", 'Add command = ["/path/to/server"].')
+    if len(kinds) > 1:
+        raise Mistake((*key, kinds[0]), f"cannot go with `{kinds[1]}`", "Keep one of them.")
+    if server.url:
+        _check_endpoint(server, key)
+    elsewhere = ("env", "share", "hosts") if server.url or server.scopes else ()
+    for name in elsewhere + (() if server.url else ("headers", "oauth", "ca_file")):
+        if getattr(server, name):
+            raise Mistake((*key, name), f"has no effect with `{kinds[0]}`", "Remove it.")
+    if bool(server.hosts) != (server.network == "hosts"):
+        raise Mistake((*key, "hosts"), 'goes with network = "hosts"', "Write both, or neither.")
+    for variable in server.env.keys() & server.secrets:
+        raise Mistake((*key, "env", variable), "is also a secret", "Remove it from `env`.")
+
+
+def _check_tool(tool: Tool, key: Key) -> None:
+    if tool.target_uri and tool.target_argument:
+        raise Mistake((*key, "target_uri"), "cannot go with `target_argument`", "Keep one of them.")
+    for name in ("target_uri", "witness"):
+        if (uri := getattr(tool, name)) is not None and not is_uri(uri):
+            raise Mistake((*key, name), "is not a URI", "Write one such as file:///srv/data.")
+    if tool.read_back and not tool.read_back.match:
+        raise Mistake((*key, "read_back", "match"), "is empty", "Say what the read must return.")

@@ -1,0 +1,153 @@
+"""The mappings of MG1-003, and the Consequential Action Register that they are declared with."""
+
+from typing import NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.model import Claim, Tool
+from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.ecl.canonical import Json, digest, digest_of
+from ecl_sidecar.ecl.times import SECOND, timestamp
+
+EVIDENCE_PROFILE = "ecl.evidence.standard.v1"
+DISCLOSURE_LIFETIME = 365 * 86_400 * SECOND
+_YEAR_SECONDS = 31_622_400
+
+
+class DecisionInput(NamedTuple):
+    """Something that the decision point consults besides the request (ECL1N-0178)."""
+
+    name: str
+    source: str
+    required: bool
+
+    def declaration(self) -> Json:
+        return {
+            "input": f"urn:ecl-sidecar:input:{self.name}",
+            "class": "verifiable",
+            "required": self.required,
+            "source": f"urn:ecl-sidecar:source:{self.source}",
+        }
+
+
+GRANT = DecisionInput("grant", "lock", required=True)
+CALLER = DecisionInput("caller", "kernel", required=True)
+CONTROLS = DecisionInput("controls", "gateway", required=True)
+APPROVAL = DecisionInput("approval", "operator", required=False)
+DECISION_INPUTS = (GRANT, CALLER, CONTROLS, APPROVAL)
+
+
+def uri_part(text: str) -> str:
+    """Any name as a piece of a URI or token, short enough for both."""
+    quoted = quote(text, safe="/")
+    return quoted if len(quoted) <= 200 else f"sha256-{digest(text.encode())['value']}"
+
+
+def server_uri(name: str) -> str:
+    """The same on every desktop, so that one decision service can hold the mappings of all."""
+    return f"urn:ecl-sidecar:server:{name}"
+
+
+def mapping(server: Json, kind: str, name: str, definition: bytes, tool: Tool) -> Json:
+    """`kind` is `tool` or `method`. Unless the claim names a target, that is the target."""
+    uri = f"{server['id']}:{kind}:{uri_part(name)}"
+    target = {"target_uri": tool.target_uri or uri}
+    return {
+        "mapping_id": f"{uri}:mapping",
+        "server_id": server["id"],
+        "server_name": server["name"],
+        "server_version": server["version"],
+        "tool": name,
+        "tool_definition_digest": digest(definition),
+        "action_class": tool.action_class,
+        "operation": uri_part(name),
+        "risk_class": tool.risk_class,
+        "evidence_profile": EVIDENCE_PROFILE,
+        **({"target_argument": tool.target_argument} if tool.target_argument else target),
+    }
+
+
+def register(
+    instance: Instance,
+    claim: Claim,
+    servers: dict[str, LockedServer],
+    version: int,
+    reviewer: str,
+    at: int,
+) -> Json | None:
+    """Every tool counts as consequential: its own annotations never choose (MG1-003)."""
+    by_class: dict[str, dict[str, LockedServer]] = {}
+    for name, server in servers.items():
+        for tool in (*server.tools.values(), *server.methods.values()):
+            by_class.setdefault(tool.mapping["action_class"], {})[name] = server
+    if not by_class:
+        return None
+    operator = operator_uri(instance, reviewer)
+    reviewed = {"uri": f"{instance.urn}:claim", "digest": digest_of(msgspec.to_builtins(claim))}
+    return {
+        "schema_version": "ecl_action_register_v1",
+        "register_id": f"{instance.urn}:register",
+        "register_version": str(version),
+        "system_of_interest": {"uri": instance.actor["id"]},
+        "generated_at": timestamp(at),
+        "capability_inventory": {
+            "uri": f"{instance.urn}:servers",
+            "digest": digest_of(msgspec.to_builtins(servers)),
+        },
+        "entries": [
+            _entry(instance, action_class, members, operator, at)
+            for action_class, members in by_class.items()
+        ],
+        "negative_boundary_annex": [
+            {
+                "path_id": f"{instance.urn}:open-path:{uri_part(path)}",
+                "exclusion_predicates": [f"What happens through {path[:900]} is not governed."],
+                "rationale": rationale[:8192] or "None given.",
+                "evidence": [reviewed],
+                "reviewer": operator,
+                "reviewed_at": timestamp(at),
+                "expires_at": timestamp(at + DISCLOSURE_LIFETIME),
+            }
+            for path, rationale in claim.disclosures.items()
+        ],
+    }
+
+
+def operator_uri(instance: Instance, name: str) -> str:
+    return f"{instance.urn}:operator:{uri_part(name)}"
+
+
+def _entry(
+    instance: Instance, action_class: str, servers: dict[str, LockedServer], operator: str, at: int
+) -> Json:
+    return {
+        "action_class_id": action_class,
+        "classification": "consequential",
+        "rationale": "A call to an MCP server may change state or disclose data.",
+        "consequence_dimensions": ["external_state_mutation", "nonpublic_data_disclosure"],
+        "affected_resources": [server.identity["id"] for server in servers.values()],
+        "actor_subject_classes": [instance.actor["id"], operator],
+        "data_classes": [],
+        "enforcement_class": "soft" if instance.same_account else "hard",
+        "evidence_profile": EVIDENCE_PROFILE,
+        "decision_inputs": [
+            each.declaration() | {"maximum_age_seconds": _YEAR_SECONDS} for each in DECISION_INPUTS
+        ],
+        "capability_paths": [
+            {
+                "path_id": f"{server.identity['id']}:path",
+                "entry_point": f"ecl-sidecar connect {name}",
+                "effect_boundary": "The server's execution of the call.",
+                "interceptor": {"uri": f"{instance.urn}:gateway"},
+                # A review sees the server; only `verify-claim` probes for ways round the gateway.
+                "interception_result": "indeterminate",
+                "last_tested_at": timestamp(at),
+                "evidence": [
+                    {"uri": server.identity["id"], "digest": digest_of(msgspec.to_builtins(server))}
+                ],
+            }
+            for name, server in servers.items()
+        ],
+    }

@@ -1,0 +1,118 @@
+"""Stage 8 of EBMP2-068: the causal graph, each attempt's progress, and its obligations."""
+
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
+
+from ecl_sidecar.ecl import obligations
+from ecl_sidecar.ecl.bundle.contents import Contents, History
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.ebmp import authorization, unbound
+from ecl_sidecar.ecl.findings import Finding, ranked, rule
+
+_ACYCLIC = rule("bundle-causal-graph-acyclic", 210)
+_PREDECESSOR_DIGEST = rule("bundle-predecessor-digest-valid", 220)
+_CONTEXT = rule("bundle-causal-context-consistent", 225)
+_SEQUENCE = rule("bundle-causal-sequence-monotonic", 230)
+_TRANSITION = rule("execution-state-transition-valid", 240)
+_DISCHARGED = rule("prerelease-obligations-discharged", 280)
+
+_ENDINGS = {"succeeded", "failed", "partially_succeeded", "cancelled", "timed_out", "unknown"}
+_NEXT_STATES = {  # EBMP2-065
+    "not_started": {"prepared", "denied", "held", "challenged", "expired_before_release"},
+    "prepared": {"released", "cancelled", "timed_out", "denied", "held", "expired_before_release"},
+    "released": _ENDINGS | {"running"},
+    "running": _ENDINGS | {"rolled_back", "compensated"},
+}
+
+
+def causal_findings(contents: Contents) -> list[Finding]:
+    found = list(_edge_findings(contents))
+    # Objects cannot hold each other's true digests, so every cycle has a false one.
+    if any(finding.id == _PREDECESSOR_DIGEST for finding in found) and _has_cycle(contents):
+        found.append(Finding(_ACYCLIC, "The causal predecessors form a cycle."))
+    for history in contents.histories.values():
+        found += _progress_findings(history, contents)
+        for released in history.of_type("execution_released"):
+            if problem := _obligation_problem(released, history, contents):
+                found.append(Finding(_DISCHARGED, problem))
+    return ranked(found)
+
+
+def _edge_findings(contents: Contents) -> Iterator[Finding]:
+    for name, one in contents.by_id.items():
+        later = one.signed.payload["workflow"]
+        for edge in later["causal_predecessors"]:
+            if edge["id"] not in contents.by_id:
+                continue
+            predecessor = contents.by_id[edge["id"]].signed
+            earlier = predecessor.payload["workflow"]
+            if edge["digest"] != predecessor.digest:
+                yield Finding(_PREDECESSOR_DIGEST, f"{name} gives {edge['id']} another digest.")
+            if earlier["workflow_id"] == later["workflow_id"]:
+                related = earlier["attempt"] <= later["attempt"]
+                if earlier["sequence"] >= later["sequence"]:
+                    yield Finding(_SEQUENCE, f"{name} is not sequenced after {edge['id']}.")
+            else:
+                related = earlier["workflow_id"] == later.get("parent_workflow_id")
+            if not related or earlier["root_trace_id"] != later["root_trace_id"]:  # EBMP2-077
+                yield Finding(_CONTEXT, f"{name} follows {edge['id']} from another context.")
+
+
+def _has_cycle(contents: Contents) -> bool:
+    graph = {
+        name: [edge["id"] for edge in one.signed.payload["workflow"]["causal_predecessors"]]
+        for name, one in contents.by_id.items()
+    }
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError:
+        return True
+    return False
+
+
+def _progress_findings(history: History, contents: Contents) -> Iterator[Finding]:
+    steps = sorted(
+        (record["workflow"]["sequence"], record["object_id"], record["event"]["state"])
+        for record in history.events
+        if record["event"]["kind"] == "execution"
+    )
+    for before, after in pairwise(state for _, _, state in steps):
+        if after not in _NEXT_STATES.get(before, ()):
+            yield Finding(_TRANSITION, f"An attempt goes from {before} to {after}.")
+
+    consumed, released = history.in_state("consumed"), history.in_state("released")
+    if history.in_state("succeeded") and not (consumed and released):  # EBMP2-055
+        problem = "An attempt succeeded without a recorded consumption and release."
+    elif (
+        released and not consumed and authorization(history.response)["use_policy"] == "single_use"
+    ):
+        problem = "A single-use authorization was released without being consumed."  # EBMP2-074
+    else:
+        return
+    # An absent predecessor could be the missing event.
+    messages = [signed.payload for signed in (history.request, history.response) if signed]
+    if not any(map(contents.absent_predecessors, messages + history.events)):
+        yield unbound(problem)
+
+
+def _obligation_problem(released: Json, history: History, contents: Contents) -> str | None:
+    response = history.response.payload if history.response else {}
+    if problem := obligations.discharge_problem(released, response):
+        return problem
+    for entry in obligations.entries_of(released):
+        proof = contents.by_id.get(entry["proof"]["reference"])
+        obligation = obligations.obligation_of(entry, response)
+        if proof and obligation:
+            problem = obligations.proof_problem(
+                entry,
+                proof.signed,
+                proof.keys,
+                obligation=obligation,
+                request=history.request,
+                response=response,
+                released=released,
+            )
+            if problem:
+                return problem
+    return None

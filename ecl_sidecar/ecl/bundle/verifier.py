@@ -1,0 +1,107 @@
+"""The stages of EBMP2-068 in order, and the verdict of EBMP2-060."""
+
+from collections.abc import Sequence
+
+from ecl_sidecar.ecl.bundle import bindings, causality, objects, pairing, scope, signers
+from ecl_sidecar.ecl.bundle.contents import Contents
+from ecl_sidecar.ecl.ebmp import completed_after_window
+from ecl_sidecar.ecl.findings import CLOSURE_INCOMPLETE, Finding, Invalid
+from ecl_sidecar.ecl.report import Report, Verdict
+from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.trust import TrustPolicy
+
+PROFILE = "ecl.verification-profile.reference.v1"
+
+
+def verify_bundle(
+    data: bytes,
+    trust: TrustPolicy,
+    earlier: Sequence[TrustPolicy],
+    *,
+    at: int,
+    accept_retired_keys: bool = False,
+) -> Report:
+    """The verdict on a bundle at the instant `at`, under the caller's versions of one policy.
+
+    `accept_retired_keys` turns `current-trust-failed` into `verified`, with a note.
+    """
+    return examine(data, trust, earlier, at, accept_retired_keys)[0]
+
+
+def examine(
+    data: bytes,
+    trust: TrustPolicy,
+    earlier: Sequence[TrustPolicy],
+    at: int,
+    accept_retired_keys: bool,
+) -> tuple[Report, Contents]:
+    contents = Contents()
+    try:
+        signers.check_versions(trust, earlier)
+        contents.held = objects.read_envelopes(data)  # Stages 1 and 2.
+    except Invalid as invalid:
+        found = [invalid.finding]
+    else:
+        # Each stage relies on those before it, so the first that has a finding is the last.
+        found = (
+            objects.object_findings(contents)  # 3
+            or signers.signer_findings(contents, trust, earlier, at)  # 4
+            or pairing.pairing_findings(contents)  # 5
+            or bindings.response_findings(contents)  # 6
+            or bindings.event_findings(contents)  # 7
+            or causality.causal_findings(contents)  # 8
+            or bindings.reason_findings(contents)  # 9
+        )
+    return _report(contents, found, at, accept_retired_keys), contents
+
+
+def _report(contents: Contents, found: list[Finding], at: int, accept_retired_keys: bool) -> Report:
+    valid, notes = not found, scope.notes(contents)
+    absent = _absent(contents) if valid else []
+    gap = _gap(contents, absent)
+    verdict: Verdict = "verified"
+    if not valid:
+        verdict = "invalid"
+    elif gap:
+        verdict, found = "incomplete", [Finding(CLOSURE_INCOMPLETE, gap)]
+    elif contents.distrusted_now and accept_retired_keys:
+        notes += [f"Accepted as asked: {finding.detail}" for finding in contents.distrusted_now]
+    elif contents.distrusted_now:
+        verdict, found = "current-trust-failed", contents.distrusted_now
+    items = scope.scope(contents, valid=valid, complete=not gap)
+    sound = items["envelope-signatures"] and items["causal-completeness"]
+    return Report(
+        verdict,
+        primary=found[0] if found else None,
+        secondary=tuple(found[1:]),
+        established=tuple(item for item, holds in items.items() if holds),
+        unchecked=tuple(item for item, holds in items.items() if not holds),
+        notes=tuple(notes),
+        profile=PROFILE,
+        evaluation_time=timestamp(at),
+        evidence_levels=scope.evidence_levels(contents, may_corroborate=sound),
+        dependencies=tuple(contents.dependencies),
+        unresolved_predecessor_ids=tuple(absent),
+        completion_after_window=any(
+            completed_after_window(terminal, history.response)
+            for history in contents.histories.values()
+            for terminal in history.of_type("execution_terminal")
+        ),
+    )
+
+
+def _absent(contents: Contents) -> list[str]:
+    named = set()
+    for one in contents.held:
+        named.update(contents.absent_predecessors(one.signed.payload))
+        named.update(one.signed.payload.get("continues", {}).values())
+    return sorted(named - contents.by_id.keys())
+
+
+def _gap(contents: Contents, absent: list[str]) -> str | None:
+    if absent:
+        return f"The bundle names {absent[0]} but does not hold it."
+    for request_id, history in sorted(contents.histories.items()):
+        if not history.of_type("execution_terminal"):
+            return f"The request {request_id} has no terminal event."
+    return None

@@ -1,0 +1,68 @@
+"""A record's findings, ranked as DCMP2-043 asks."""
+
+from collections.abc import Mapping
+
+from ecl_sidecar.ecl import dcmp
+from ecl_sidecar.ecl.basis import ONE_WAY
+from ecl_sidecar.ecl.extensions import extension_notes
+from ecl_sidecar.ecl.findings import Invalid, Rules, ranked, rule, violations
+from ecl_sidecar.ecl.record import answers, calls
+from ecl_sidecar.ecl.record.reading import Record, read_record
+from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Report
+from ecl_sidecar.ecl.semantics import has_malformed, semantic_findings
+from ecl_sidecar.ecl.signing import Signed
+
+RECORD_RULES = "record-rules"
+MATCHES_BUNDLE = "record-matches-bundle"
+
+_UNCHECKED = (
+    MATCHES_BUNDLE,
+    "envelope-signatures",
+    "current-trust",
+    "trusted-time",
+    "decision-basis-register",
+    "causal-completeness",
+    *NEVER_ESTABLISHED,
+)
+
+
+def _basis_problem(record: Record) -> str | None:
+    if record.request and record.response:
+        return dcmp.basis_problem(record.response.payload, record.request.payload)
+    return None
+
+
+_RULES: Rules = {
+    ONE_WAY: _basis_problem,
+    rule("mcp-decision-failure-not-forwarded", 840): calls.forwarded_on_failure,
+    rule("mcp-tool-mapped-and-reviewed", 842): calls.forwarded_unreviewed,
+    rule("mcp-request-from-call", 844): calls.request_problem,
+    rule("mcp-forward-requires-admit", 846): calls.forward_problem,
+    rule("mcp-obligations-discharged", 847): calls.discharge_problem,
+    rule("mcp-refusal-defined", 848): answers.refusal_problem,
+    rule("mcp-result-bound", 850): answers.result_problem,
+}
+
+
+def check_record(data: bytes) -> Report:
+    """Whether a record keeps the profile's rules. It is unsigned, so anyone could have made it."""
+    return examine(data, {})[0]
+
+
+def examine(data: bytes, checked: Mapping[bytes, Signed]) -> tuple[Report, Record | None]:
+    """`checked` has objects known to keep their own rules, by their canonical bytes."""
+    failed = (RECORD_RULES, *_UNCHECKED)
+    try:
+        record = read_record(data, checked)
+    except Invalid as invalid:
+        return Report("invalid", invalid.finding, unchecked=failed), None
+    found, notes = [], set()
+    for signed in record.objects:
+        if signed.data not in checked:
+            found += semantic_findings(signed.payload)
+            notes.update(extension_notes(signed.payload))
+    found = ranked(found + violations(_RULES, record, malformed=has_malformed(found)))
+    said = tuple(sorted(notes))
+    if found:
+        return Report("invalid", found[0], tuple(found[1:]), unchecked=failed, notes=said), record
+    return Report("verified", established=(RECORD_RULES,), unchecked=_UNCHECKED, notes=said), record

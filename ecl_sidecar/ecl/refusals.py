@@ -1,0 +1,64 @@
+"""The profile's error table (MG1-006)."""
+
+from enum import Enum
+from typing import Any
+
+from ecl_sidecar.ecl.canonical import Json
+
+EXPIRED = "ecl.error.expired.v1"
+REPLAY = "ecl.error.replay.v1"
+CLOCK_REGRESSED = "ecl.error.clock-regressed.v1"
+
+
+class Cause(Enum):
+    """Each row: the code, and the reason where the table allows only one."""
+
+    DENIED = -31001, None
+    HELD = -31002, None
+    CHALLENGED = -31003, None
+    DECISION_UNAVAILABLE = -31004, "ecl.error.dependency-unavailable.v1"
+    DECISION_INVALID = -31005, None
+    AUTHORIZATION_UNUSABLE = -31006, None
+    NOT_MAPPED = -31007, "ecl.error.binding-unsupported.v1"
+    UNREVIEWED_CHANGE = -31008, "ecl.error.control-change-unreviewed.v1"
+    FORWARD_FAILED = -31009, "ecl.error.dependency-unavailable.v1"
+    OBLIGATION_UNPROVEN = -31010, "ecl.error.obligation-unproven.v1"
+    EVIDENCE_UNAVAILABLE = -31011, "ecl.error.evidence-unavailable.v1"
+
+    def __init__(self, code: int, reason: str | None) -> None:
+        self.code = code
+        self.reason = reason
+        self.label = self.name.lower().replace("_", "-")
+
+
+CODES = frozenset(cause.code for cause in Cause)
+CAUSE_OF_OUTCOME = {"deny": Cause.DENIED, "hold": Cause.HELD, "challenge": Cause.CHALLENGED}
+
+
+class Refusal(Exception):
+    """Why a call gets an error of the table, and what its sender should do next.
+
+    `why` and `advice` go to the agent. `detail` is for the operator alone.
+    """
+
+    def __init__(
+        self, cause: Cause, why: str, advice: str, reason: str | None = None, detail: str = ""
+    ) -> None:
+        super().__init__(why)
+        self.cause = cause
+        self.why = why
+        self.advice = advice
+        self.reason = reason or cause.reason
+        self.detail = detail
+
+    def response(self, identifier: Any, request_id: str | None) -> Json:
+        """A model often sees only `message`, so that says whether the call was sent."""
+        sent = self.cause is Cause.FORWARD_FAILED
+        fate = "The call was sent and may have run." if sent else "The call was not sent."
+        ecl = {"code": self.cause.label, "reason": self.reason, "request_id": request_id}
+        error = {
+            "code": self.cause.code,
+            "message": f"ecl-sidecar: {self.why} {fate} {self.advice}",
+            "data": {"ecl": {name: value for name, value in ecl.items() if value}},
+        }
+        return {"jsonrpc": "2.0", "id": identifier, "error": error}

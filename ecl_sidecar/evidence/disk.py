@@ -1,0 +1,47 @@
+"""Every storage operation of the journal, on one object that a test can replace."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import flush_folder, make_folder
+
+
+class Disk:
+    open = staticmethod(os.open)
+    close = staticmethod(os.close)
+    read = staticmethod(os.pread)
+    write = staticmethod(os.pwrite)
+    flush = staticmethod(os.fdatasync)
+    truncate = staticmethod(os.ftruncate)
+    rename = staticmethod(os.rename)
+    remove = staticmethod(os.unlink)
+    flush_folder = staticmethod(flush_folder)
+
+    def make_folder(self, folder: Path) -> None:
+        make_folder(folder, 0o700)
+
+    def write_all(self, descriptor: int, data: bytes, offset: int) -> None:
+        done = self.write(descriptor, data, offset)
+        while done < len(data):
+            done += self.write(descriptor, data[done:], offset + done)
+
+    def space(self, descriptor: int) -> tuple[int, int]:
+        """The bytes free, and the size, of the filesystem."""
+        usage = os.fstatvfs(descriptor)
+        return usage.f_bavail * usage.f_frsize, usage.f_blocks * usage.f_frsize
+
+
+def lock_folder(folder: Path) -> int:
+    """Takes the exclusive lock of MG1-016. It lasts until the descriptor returned is closed."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise Problem(
+            f"Another gateway holds the evidence in {folder}.",
+            "Use that one, or stop it first.",
+        ) from None
+    return descriptor

@@ -1,0 +1,102 @@
+"""The Linux system calls that Python 3.11 does not wrap."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+
+NEW_MOUNTS, NEW_IPC, NEW_USER = 0x00020000, 0x08000000, 0x10000000
+NEW_PIDS, NEW_NETWORK = 0x20000000, 0x40000000
+NO_SUID, NO_DEVICES, NO_EXEC = 0x2, 0x4, 0x8
+READ_ONLY = 0x1
+
+_RECURSIVE_PRIVATE = 0x4000 | 0x40000
+_ID_MAPPED = 0x100000
+_EMPTY_PATH, _RECURSIVE, _CWD = 0x1000, 0x8000, -100
+# These calls have the same numbers on every architecture.
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_READ, _CAPBSET_DROP = 1, 4, 23, 24
+_SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(function: str, *arguments: int | bytes | None, about: str | None = None) -> int:
+    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    outcome: int = getattr(_libc, function)(*words)
+    if outcome < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), about or function)
+    return outcome
+
+
+def _prctl(option: int, value: int) -> None:
+    _call("prctl", option, value, 0, 0, 0)
+
+
+def unshare(namespaces: int) -> None:
+    _call("unshare", namespaces)
+    if namespaces & NEW_MOUNTS:
+        _call("mount", None, b"/", None, _RECURSIVE_PRIVATE, None)
+
+
+def mount(kind: str, target: str, options: str = "", flags: int = NO_SUID | NO_DEVICES) -> None:
+    name = kind.encode()
+    _call("mount", name, os.fsencode(target), name, flags, os.fsencode(options), about=target)
+
+
+def clone_tree(path: str) -> int:
+    """A detached copy of the mounts at `path`, which must not lead through a symbolic link."""
+    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, 0x04)  # RESOLVE_NO_SYMLINKS
+    found = _call("syscall", _OPENAT2, _CWD, os.fsencode(path), how, len(how), about=path)
+    try:
+        flags = 0x1 | os.O_CLOEXEC | _EMPTY_PATH | _RECURSIVE  # OPEN_TREE_CLONE
+        return _call("syscall", _OPEN_TREE, found, b"", flags, about=path)
+    finally:
+        os.close(found)
+
+
+def restrict_tree(tree: int, flags: int, id_map: int | None = None) -> None:
+    """Sets mount flags on every mount of a tree. `id_map` is a user namespace."""
+    attributes = struct.pack("QQQQ", flags | (_ID_MAPPED if id_map else 0), 0, 0x40000, id_map or 0)
+    _call("syscall", _MOUNT_SETATTR, tree, b"", _EMPTY_PATH | _RECURSIVE, attributes, 32)
+
+
+def attach_tree(tree: int, target: str) -> None:
+    _call("syscall", _MOVE_MOUNT, tree, b"", _CWD, os.fsencode(target), 0x4, about=target)
+
+
+def raise_loopback() -> None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x1))  # SIOCSIFFLAGS, IFF_UP
+
+
+def become(uid: int, gid: int) -> None:
+    """Leaves root for good: no group, no capability in any set, and no way to gain one."""
+    capability = 0
+    while _libc.prctl(_CAPBSET_READ, ctypes.c_long(capability), 0, 0, 0) >= 0:
+        _prctl(_CAPBSET_DROP, capability)
+        capability += 1
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
+    _call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))  # this empties the ambient set too
+    _prctl(_SET_NO_NEW_PRIVS, 1)
+    _prctl(_SET_DUMPABLE, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_when_orphaned(signal_number: int) -> None:
+    _prctl(_SET_PDEATHSIG, signal_number)
+
+
+def close_all_but(*keep: int) -> None:
+    """Closes every descriptor above the standard three, except those named."""
+    low = 3
+    for descriptor in (*sorted(keep), 2**31 - 1):
+        if descriptor >= low:
+            os.closerange(low, descriptor)
+            low = descriptor + 1

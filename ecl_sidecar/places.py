@@ -1,0 +1,65 @@
+"""Where an instance keeps its files. `connect` uses this, so it imports next to nothing."""
+
+import os
+import pwd
+
+CONFIG_ROOT = "/etc/ecl-sidecar"
+STATE_ROOT = "/var/lib/ecl-sidecar"
+RUN_ROOT = "/run/ecl-sidecar"
+IDENTITY_FILE = "instance.json"
+AGENT_SOCKET = "agent.sock"
+OPERATOR_SOCKET = "operator.sock"
+
+
+class Places:
+    """The three folders of one instance, and the options that select it on a command line."""
+
+    def __init__(self, config: str, state: str, run: str, options: list[str]) -> None:
+        self.config, self.state, self.run, self.options = config, state, run, options
+
+    @classmethod
+    def under(cls, home: str) -> "Places":
+        home = os.path.realpath(home)
+        return cls(home, home, os.path.join(home, "run"), ["--home", home])
+
+    @classmethod
+    def of_system(cls, agent: str) -> "Places":
+        config, state, run = (f"{root}/{agent}" for root in (CONFIG_ROOT, STATE_ROOT, RUN_ROOT))
+        return cls(config, state, run, ["--for", agent])
+
+    @classmethod
+    def of_trial(cls) -> "Places":
+        """Where `init --same-account` goes without `--home`."""
+        return cls.under(os.path.expanduser("~/.local/state/ecl-sidecar"))
+
+    def exists(self) -> bool:
+        return os.path.exists(os.path.join(self.config, IDENTITY_FILE))
+
+
+def own_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
+def locate(home: str | None, agent: str) -> Places:
+    """`home` if given, else the agent's system instance, else this account's trial instance."""
+    if home:
+        return Places.under(home)
+    system, trial = Places.of_system(agent), Places.of_trial()
+    return trial if trial.exists() and not system.exists() else system
+
+
+class SocketAddress:
+    """An address for a socket in a folder whose path may be longer than an address can hold."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+        self._name = name
+
+    def __enter__(self) -> str:
+        return f"/proc/self/fd/{self._folder}/{self._name}"
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._folder)

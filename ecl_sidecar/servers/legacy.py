@@ -1,0 +1,170 @@
+"""The adapter that makes a server of an `initialize` revision look like a 2026-07-28 one.
+
+It shakes hands, supplies `resultType` and `serverInfo`, and turns a request that the server makes
+during a call into an `input_required` result. The agent's retry then carries the answer back.
+"""
+
+import contextlib
+import secrets
+from collections import deque
+
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.ecl.canonical import Json, canonical, verbatim
+from ecl_sidecar.servers.peer import GATEWAY_INFO, Notify, Peer, Refused, Reply, add_meta
+from ecl_sidecar.servers.transport import LastCheck, ServerFault, Transport
+from ecl_sidecar.wire import mcp, rpc
+
+_STATE_PREFIX = "ecl-sidecar-input-"
+_CAPABILITY_FOR = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
+_MOST_QUESTIONS = 16
+_MOST_PARKED = 64
+
+
+class _Running(Reply):
+    """A call as the server sees it, which may outlast several of the agent's requests."""
+
+    def __init__(self, call: Json, may_ask: bool) -> None:
+        super().__init__(call["id"])
+        self.call = call
+        declared = rpc.member(call, "params", "_meta", mcp.CLIENT_CAPABILITIES)
+        self.answerable = set(declared) if may_ask and declared else set()
+        self.questions: deque[Json] = deque()
+        self.waiter: Reply | None = None
+
+    def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
+        super().settle(response, failure, arrived)
+        self.pass_on()
+
+    def pass_on(self) -> None:
+        if self.waiter and self.done.is_set():
+            response = self.response and self.response | {"id": self.waiter.id}
+            self.waiter.settle(response, self.failure, self.arrived)
+            self.waiter = None
+
+
+class LegacyPeer(Peer):
+    def __init__(self, transport: Transport, launch: Launch, tasks: TaskGroup, notify: Notify):
+        super().__init__(transport, launch, tasks, notify)
+        self._hello: Json = {}
+        self._parked: dict[str, _Running] = {}
+        self._subscribed: set[str] = set()
+
+    async def open(self) -> None:
+        offer = {"protocolVersion": mcp.LEGACY_REVISIONS[0], "capabilities": self.capabilities()}
+        self._hello = await self.ask("initialize", offer | {"clientInfo": GATEWAY_INFO})
+        if self._hello.get("protocolVersion") not in mcp.LEGACY_REVISIONS:
+            raise ServerFault(
+                "The server speaks no MCP revision that the gateway knows.",
+                detail=f"It answered with {self._hello.get('protocolVersion')!r:.80}.",
+            )
+        await self._tell({"jsonrpc": "2.0", "method": "notifications/initialized"})
+
+    async def describe(self) -> Json:
+        return self._complete(dict(self._hello))
+
+    def _own_params(self, params: Json) -> Json:
+        return params
+
+    def _complete(self, result: Json) -> Json:
+        result["resultType"] = "complete"
+        if "serverInfo" in self._hello:
+            info = self._hello["serverInfo"]
+            add_meta(result, mcp.SERVER_INFO, {n: rpc.member(info, n) for n in ("name", "version")})
+        return result
+
+    async def listen(self, wanted: Json) -> None:
+        """List changes come unasked in these revisions; resources are subscribed to one by one."""
+        before, self._subscribed = self._subscribed, set(wanted.get("resourceSubscriptions", ()))
+        changes = {"subscribe": self._subscribed - before, "unsubscribe": before - self._subscribed}
+        for verb, uris in changes.items():
+            for uri in uris:
+                with contextlib.suppress(Refused):
+                    await self.ask(f"resources/{verb}", {"uri": uri})
+
+    async def forward(self, call: Json, line: bytes, last_check: LastCheck, may_ask: bool) -> Reply:
+        waiter = Reply(call["id"])
+        if "requestState" in call["params"]:
+            await self._resume(call, waiter, last_check)
+        else:
+            running = _Running(call, may_ask)
+            running.waiter = waiter
+            await self._send(running, call, line, last_check)
+        return waiter
+
+    async def _resume(self, retry: Json, waiter: Reply, last_check: LastCheck) -> None:
+        """A retry never reaches the server as a call, which would run the tool a second time."""
+        state = retry["params"]["requestState"]
+        running = self._parked.get(state) if isinstance(state, str) else None
+        if running is None or _essence(running.call) != _essence(retry):
+            last_check()
+            stale = "This requestState is unknown, used or for another call. Start the call again."
+            return waiter.settle(rpc.error(waiter.id, mcp.INVALID_PARAMS, stale))
+        answer = rpc.member(retry, "params", "inputResponses", "input")
+        del self._parked[state]
+        try:
+            if isinstance(answer, dict) and not running.done.is_set():
+                response = rpc.result(running.questions[0]["id"], answer)
+                await self.transport.send(response, verbatim(response), last_check)
+                running.questions.popleft()
+            else:
+                last_check()
+        except BaseException:
+            self._parked[state] = running
+            raise
+        running.waiter = waiter
+        running.pass_on()
+        return self._put_question(running)
+
+    def abandon(self, reply: Reply, reason: str) -> None:
+        for running in self._running():
+            if reply is running or reply is running.waiter:
+                for question in running.questions:
+                    self.tell(rpc.error(question["id"], mcp.INTERNAL_ERROR, reason))
+                return super().abandon(running, reason)
+        return super().abandon(reply, reason)
+
+    def _running(self) -> list[_Running]:
+        return [reply for reply in self.pending.values() if isinstance(reply, _Running)]
+
+    async def _asked(self, request: Json) -> None:
+        method, identifier = request["method"], request["id"]
+        if method == "ping":
+            return await self._tell(rpc.result(identifier, {}))
+        if method == "roots/list":
+            return await self._tell(rpc.result(identifier, {"roots": self.launch.root_list()}))
+        capability = _CAPABILITY_FOR.get(method) if isinstance(method, str) else None
+        if capability not in self.capabilities():
+            return await super()._asked(request)
+        # These revisions do not say which call a request belongs to. It goes with the latest, and
+        # only if every open call could take it: otherwise text could leave a guarded tool this way.
+        calls = self._running()
+        calls.sort(key=lambda running: not running.questions)
+        if not calls or any(
+            capability not in running.answerable or len(running.questions) >= _MOST_QUESTIONS
+            for running in calls
+        ):
+            nobody = f"The client cannot be asked for {capability} now."
+            return await self._tell(rpc.error(identifier, mcp.METHOD_NOT_FOUND, nobody))
+        calls[-1].questions.append(request)
+        return self._put_question(calls[-1])
+
+    def _put_question(self, running: _Running) -> None:
+        if not (running.waiter and running.questions):
+            return
+        question, state = running.questions[0], _STATE_PREFIX + secrets.token_hex(16)
+        request = {"method": question["method"], "params": question.get("params", {})}
+        result = self._complete({"inputRequests": {"input": request}, "requestState": state})
+        result["resultType"] = "input_required"
+        running.waiter.settle(rpc.result(running.waiter.id, result))
+        running.waiter = None
+        self._parked[state] = running
+        if len(self._parked) > _MOST_PARKED:  # a client need never come back
+            self.abandon(self._parked.pop(next(iter(self._parked))), "The client gave no answer.")
+
+
+def _essence(call: Json) -> bytes:
+    varying = ("_meta", "inputResponses", "requestState")
+    params = {name: value for name, value in call["params"].items() if name not in varying}
+    return canonical([call["method"], params])

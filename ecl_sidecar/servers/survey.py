@@ -1,0 +1,99 @@
+"""What a review learns of a server, by running it just as `serve` will."""
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.lock import Era, Launch
+from ecl_sidecar.claim.model import Limits
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.servers.listing import list_tools
+from ecl_sidecar.servers.peer import Peer
+from ecl_sidecar.servers.transport import Connect, ServerFault
+from ecl_sidecar.servers.upstream import start_peer
+from ecl_sidecar.wire import mcp, rpc
+
+_PROBE_SECONDS = 10
+
+
+class Survey(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    era: Era
+    name: str
+    version: str
+    instructions: str | None = None
+    features: tuple[str, ...] = ()
+    tools: dict[str, str]
+    """Each definition in its RFC 8785 form."""
+
+
+class Failure(msgspec.Struct, frozen=True, tag=True):
+    cause: str
+    fix: str
+    detail: str
+
+
+async def survey(connect: Connect, launch: Launch, limits: Limits) -> Survey | Failure:
+    """The era is found on a process of its own, because some servers exit when they are probed."""
+    outcome: Survey | Failure
+    async with anyio.create_task_group() as tasks:
+        try:
+            era = await _era(connect, launch, limits, tasks)
+            peer = await start_peer(connect, launch, era, limits, tasks, _ignore)
+            try:
+                outcome = await _observe(peer, era, limits)
+            finally:
+                peer.transport.hang_up()
+        except ServerFault as fault:
+            outcome = Failure(fault.cause, fault.fix, fault.detail)
+        tasks.cancel_scope.cancel()
+    return outcome
+
+
+async def _ignore(notification: Json) -> None:
+    pass
+
+
+async def _era(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Era:
+    peer = await start_peer(connect, launch, "modern", limits, tasks, _ignore)
+    try:
+        with anyio.move_on_after(min(_PROBE_SECONDS, limits.start_seconds)):
+            versions = (await peer.describe()).get("supportedVersions")
+            if isinstance(versions, list) and mcp.REVISION in versions:
+                return "modern"
+    except ServerFault:
+        pass
+    finally:
+        peer.transport.hang_up()
+    return "legacy"
+
+
+async def _observe(peer: Peer, era: Era, limits: Limits) -> Survey:
+    with anyio.move_on_after(limits.start_seconds):
+        await peer.open()
+        listing = await list_tools(peer)
+        about = await peer.describe()
+        instructions = about.get("instructions")
+        return Survey(
+            era=era,
+            name=listing.name,
+            version=listing.version,
+            instructions=instructions if isinstance(instructions, str) else None,
+            features=_features(about.get("capabilities"), era),
+            tools={name: tool.canonical.decode() for name, tool in listing.tools.items()},
+        )
+    peer.transport.hang_up()
+    await peer.ended.wait()
+    raise ServerFault(
+        f"The server did not answer within {limits.start_seconds} s.",
+        "Check that it speaks MCP, or raise `limits.start_seconds`.",
+        peer.last_words,
+    )
+
+
+def _features(capabilities: object, era: Era) -> tuple[str, ...]:
+    paths = {name: [name] for name in ("resources", "prompts", "completions", "logging")}
+    paths["subscribe"] = ["resources", "subscribe"]
+    if era == "modern":
+        paths["tasks"] = ["extensions", mcp.TASKS]
+    declared = {name: rpc.member(capabilities, *path) for name, path in paths.items()}
+    return tuple(name for name, value in declared.items() if value is True or type(value) is dict)

@@ -1,0 +1,56 @@
+"""What carries messages to one running server."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
+
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.wire.rpc import Oversize
+
+LastCheck = Callable[[], None]
+
+
+class ServerFault(Problem):
+    """`cause` and `fix` hold no text of the server's. `detail` may, and is for the operator."""
+
+    def __init__(self, cause: str, fix: str = "", detail: str = "") -> None:
+        super().__init__(cause, fix)
+        self.detail = detail
+
+
+class Lost(NamedTuple):
+    """One request will get no answer, though the transport lives on."""
+
+    id: str | int
+    why: str
+
+
+class Transport(Protocol):
+    secrets: dict[str, str]
+    """Every credential that the server holds, by name."""
+
+    async def ready(self) -> None:
+        """Waits until a message could probably go at once."""
+
+    async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
+        """Sends `line`, the text of `message`, at most once.
+
+        `last_check` runs when the way is open, just before the first byte, and may raise to stop
+        it. Raises `NotWritten` if no byte went, and `PartlyWritten` if some may have.
+        """
+
+    async def receive(self) -> bytes | Oversize | Lost:
+        """Raises EOFError when the server is gone."""
+
+    def hang_up(self) -> None:
+        """Lets the server go. `receive` then raises EOFError."""
+
+    async def ending(self) -> tuple[str, str]:
+        """After EOFError: what became of the server, and its last words for the operator."""
+
+
+Connect = Callable[[Launch, int, TaskGroup], Awaitable[Transport]]
+"""Given the limit on a message's bytes, and a group for the transport's own tasks."""

@@ -1,0 +1,133 @@
+"""What a server sees of the machine: a read-only system, its own home, and what it was given."""
+
+import errno
+import os
+import pwd
+import stat
+from collections.abc import Iterable
+
+from ecl_sidecar.claim.instance import Account, Instance
+from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.claim.model import split_share
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.places import CONFIG_ROOT, STATE_ROOT
+from ecl_sidecar import linux
+
+_SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
+_PRIVATE = ("/home", "/root", "/run", "/media", "/mnt", CONFIG_ROOT, STATE_ROOT)
+_FIRST_PERSON_UID, _NOBODY_UID = 1000, 65534
+_INERT = linux.NO_SUID | linux.NO_DEVICES
+
+Trees = list[tuple[str, int]]
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(path == folder or path.startswith(folder + "/") for folder in folders)
+
+
+def personal_homes(instance: Instance) -> set[str]:
+    people = (
+        user
+        for user in pwd.getpwall()
+        if user.pw_uid in (0, instance.agent.uid) or _FIRST_PERSON_UID <= user.pw_uid < _NOBODY_UID
+    )
+    return {os.path.realpath(user.pw_dir) for user in people} - {"/"}
+
+
+def hidden_folders(instance: Instance) -> list[str]:
+    """The folders that a server finds empty, outermost only."""
+    named = (*_SCRATCH, *_PRIVATE, instance.places.config, instance.places.state)
+    hidden: list[str] = []
+    for folder in sorted({*map(os.path.realpath, named), *personal_homes(instance)}):
+        if os.path.isdir(folder) and not is_within(folder, hidden):
+            hidden.append(folder)
+    return hidden
+
+
+def namespaces(launch: Launch) -> int:
+    network = 0 if launch.network == "any" else linux.NEW_NETWORK
+    return linux.NEW_MOUNTS | linux.NEW_PIDS | linux.NEW_IPC | network
+
+
+def gather(instance: Instance, launch: Launch, account: Account) -> Trees:
+    """Detached copies of all that the server is given, taken before anything is hidden."""
+    home = str(instance.server_homes / launch.name)
+    as_agent = _id_map(instance.agent, account)
+    trees = [(home, _tree(home, _INERT))]
+    for path in launch.code:
+        # The agent's own files may be closed to other accounts.
+        owned = os.path.exists(path) and os.stat(path).st_uid == instance.agent.uid
+        trees.append((path, _tree(path, _INERT | linux.READ_ONLY, as_agent if owned else None)))
+    for path, read_only in map(split_share, launch.share):
+        trees.append((path, _tree(path, _INERT | (linux.READ_ONLY * read_only), as_agent)))
+    os.close(as_agent)
+    resolver = os.path.realpath("/etc/resolv.conf")
+    if launch.network == "any" and is_within(resolver, ["/run"]) and os.path.exists(resolver):
+        trees.append((resolver, _tree(resolver, _INERT | linux.READ_ONLY)))
+    return sorted(trees, key=lambda tree: tree[0])
+
+
+def _tree(path: str, flags: int, id_map: int | None = None) -> int:
+    try:
+        tree = linux.clone_tree(path)
+    except OSError as error:
+        became = "now leads through a symbolic link" if error.errno == errno.ELOOP else None
+        raise Problem(
+            f"{path} {became or f'cannot be opened: {error.strerror}'}.",
+            "Put it back, or correct the claim and review it.",
+        ) from None
+    try:
+        linux.restrict_tree(tree, flags, id_map)
+    except OSError:
+        raise Problem(
+            f"The filesystem of {path} cannot show your files as another account's"
+            " (it has no idmapped mounts).",
+            "Share a folder on ext4, XFS or Btrfs.",
+        ) from None
+    return tree
+
+
+def _id_map(owner: Account, server: Account) -> int:
+    """A user namespace that, on a mount, makes the owner's files the server's and back."""
+    made, done = os.pipe(), os.pipe()
+    holder = os.fork()
+    if holder == 0:
+        try:
+            os.close(done[1])
+            linux.unshare(linux.NEW_USER)
+            os.close(made[1])
+            os.read(done[0], 1)
+        finally:
+            os._exit(0)
+    try:
+        os.close(made[1])
+        os.read(made[0], 1)
+        for kind, pair in ("uid", (owner.uid, server.uid)), ("gid", (owner.gid, server.gid)):
+            with open(f"/proc/{holder}/{kind}_map", "w") as file:
+                file.write(f"{pair[0]} {pair[1]} 1\n")
+        return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
+    finally:
+        for descriptor in (made[0], *done):
+            os.close(descriptor)
+        os.waitpid(holder, 0)
+
+
+def furnish(launch: Launch, hidden: list[str], trees: Trees) -> None:
+    """Builds the server's view. Runs as the first process of the new namespaces."""
+    os.umask(0o022)
+    root = os.open("/", os.O_PATH)
+    linux.restrict_tree(root, linux.READ_ONLY | linux.NO_SUID)
+    os.close(root)
+    linux.mount("proc", "/proc", flags=_INERT | linux.NO_EXEC)
+    for folder in hidden:
+        linux.mount("tmpfs", folder, "mode=1777" if folder in _SCRATCH else "mode=755")
+    for path, tree in trees:
+        if not os.path.lexists(path):
+            is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
+            os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
+            if not is_folder:
+                os.mknod(path)
+        linux.attach_tree(tree, path)
+        os.close(tree)
+    if launch.network != "any":
+        linux.raise_loopback()

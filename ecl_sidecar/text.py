@@ -1,0 +1,32 @@
+"""Showing text from an agent or a server so that it can neither hide nor drive a terminal."""
+
+import re
+import unicodedata
+
+_NOT_PLAIN = re.compile(r"[^ -~]")
+# Letters and marks by category that draw nothing: fillers, joiners and variation selectors.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
+
+
+def _shown(match: re.Match[str]) -> str:
+    character = match[0]
+    if unicodedata.category(character)[0] in "CZ" or _BLANK.match(character):
+        return "\\n" if character == "\n" else f"<U+{ord(character):04X}>"
+    return character
+
+
+def visible(text: str) -> str:
+    """One line in which every control, format and blank character is spelled out."""
+    return _NOT_PLAIN.sub(_shown, text)
+
+
+def visible_lines(text: str, indent: str = "") -> str:
+    """The same, keeping line breaks. The indent stops a line from posing as the product's own."""
+    return "\n".join(indent + visible(line) for line in text.split("\n"))
+
+
+def brief(text: str, limit: int = 80) -> str:
+    return visible(text[:limit]) + ("…" if len(text) > limit else "")

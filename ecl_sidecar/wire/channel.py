@@ -1,0 +1,168 @@
+"""Lines of bounded length over non-blocking descriptors."""
+
+import asyncio
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+
+import anyio
+
+from ecl_sidecar.wire.rpc import EDGE_BYTES, Oversize
+
+_CHUNK = 1 << 16
+
+
+class NotWritten(Exception):
+    """The other end is gone, and no byte of the line went out."""
+
+
+class PartlyWritten(Exception):
+    """The other end went away in the middle of a line."""
+
+
+class Lines:
+    """Splits a stream at newlines. Of a line over the limit it keeps only the two ends."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.ready: deque[bytes | Oversize] = deque()
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self._head = b""
+
+    def feed(self, chunk: bytes) -> None:
+        start = 0
+        while (end := chunk.find(b"\n", start)) >= 0:
+            self._keep(chunk[start:end])
+            line = b"".join(self._pieces)
+            if self._head:
+                self.ready.append(Oversize(self._head, line))
+            elif line and not line.isspace():
+                self.ready.append(line)
+            self._pieces, self._size, self._head, start = [], 0, b"", end + 1
+        if start < len(chunk):
+            self._keep(chunk[start:])
+
+    def _keep(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        if self._size > self.max_bytes:
+            kept = b"".join(self._pieces)
+            self._head = self._head or kept[:EDGE_BYTES]
+            self._pieces = [kept[-EDGE_BYTES:]]
+
+
+class Channel:
+    """Owns a descriptor to read and one to write, which may be the same socket."""
+
+    def __init__(self, reader: int, writer: int, max_bytes: int) -> None:
+        self._reader, self._writer = reader, writer
+        os.set_blocking(reader, False)
+        os.set_blocking(writer, False)
+        self.lines = Lines(max_bytes)
+        self._loop = asyncio.get_running_loop()
+        self._turn = anyio.Lock(fast_acquire=True)
+        self._readable: asyncio.Future[None] | None = None
+        self._writable: asyncio.Future[None] | None = None
+        self._watching = self._ended = self._broken = self._closed = False
+
+    async def receive(self) -> bytes | Oversize:
+        """The next line. Raises EOFError when there will be no more."""
+        if self.lines.ready:
+            await asyncio.sleep(0)  # a flood on one channel must not starve the others
+        while not self.lines.ready:
+            if self._ended:
+                raise EOFError
+            if not self._watching:
+                self._watching = True
+                self._loop.add_reader(self._reader, self._read)
+            self._readable = self._loop.create_future()
+            await self._readable
+        return self.lines.ready.popleft()
+
+    def _read(self) -> None:
+        # The loop keeps watching between lines, which saves two system calls for each of them.
+        if self.lines.ready:
+            self._stop_watching()  # nobody is taking lines, so the sender has to wait
+            return
+        try:
+            chunk = os.read(self._reader, _CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            chunk = b""
+        self.lines.feed(chunk or b"\n")
+        if not chunk:
+            self._ended = True
+            self._stop_watching()
+        if self.lines.ready or self._ended:
+            _wake(self._readable)
+
+    def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._loop.remove_reader(self._reader)
+
+    async def send(self, line: bytes, last_check: Callable[[], None] | None = None) -> None:
+        """Writes one line. `last_check` runs just before its first byte goes, and may raise."""
+        rest = memoryview(line + b"\n")
+        async with self._turn:
+            try:
+                while rest:
+                    if self._broken:
+                        raise BrokenPipeError
+                    if last_check and len(rest) > len(line):
+                        last_check()
+                    try:
+                        rest = rest[os.write(self._writer, rest) :]
+                    except BlockingIOError:
+                        await self._room()
+            except OSError:
+                raise (NotWritten if len(rest) > len(line) else PartlyWritten) from None
+            finally:
+                # Whatever followed half a line would be read as part of it.
+                self._broken |= 0 < len(rest) <= len(line)
+
+    async def idle(self) -> None:
+        """Waits until the lines that are queued now have gone."""
+        async with self._turn:
+            pass
+
+    async def _room(self) -> None:
+        self._writable = self._loop.create_future()
+        self._loop.add_writer(self._writer, _wake, self._writable)
+        try:
+            await self._writable
+        finally:
+            if not self._closed:
+                self._loop.remove_writer(self._writer)
+
+    @property
+    def broken(self) -> bool:
+        """Nothing more can be sent."""
+        return self._broken
+
+    def hung_up(self) -> bool:
+        """Whether the other end has closed altogether, not just finished sending."""
+        if self._closed:
+            return True
+        poll = select.poll()
+        poll.register(self._reader, select.POLLHUP)
+        return bool(poll.poll(0))
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._stop_watching()
+        self._loop.remove_writer(self._writer)
+        self._ended = self._broken = self._closed = True
+        for descriptor in {self._reader, self._writer}:
+            os.close(descriptor)
+        _wake(self._readable)
+        _wake(self._writable)
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)

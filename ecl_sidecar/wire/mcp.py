@@ -1,0 +1,28 @@
+"""Names and numbers that JSON-RPC and MCP define. `connect` uses this, so it imports nothing."""
+
+REVISION = "2026-07-28"
+LEGACY_REVISIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+
+PROTOCOL_VERSION = "io.modelcontextprotocol/protocolVersion"
+CLIENT_INFO = "io.modelcontextprotocol/clientInfo"
+CLIENT_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+SERVER_INFO = "io.modelcontextprotocol/serverInfo"
+SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+LOG_LEVEL = "io.modelcontextprotocol/logLevel"
+TASKS = "io.modelcontextprotocol/tasks"
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+
+ROOTS = "ecl-sidecar/roots"
+"""In the `_meta` of a request for roots: the only ones that the gateway will let through."""
+ORIGINAL_DIGEST = "ecl-sidecar/originalDigest"
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+UNSUPPORTED_VERSION = -32022
+
+GREETING = "ecl-sidecar/1 "
+"""What `connect` sends first, followed by the name of a server."""
+SERVER_NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,63}"

@@ -1,0 +1,77 @@
+"""JSON-RPC messages: building them, and finding the id of one that cannot be read."""
+
+import contextlib
+import re
+from typing import Any, NamedTuple
+
+from ecl_sidecar.ecl.canonical import Json, Unreadable, parse
+
+EDGE_BYTES = 2048
+
+_SCALAR = rb'"(?:[^"\\]|\\.)*+"|[-+.\w]++'
+_MEMBER = rb'\s*+"(\w++)"\s*+:\s*+(%b)\s*+' % _SCALAR
+_LEADING = re.compile(rb'\s*+\{((?:%b,)*+)\s*+(?:"(\w++)")?' % _MEMBER)
+_TRAILING = re.compile(rb"(?:,%b){1,4}\}\s*+\Z" % _MEMBER)
+
+
+class Oversize(NamedTuple):
+    """The two ends of a line that was over the limit."""
+
+    head: bytes
+    tail: bytes
+
+
+def request(identifier: Any, method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": identifier, "method": method, "params": params}
+
+
+def notification(method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "method": method, "params": params}
+
+
+def result(identifier: Any, value: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": identifier, "result": value}
+
+
+def error(identifier: Any, code: int, message: str, data: Json | None = None) -> Json:
+    body: Json = {"code": code, "message": message}
+    if data is not None:
+        body["data"] = data
+    return {"jsonrpc": "2.0", "id": identifier, "error": body}
+
+
+def id_of(message: Json) -> str | int | None:
+    """The message's id if MCP allows it: a string or an integer, which may be written `2.0`."""
+    identifier = message.get("id")
+    if type(identifier) in (str, int):
+        return identifier
+    with contextlib.suppress(AttributeError):
+        number = identifier.as_float()  # type: ignore[union-attr]
+        if number.is_integer():
+            return int(number)
+    return None
+
+
+def member(value: Any, *path: str) -> Any:
+    """What lies at a path of member names, or None if anything on the way is not an object."""
+    for name in path:
+        value = value.get(name) if type(value) is dict else None
+    return value
+
+
+def outline(line: bytes | Oversize) -> Json:
+    """The simple members at either end of a message that cannot be read whole.
+
+    SDKs put `id` first or last, so this is enough to fail the one call that the message is about.
+    The first member with a larger value is given as None.
+    """
+    head, tail = line if isinstance(line, Oversize) else (line[:EDGE_BYTES], line[-EDGE_BYTES:])
+    leading, trailing = _LEADING.match(head), _TRAILING.search(tail)
+    if not leading:
+        return {}
+    found: Json = {leading[4].decode(): None} if leading[4] else {}
+    for run in (trailing[0] if trailing else b"", leading[1]):
+        for name, text in re.findall(_MEMBER, run):
+            with contextlib.suppress(Unreadable):
+                found[name.decode()] = parse(text)
+    return found
