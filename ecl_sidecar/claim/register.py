@@ -6,8 +6,8 @@ from urllib.parse import quote
 import msgspec
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.ecl.canonical import Json, digest, digest_of
 from ecl_sidecar.ecl.times import SECOND, timestamp
 

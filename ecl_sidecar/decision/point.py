@@ -94,7 +94,9 @@ class DecisionPoint:
             return Verdict("admit", POLICY, "the task is the connection's own")
         verdict = _ADMIT
         if method != "tasks/update":
-            verdict = await self._on_arguments(entry, request["action"].get("parameters")) or verdict
+            verdict = (
+                await self._on_arguments(entry, request["action"].get("parameters")) or verdict
+            )
         if verdict.outcome == "deny":
             return verdict
         if known.answer:
@@ -175,7 +177,9 @@ class DecisionPoint:
 
 def _entry(server: LockedServer, mapped: Mapped) -> _Entry:
     is_tool = server.tools.get(mapped.mapping["tool"]) is mapped
-    schema = canonical(parse(mapped.definition.encode()).get("inputSchema", {})) if is_tool else None
+    schema = (
+        canonical(parse(mapped.definition.encode()).get("inputSchema", {})) if is_tool else None
+    )
     grant = digest_of(msgspec.to_builtins(mapped.controls))
     return _Entry(server, mapped, schema, {"uri": mapped.mapping["mapping_id"], "digest": grant})
 
@@ -188,7 +192,9 @@ def _as_mapped(action: Json, binding: Json, mapping: Json) -> bool:
         target = parameters.get(mapping["target_argument"])
     return (
         all(binding.get(name) == mapping[name] for name in named)
-        and all(action[name] == mapping[name] for name in ("action_class", "operation", "risk_class"))
+        and all(
+            action[name] == mapping[name] for name in ("action_class", "operation", "risk_class")
+        )
         and (action["target"]["uri"] == target or binding["method"] in _OWN_TASK_METHODS)
     )
 
@@ -201,4 +207,8 @@ def _roots(request: Json) -> list[Json]:
 def _input(declared: DecisionInput, reference: Json | None, effect: str) -> Json:
     if reference is None:
         return declared.declaration() | {"status": "unavailable", "effect": "none"}
-    return declared.declaration() | {"status": "available", "reference": reference, "effect": effect}
+    return declared.declaration() | {
+        "status": "available",
+        "reference": reference,
+        "effect": effect,
+    }

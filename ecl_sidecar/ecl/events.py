@@ -73,7 +73,13 @@ class Attempt:
         return self._sign("execution_released", "released", event, at, proofs)
 
     def terminal(
-        self, at: int, state: str, *, reason: str | None = None, residual: str = "", **observed: object
+        self,
+        at: int,
+        state: str,
+        *,
+        reason: str | None = None,
+        residual: str = "",
+        **observed: object,
     ) -> Signed:
         """`observed` joins the request's MCP binding, such as `response_digest` (EBMP2-075)."""
         event = self._execution(state)

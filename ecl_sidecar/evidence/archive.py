@@ -110,7 +110,9 @@ class Archive:
             if not db.execute(insert, row).rowcount:
                 continue
             length, link = length + 1, longer
-            db.execute("INSERT INTO bodies VALUES (?, ?)", (length, self._compressor.compress(body)))
+            db.execute(
+                "INSERT INTO bodies VALUES (?, ?)", (length, self._compressor.compress(body))
+            )
             for name, value in summary.get("sets", {}).items():
                 db.execute("DELETE FROM state WHERE name = ?", (name,))
                 if value is not None:

@@ -53,7 +53,9 @@ class Queries(NamedTuple):
     @contextlib.contextmanager
     def _reading(self) -> Iterator[sqlite3.Connection]:
         try:
-            with contextlib.closing(sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)) as db:
+            with contextlib.closing(
+                sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)
+            ) as db:
                 yield db
         except sqlite3.Error as error:
             raise Problem(f"The archive cannot be read: {error}.", "Check its disk.") from None

@@ -159,7 +159,9 @@ class Store:
     async def _archive_finished(self) -> None:
         batch = self._finished[:]
         if items := [item for item, _ in batch]:
-            await anyio.to_thread.run_sync(self._archive.add, items, self.signer, self._clock.wall())
+            await anyio.to_thread.run_sync(
+                self._archive.add, items, self.signer, self._clock.wall()
+            )
             del self._finished[: len(batch)]
             self._backlog_bytes -= sum(len(item.body) for item in items)
         archived = [journal for _, journal in batch if journal]

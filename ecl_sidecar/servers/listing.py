@@ -26,7 +26,7 @@ def identity_in(result: Json) -> tuple[str, str]:
 
 
 def _recordable(value: Any) -> str:
-    """Signed evidence holds 1 to 256 characters of restricted JSON. Anything else goes by digest."""
+    """Evidence holds 1 to 256 characters of restricted JSON. Anything else goes by digest."""
     if value is None or value == "":
         return UNREPORTED
     if isinstance(value, str) and len(value) <= 256 and content(value).restricted:

@@ -123,7 +123,9 @@ class Peer:
         await self._send(reply, call, line, last_check)
         return reply
 
-    async def _send(self, reply: Reply, message: Json, line: bytes, check: LastCheck | None) -> None:
+    async def _send(
+        self, reply: Reply, message: Json, line: bytes, check: LastCheck | None
+    ) -> None:
         def expect() -> None:
             if not self.alive:
                 raise NotWritten
@@ -272,7 +274,7 @@ def _well_formed(response: Json) -> bool:
 
 
 def _parse_mending_surrogates(line: bytes) -> Any:
-    """Half a surrogate pair has no RFC 8785 form. Rather than lose the answer, it becomes U+FFFD."""
+    """Half a surrogate pair has no RFC 8785 form. To save the answer, it becomes U+FFFD."""
     try:
         return parse(line)
     except Ambiguous:

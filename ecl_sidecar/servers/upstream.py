@@ -146,7 +146,9 @@ class Upstream:
         self._fresh_until = 0.0
         with anyio.move_on_after(seconds):
             listing = self._listing = await list_tools(peer, self._listing)
-            self._fresh_until = asked_at + min(listing.ttl_ms, limits.tool_list_seconds * 1000) / 1000
+            self._fresh_until = (
+                asked_at + min(listing.ttl_ms, limits.tool_list_seconds * 1000) / 1000
+            )
             self._changes_seen = changes
             self._seen(listing)
             return peer, listing

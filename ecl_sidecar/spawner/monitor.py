@@ -12,10 +12,10 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 
+from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.errors import Problem
-from ecl_sidecar import linux
 from ecl_sidecar.spawner.supervisor import report, supervise
 
 _DESCRIPTORS = 4  # stdin, stdout, stderr and the leash

@@ -6,12 +6,12 @@ import pwd
 import stat
 from collections.abc import Iterable
 
+from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Account, Instance
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.places import CONFIG_ROOT, STATE_ROOT
-from ecl_sidecar import linux
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _PRIVATE = ("/home", "/root", "/run", "/media", "/mnt", CONFIG_ROOT, STATE_ROOT)

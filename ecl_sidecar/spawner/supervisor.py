@@ -16,11 +16,11 @@ from typing import NoReturn
 import orjson
 import psutil
 
+from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Account, Instance
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.errors import Problem
-from ecl_sidecar import linux
 from ecl_sidecar.spawner import sandbox
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -32,7 +32,9 @@ def report(leash: socket.socket, **news: object) -> None:
         leash.send(orjson.dumps(news))
 
 
-def supervise(instance: Instance, launch: Launch, stdio: list[int], leash: socket.socket) -> NoReturn:
+def supervise(
+    instance: Instance, launch: Launch, stdio: list[int], leash: socket.socket
+) -> NoReturn:
     """Runs in a fresh fork of the spawner."""
     try:
         os.setsid()
