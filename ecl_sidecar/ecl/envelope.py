@@ -64,7 +64,7 @@ def open_envelope(
 
 
 def decode_payload(envelope: Json) -> bytes:
-    """Steps 1 and 2. The declared limits are those of the schema."""
+    """Steps 1 and 2."""
     return check(envelope, Envelope, "envelope").payload
 
 

@@ -53,10 +53,14 @@ def extension(carrier: Json, name: str) -> Any:
     return entry["value"] if entry else {}
 
 
+def unknown_note(name: str) -> str:
+    return f"The extension {name} is unknown here, and was not checked."
+
+
 def extension_notes(carrier: Json) -> list[str]:
     """DCMP2-038 has an unknown extension reported even when it is not critical."""
     return [
-        f"The extension {entry['id']} is unknown here, and was not checked."
+        unknown_note(entry["id"])
         for entry in carrier.get("extensions", ())
         if (entry["id"], entry["version"]) not in _IMPLEMENTED
     ]

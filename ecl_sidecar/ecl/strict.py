@@ -15,7 +15,7 @@ DUPLICATE_MEMBERS = rule("json-no-duplicate-members", 10)
 RESTRICTED_NUMBERS = rule("json-restricted-numbers", 20)
 
 # A record holds up to six MCP messages or parts of them, each within the gateway's own limits.
-MAX_BYTES = 128 * 2**20
+MAX_BYTES = 200 * 2**20
 MAX_VALUES = 8_000_000
 MAX_DEPTH = 200  # The limit built into jiter.
 _SYNTAX_CHECKED_TO_DEPTH = 10_000

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from ecl_sidecar.ecl.bundle import verifier
 from ecl_sidecar.ecl.bundle.contents import Contents
-from ecl_sidecar.ecl.extensions import MCP_BINDING, extension
-from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, Finding
-from ecl_sidecar.ecl.record import checker
-from ecl_sidecar.ecl.record.reading import Record
+from ecl_sidecar.ecl.extensions import unknown_note
+from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, SCHEMA_INVALID, Finding, Invalid
+from ecl_sidecar.ecl.messages import METHOD_BINDING
+from ecl_sidecar.ecl.record.agreement import Agreement, Disagreement
+from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES, rule_findings
+from ecl_sidecar.ecl.record.reading import Record, read_record
 from ecl_sidecar.ecl.report import Report
 from ecl_sidecar.ecl.trust import TrustPolicy
 
-_OF_THE_RECORD = (checker.RECORD_RULES, checker.MATCHES_BUNDLE)
+_OWN_FORMAT = "The published record format cannot hold this exchange, so its rules do not apply."
 
 
 def verify_exchange(
@@ -27,43 +29,58 @@ def verify_exchange(
     """One report on both. An object that they share is checked once.
 
     The primary finding is an invalid bundle's, or else the record's, or else that they disagree.
+    For a record in this product's own format, the record rules are reported as unchecked.
     """
     report, contents = verifier.examine(bundle, trust, earlier, at, accept_retired_keys)
     checked = {one.signed.data: one.signed for one in contents.by_id.values()}
-    own, read = checker.examine(record, checked)
-    found = [own.primary, *own.secondary] if own.primary else []
+    try:
+        read = read_record(record, checked, or_own=True)
+        found = [] if read.is_own else rule_findings(read, checked)
+        if not found and report.verdict != "invalid":
+            agreement = _agreement(read, contents)
+            # The rules still bind what they can, so that a change of label escapes none of them.
+            if read.is_own and agreement.is_of_published_method and read.is_json_rpc:
+                found = rule_findings(read, checked)
+            if not found:
+                return _agreed(report, read, agreement)
+    except Invalid as invalid:
+        found = [invalid.finding]
+    return _failed(report, found)
+
+
+def _agreement(record: Record, contents: Contents) -> Agreement:
+    try:
+        agreement = Agreement(record, contents)
+    except Disagreement as disagreement:
+        raise Invalid(DIGEST_MISMATCH, str(disagreement)) from None
+    if record.is_own and not agreement.needs_own_format:
+        raise Invalid(SCHEMA_INVALID, "The record is not in the published format, which fits it.")
+    return agreement
+
+
+def _agreed(report: Report, record: Record, agreement: Agreement) -> Report:
+    notes = [note for note in report.notes if note != unknown_note(METHOD_BINDING)]
+    notes += agreement.notes()
+    if not record.is_own:
+        established = (*report.established, RECORD_RULES, MATCHES_BUNDLE)
+        return replace(report, established=established, notes=tuple(notes))
+    return replace(
+        report,
+        established=(*report.established, MATCHES_BUNDLE),
+        unchecked=(*report.unchecked, RECORD_RULES),
+        notes=(*notes, _OWN_FORMAT),
+    )
+
+
+def _failed(report: Report, of_record: list[Finding]) -> Report:
     of_bundle = [report.primary, *report.secondary] if report.primary else []
-    if report.verdict == "invalid":
-        found = of_bundle + found
-    else:
-        if read and not found and (problem := _disagreement(read, contents)):
-            found = [Finding(DIGEST_MISMATCH, problem)]
-        if not found:
-            return replace(report, established=report.established + _OF_THE_RECORD)
-        found += of_bundle
+    found = of_bundle + of_record if report.verdict == "invalid" else of_record + of_bundle
     return replace(
         report,
         verdict="invalid",
         primary=found[0],
         secondary=tuple(dict.fromkeys(one for one in found if one.id != found[0].id)),
         established=(),
-        unchecked=report.established + report.unchecked + _OF_THE_RECORD,
+        unchecked=(*report.established, *report.unchecked, RECORD_RULES, MATCHES_BUNDLE),
         unresolved_predecessor_ids=(),
     )
-
-
-def _disagreement(record: Record, contents: Contents) -> str | None:
-    for signed in record.objects:
-        held = contents.by_id.get(signed.id)
-        if held is None or held.signed.digest != signed.digest:
-            return f"The record's {signed.id} is not signed in the bundle."
-    # Neither may the record leave out what the bundle shows of the same attempt.
-    for history in contents.histories.values():
-        if record.terminal and record.terminal.payload in history.events:
-            if history.of_type("execution_released") and not record.released:
-                return "The bundle shows a release that the record leaves out."
-            signed_params = extension(history.request.payload, MCP_BINDING).get("params_digest")
-            if signed_params not in (None, record.params_digest):
-                return "The bundle's request is for another call than the record's."
-            return None
-    return "The record has no terminal event to tie it to the bundle."

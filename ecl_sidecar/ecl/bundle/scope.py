@@ -8,6 +8,7 @@ from ecl_sidecar.ecl.ebmp import names
 from ecl_sidecar.ecl.extensions import extension_notes
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Level
 from ecl_sidecar.ecl.semantics import author, own_time
+from ecl_sidecar.ecl.shapes.integrity import PUBLISHED_BYTES
 
 
 def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]:
@@ -38,7 +39,6 @@ def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]
         "trusted-time": False,
         "object-rules": True,
         "decision-basis-recorded": True,
-        "decision-basis-register": False,
         "bindings": all_named_held,
         f"release-within-authority{unreleased}": bool(releases),
         "causal-completeness": complete,
@@ -74,6 +74,8 @@ def notes(contents: Contents) -> list[str]:
         said.update(extension_notes(one.signed.payload), extension_notes(one.envelope))
         if "countersignatures" in one.envelope:
             said.add("Countersignatures were not checked: keys are judged at each object's time.")
+        if len(one.signed.data) > PUBLISHED_BYTES:
+            said.add(f"{one.signed.id} is larger than the published envelope schema allows.")
     return sorted(said)
 
 

@@ -8,12 +8,14 @@ from ecl_sidecar.ecl.shapes import is_uri
 from ecl_sidecar.ecl.shapes.extensions import ReviewedTool
 from ecl_sidecar.ecl.times import instant
 
+PUBLISHED_METHODS = ("tools/call", "tasks/update")
+
 _BOUND_MEMBERS = {"jsonrpc", "id", "method", "params"}
 _DIGESTED_PARAMS = {
     "inputResponses": "input_responses_digest",
     "requestState": "request_state_digest",
 }
-_ACTION_FROM_MAPPING = {
+ACTION_FROM_MAPPING = {
     "action_class": "action_class",
     "operation": "operation",
     "risk_class": "risk_class",
@@ -23,7 +25,7 @@ _ACTION_FROM_MAPPING = {
 
 def unmapped(record: Record) -> str | None:
     call, mapping = record.call.value, record.members.get("mapping")
-    if mapping is None or call["method"] not in ("tools/call", "tasks/update"):
+    if mapping is None or call["method"] not in PUBLISHED_METHODS:
         return "The call has no mapping."
     if call["method"] == "tools/call" and call["params"].get("name") != mapping["tool"]:
         return "The mapping is that of another tool."
@@ -56,12 +58,14 @@ def _target(record: Record) -> object:
     return mapping.get("target_uri")
 
 
-def unreviewed(record: Record) -> str | None:
+def unreviewed(record: Record, *, needs_definition: bool = True) -> str | None:
     """MG1-008, for a call that has a mapping."""
     mapping, definition = record.members["mapping"], record.tool_definition
     if any(mapping[f"server_{name}"] != value for name, value in record.members["server"].items()):
         return "The server's identity is not the one reviewed."
-    if definition is None or definition.digest != mapping["tool_definition_digest"]:
+    if definition is None:
+        return "The record lacks the tool's definition." if needs_definition else None
+    if definition.digest != mapping["tool_definition_digest"]:
         return "The tool's definition is not the one reviewed."
     return None
 
@@ -82,7 +86,7 @@ def request_problem(record: Record) -> str | None:
     if problem := unmapped(record) or unbindable(record):
         return f"A decision was requested for a call that cannot have one. {problem}"
     mapping, action = record.members["mapping"], record.request.payload["action"]
-    for name, source in _ACTION_FROM_MAPPING.items():
+    for name, source in ACTION_FROM_MAPPING.items():
         if action[name] != mapping[source]:
             return f"The request's {name} is not the mapping's."
     if not _inherits_target(record) and action["target"]["uri"] != _target(record):
@@ -102,7 +106,7 @@ def request_problem(record: Record) -> str | None:
 def _call_binding(record: Record) -> Json:
     """The members of the MCP binding that come from the call."""
     params = record.call.value["params"]
-    binding = {"method": record.call.value["method"], "params_digest": record.params_digest}
+    binding = {"method": record.call.value["method"], "params_digest": record.call_digest}
     for name, member in _DIGESTED_PARAMS.items():
         if name in params:
             binding[member] = digest_of(params[name])

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ecl_sidecar.ecl import dcmp
 from ecl_sidecar.ecl.basis import ONE_WAY
 from ecl_sidecar.ecl.extensions import extension_notes
-from ecl_sidecar.ecl.findings import Invalid, Rules, ranked, rule, violations
+from ecl_sidecar.ecl.findings import Finding, Invalid, Rules, ranked, rule, violations
 from ecl_sidecar.ecl.record import answers, calls
 from ecl_sidecar.ecl.record.reading import Record, read_record
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Report
@@ -46,23 +46,21 @@ _RULES: Rules = {
 
 def check_record(data: bytes) -> Report:
     """Whether a record keeps the profile's rules. It is unsigned, so anyone could have made it."""
-    return examine(data, {})[0]
-
-
-def examine(data: bytes, checked: Mapping[bytes, Signed]) -> tuple[Report, Record | None]:
-    """`checked` has objects known to keep their own rules, by their canonical bytes."""
     failed = (RECORD_RULES, *_UNCHECKED)
     try:
-        record = read_record(data, checked)
+        record = read_record(data, {})
     except Invalid as invalid:
-        return Report("invalid", invalid.finding, unchecked=failed), None
-    found, notes = [], set()
+        return Report("invalid", invalid.finding, unchecked=failed)
+    notes = tuple(sorted({note for one in record.objects for note in extension_notes(one.payload)}))
+    if found := rule_findings(record, {}):
+        return Report("invalid", found[0], tuple(found[1:]), unchecked=failed, notes=notes)
+    return Report("verified", established=(RECORD_RULES,), unchecked=_UNCHECKED, notes=notes)
+
+
+def rule_findings(record: Record, checked: Mapping[bytes, Signed]) -> list[Finding]:
+    """`checked` has objects known to keep their own rules, by their canonical bytes."""
+    found = []
     for signed in record.objects:
         if signed.data not in checked:
             found += semantic_findings(signed.payload)
-            notes.update(extension_notes(signed.payload))
-    found = ranked(found + violations(_RULES, record, malformed=has_malformed(found)))
-    said = tuple(sorted(notes))
-    if found:
-        return Report("invalid", found[0], tuple(found[1:]), unchecked=failed, notes=said), record
-    return Report("verified", established=(RECORD_RULES,), unchecked=_UNCHECKED, notes=said), record
+    return ranked(found + violations(_RULES, record, malformed=has_malformed(found)))

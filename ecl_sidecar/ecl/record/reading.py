@@ -18,7 +18,11 @@ from ecl_sidecar.ecl.shapes.ebmp import Event
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.strict import MAX_DEPTH, parse_strict
 
-_SHAPES = {"decision_request": Request, "decision_response": Response, "event_record": Event}
+_SHAPES: dict[str, type] = {
+    "decision_request": Request,
+    "decision_response": Response,
+    "event_record": Event,
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,23 @@ class Record:
     prepared: Signed | None
     released: Signed | None
     terminal: Signed | None
+    malformed: set[str]
+    """The members whose content is not of the published shape. Only the own format has any."""
+    oversize: set[str]
+    """Likewise those whose encoded content is over the published limit."""
+
+    @property
+    def is_own(self) -> bool:
+        return bool(self.members["schema_version"] == shapes.OWN_VERSION)
+
+    @property
+    def beyond_published_format(self) -> bool:
+        return bool(self.malformed or self.oversize or not (self.returned or self.recovered_as))
+
+    @property
+    def is_json_rpc(self) -> bool:
+        """Whether the record rules can read its messages."""
+        return self.malformed <= {"tool_definition"}
 
     @property
     def objects(self) -> list[Signed]:
@@ -62,8 +83,12 @@ class Record:
         return bool(self.prepared or self.released)
 
     @cached_property
-    def params_digest(self) -> Json:
-        return content(self.call.value["params"]).digest
+    def call_digest(self) -> Any:
+        """The digest of the call's `params`, or the one that the record holds in its place."""
+        call = self.call.value if isinstance(self.call.value, dict) else {}
+        if call.keys() == {"text_digest"}:
+            return call["text_digest"]
+        return content(call.get("params", {})).digest
 
     @cached_property
     def arguments(self) -> Content:
@@ -78,10 +103,14 @@ class Record:
         return unbound.detail if unbound else dcmp.repeated_obligation(self.response.payload)
 
 
-def read_record(data: bytes, checked: Mapping[bytes, Signed]) -> Record:
+def read_record(data: bytes, checked: Mapping[bytes, Signed], *, or_own: bool = False) -> Record:
     """Raises `Invalid`. `checked` has objects whose shape is known, by their canonical bytes."""
     members = parse_strict(data)
-    check(members, shapes.Exchange, "record")
+    is_own = isinstance(members, dict) and members.get("schema_version") == shapes.OWN_VERSION
+    if is_own and not or_own:
+        raise Invalid(SCHEMA_INVALID, "A record in this format is verified only with its bundle.")
+    check(members, shapes.OwnExchange if is_own else shapes.Exchange, "record")
+    malformed, oversize = set(), set()
 
     def embedded(holder: Json, name: str, kind: str) -> Signed | None:
         if name not in holder:
@@ -93,40 +122,66 @@ def read_record(data: bytes, checked: Mapping[bytes, Signed]) -> Record:
         check(payload, _SHAPES[kind], f"record's {name}")
         return Signed(payload, text, digest(text), [])
 
-    def optional(holder: Json, name: str, shape: type) -> Content | None:
-        return _content(holder[name], shape, f"record's {name}") if name in holder else None
+    def held(holder: Json, name: str, shape: type) -> Content:
+        label, plain = f"record's {name}", holder[name]
+        if plain.keys() == {"rfc8785"}:
+            if not is_own:
+                check(plain, shapes.Encoded, label)
+            read = _decoded(plain["rfc8785"], label)
+            plain = json.loads(read.canonical, parse_float=_number)
+            if len(read.canonical) > shapes.MAX_ENCODED_BYTES:
+                oversize.add(name)
+        else:
+            read = content(plain)
+        try:
+            check(plain, shape, label)
+        except Invalid:
+            if not is_own:
+                raise
+            malformed.add(name)
+        return read
 
-    decision = members.get("decision", {})
+    def optional(holder: Json, name: str, shape: type) -> Content | None:
+        return held(holder, name, shape) if name in holder else None
+
+    def copy(holder: Json, name: str, shape: type, of: str, read: Content | None) -> Content | None:
+        """A member that repeats another, as it nearly always does, shares its memory."""
+        if read is None or of in malformed or holder.get(name) != members[of]:
+            return optional(holder, name, shape)
+        # To Python, true equals 1, so only the bytes can tell of content that is not encoded.
+        same = not read.restricted or canonical(holder[name]) == read.canonical
+        return read if same else held(holder, name, shape)
+
+    decision, forwarded = members.get("decision", {}), members.get("forwarded", {})
     response = embedded(decision, "response", "decision_response")
+    call = held(members, "call", shapes.RpcRequest)
+    answer = optional(members, "server_response", shapes.RpcResponse)
     return Record(
         members,
-        call=_content(members["call"], shapes.RpcRequest, "record's call"),
+        call=call,
         tool_definition=optional(members, "tool_definition", shapes.Tool),
-        forwarded=optional(members.get("forwarded", {}), "request", shapes.RpcRequest),
-        server_response=optional(members, "server_response", shapes.RpcResponse),
-        returned=optional(members, "returned", shapes.RpcResponse),
+        forwarded=copy(forwarded, "request", shapes.RpcRequest, "call", call),
+        server_response=answer,
+        returned=copy(members, "returned", shapes.RpcResponse, "server_response", answer),
         request=embedded(members, "decision_request", "decision_request"),
         response=response if decision.get("status") == "answered" else None,
         prepared=embedded(members, "prepared", "event_record"),
         released=embedded(members, "released", "event_record"),
         terminal=embedded(members, "terminal", "event_record"),
+        malformed=malformed,
+        oversize=oversize,
     )
 
 
-def _content(held: Json, shape: type, name: str) -> Content:
-    if held.keys() != {"rfc8785"}:
-        check(held, shape, name)
-        return content(held)
-    check(held, shapes.Encoded, name)
+def _decoded(encoded: Any, name: str) -> Content:
     try:
-        text = decode_base64(held["rfc8785"])
+        text = decode_base64(encoded)
         decoded = content(parse(text, MAX_DEPTH))
-    except ValueError:
+    except (ValueError, TypeError):
         raise Invalid(SCHEMA_INVALID, f"The {name} does not decode to JSON.") from None
     if decoded.canonical != text or decoded.restricted:
         detail = f"The {name} is encoded, but is not the RFC 8785 form of content that must be."
         raise Invalid(SCHEMA_INVALID, detail)
-    check(json.loads(text, parse_float=_number), shape, name)
     return decoded
 
 

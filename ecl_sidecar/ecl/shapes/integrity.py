@@ -22,10 +22,13 @@ from ecl_sidecar.ecl.shapes.common import (
     size,
 )
 
-MAX_PAYLOAD_BYTES = 12 * 2**20
+PUBLISHED_BYTES = 12 * 2**20
+"""The most that the published schema lets one base64 member hold."""
+MAX_PAYLOAD_BYTES = 16 * 2**20
+"""A gateway keeps the evidence of a larger request too. A report says when it read one."""
 
 # msgspec reads `bytes` from padded base64, much faster than a pattern could check the text.
-Base64 = Annotated[bytes, size(1, MAX_PAYLOAD_BYTES)]
+Base64 = Annotated[bytes, size(1, PUBLISHED_BYTES)]
 KeyTime = Annotated[str, form(TO_THE_SECOND + r"(?:\.\d{3}|\.\d{6})?Z")]
 
 
@@ -38,7 +41,7 @@ class Signature(Closed):
 class SignedPayload(Closed):
     envelope_version: Literal["ECL-IE-1"]
     payload_type: MediaType
-    payload: Base64
+    payload: Annotated[bytes, size(1, MAX_PAYLOAD_BYTES)]
     payload_digest: Digest
     signatures: Annotated[list[Signature], size(1, 32)]
 

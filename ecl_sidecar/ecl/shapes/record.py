@@ -20,6 +20,7 @@ from ecl_sidecar.ecl.shapes.common import (
 from ecl_sidecar.ecl.shapes.extensions import Discharge, McpRevision, ReviewedTool
 
 MAX_ENCODED_BYTES = 1_398_104 // 4 * 3
+OWN_VERSION = "ecl_sidecar_exchange_v1"
 
 Held = dict[str, Any]
 """MCP content, as itself or `Encoded`. Either way it is checked against a class below."""
@@ -89,8 +90,7 @@ class Recovery(Closed):
     classification: Literal["not-released", "outcome-unknown", "outcome-recorded"]
 
 
-class Exchange(Closed):
-    schema_version: Literal["ecl_mcp_gateway_exchange_v1"]
+class Members(Closed):
     mcp_revision: McpRevision
     server: Server
     call: Held
@@ -110,6 +110,19 @@ class Exchange(Closed):
     returned_at: Timestamp = ABSENT
     terminal: Embedded = ABSENT
     recovery: Recovery = ABSENT
+
+
+class OwnExchange(Members, kw_only=True):
+    """For an exchange that the published format cannot hold."""
+
+    schema_version: Literal["ecl_sidecar_exchange_v1"]
+
+    def __post_init__(self) -> None:
+        require((self.returned is ABSENT) == (self.returned_at is ABSENT), "Half a return")
+
+
+class Exchange(Members, kw_only=True):
+    schema_version: Literal["ecl_mcp_gateway_exchange_v1"]
 
     def __post_init__(self) -> None:
         answered = self.returned is not ABSENT and self.returned_at is not ABSENT
