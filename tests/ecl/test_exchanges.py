@@ -1,0 +1,187 @@
+"""A record verified together with its bundle, in the published format and in the own one."""
+
+import pytest
+
+from ecl_sidecar.ecl.canonical import content, digest, parse
+from ecl_sidecar.ecl.verification import verify_exchange
+from tests.ecl.exchanges import (
+    APPROVAL,
+    DELETE,
+    LATER,
+    OTHER_DIGEST,
+    OWN,
+    RESULT,
+    TRUST,
+    Exchange,
+    error,
+    primary,
+    time,
+)
+
+MISMATCH, SCHEMA = error("digest-mismatch"), error("schema-invalid")
+ENDINGS = "answered unanswered cancelled deny hold challenge unavailable unmapped unbound".split()  # noqa: SIM905
+METHODS = ["resources/read", "prompts/get", "completion/complete", "tasks/get", "tasks/cancel"]
+RELABELLED = {"schema_version": OWN}
+HALF = parse(b"0.5")
+SUCCESS = {"jsonrpc": "2.0", "id": 7, "result": RESULT}
+
+
+def large_answer():
+    return {"result": {"share": HALF, "text": "x" * (1 << 20 | 64)}}
+
+
+def assert_verified_in_own_format(report):
+    assert (report.verdict, report.primary) == ("verified", None)
+    assert {"envelope-signatures", "record-matches-bundle"} <= set(report.established)
+    assert "record-rules" in report.unchecked
+    assert "record-rules" not in report.established
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"ending": ending} for ending in ENDINGS] + [{"continued": True}, {"obligations": [APPROVAL]}],
+    ids=str,
+)
+def test_every_ending_verifies_in_both_formats(options):
+    report = Exchange(**options).verify()
+    assert (report.verdict, report.primary) == ("verified", None)
+    assert {"record-rules", "record-matches-bundle"} <= set(report.established)
+    assert_verified_in_own_format(Exchange(**options, method="resources/read").verify())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_another_method(method):
+    report = Exchange(method=method, params={"uri": "file:///a"}).verify()
+    assert_verified_in_own_format(report)
+    assert not any("unknown" in note for note in report.notes)
+
+
+def test_encoded_content_over_the_published_limit():
+    exchange = Exchange(answer=large_answer())
+    assert primary(exchange.verify()) == SCHEMA
+    assert_verified_in_own_format(exchange.verify(RELABELLED))
+    assert primary(exchange.verify(RELABELLED | {"returned": SUCCESS})) == MISMATCH
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"jsonrpc": "1.0", "id": 7, "method": "tools/call"},
+        content({"jsonrpc": "2.0", "id": HALF, "method": "tools/call", "params": {}}).held(),
+        content([HALF]).held(),
+        {"text_digest": digest(b"{unreadable")},
+    ],
+)
+def test_a_refused_call_that_is_not_json_rpc(call):
+    exchange, changes = Exchange("unbound"), RELABELLED | {"call": call}
+    report = exchange.verify(changes)
+    assert_verified_in_own_format(report)
+    assert any("no signature covers" in note for note in report.notes)
+    assert primary(exchange.verify(changes | {"returned": SUCCESS})) == MISMATCH
+
+
+def test_a_call_held_as_the_digest_that_its_request_signs_is_covered():
+    signed = {"request": {"action.parameters": DELETE, "action.parameters_digest": OTHER_DIGEST}}
+    changes = RELABELLED | {"call": {"text_digest": OTHER_DIGEST}}
+    report = Exchange("unbound", changes=signed).verify(changes)
+    assert_verified_in_own_format(report)
+    assert not any("no signature covers" in note for note in report.notes)
+
+
+def test_a_call_whose_caller_was_told_nothing():
+    report = Exchange("challenge").verify(RELABELLED | {"returned": DELETE, "returned_at": DELETE})
+    assert_verified_in_own_format(report)
+    assert "The record does not say what the caller was told." in report.notes
+
+
+def test_a_request_over_the_published_envelope_limit_is_read_and_noted():
+    params = {"name": "write_note", "arguments": {"text": "x" * (16 * 2**20 - 4096)}}
+    report = Exchange("unavailable", params=params).verify()
+    assert report.passed
+    assert any("larger than the published envelope" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_record_that_the_published_format_fits_cannot_take_the_own_one(ending):
+    assert primary(Exchange(ending).verify(RELABELLED)) == SCHEMA
+
+
+EDITS = [
+    {"call.params.arguments.text": "other", "forwarded.request.params.arguments.text": "other"},
+    {"call.method": "prompts/get", "forwarded.request.method": "prompts/get"},
+    {"call.id": 8, "forwarded.request.id": 8},
+    {"call.jsonrpc": "1.0", "forwarded.request.jsonrpc": "1.0"},
+    {"forwarded.request.params.arguments.count": True},
+    {"forwarded.forwarded_at": time(29)},
+    {"forwarded.forward_completed_at": time(41)},
+    {"forwarded": DELETE},
+    {"server_response.result.content": []},
+    {"server_response": DELETE},
+    {"server.version": "2.0"},
+    {"tool_definition.description": "Added later."},
+    {"mapping.tool": "other"},
+    {"mapping.operation": "notes.read"},
+    {"decision_request.constraints": {"added": 1}},
+    {"decision_request": DELETE},
+    {"decision": {"status": "unavailable"}},
+    {"prepared": DELETE},
+    {"released": DELETE},
+    {"terminal": DELETE},
+    {"terminal.observed_at": time(51)},
+]
+
+
+@pytest.mark.parametrize("changes", [*EDITS, {"returned.result.content": []}], ids=str)
+@pytest.mark.parametrize("method", ["tools/call", "resources/read"])
+def test_an_edit_is_found_in_either_format(method, changes):
+    report = Exchange(method=method).verify(changes)
+    assert (report.verdict, report.established) == ("invalid", ())
+
+
+@pytest.mark.parametrize(
+    "changes", [*EDITS, {"prior_uses": 1}, {"mapping.target_uri": "urn:test:other"}], ids=str
+)
+def test_an_excuse_for_the_own_format_hides_no_edit(changes):
+    exchange, excuse = Exchange(), RELABELLED | {"returned": DELETE, "returned_at": DELETE}
+    assert exchange.verify(excuse).passed
+    assert exchange.verify(excuse | changes).verdict == "invalid"
+
+
+@pytest.mark.parametrize("ending", ["answered", "deny", "unavailable"])
+def test_a_call_that_was_put_to_a_decision_cannot_be_hidden(ending):
+    exchange = Exchange(ending)
+    binding = exchange.members["decision_request"]["extensions"][0]["value"]
+    hidden = {"text_digest": binding["params_digest"]}
+    changes = {"call": hidden} | ({"forwarded.request": hidden} if ending == "answered" else {})
+    assert primary(exchange.verify(RELABELLED | changes)) == MISMATCH
+
+
+@pytest.mark.parametrize("ending", ["deny", "unanswered"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"returned": SUCCESS},
+        {"returned": SUCCESS, "server_response": SUCCESS},
+        {"returned.id": 8},
+        {"returned.jsonrpc": "1.0"},
+        {"returned.error.code": lambda code: -31001 if code == -31009 else -31009},
+    ],
+)
+def test_an_error_in_the_own_format_cannot_be_passed_off(ending, changes):
+    assert primary(Exchange(ending, method="tasks/get").verify(changes)) == MISMATCH
+
+
+def test_a_terminal_event_for_another_call_is_found_in_the_own_format():
+    changes = {"terminal": {"extensions.0.value.params_digest": OTHER_DIGEST}}
+    assert primary(Exchange(method="tasks/get", changes=changes).verify()) == MISMATCH
+
+
+@pytest.mark.parametrize("method", ["tools/call", "resources/read"])
+def test_the_bundle_is_verified_in_full_and_must_be_the_record_s(method):
+    exchange = Exchange(method=method)
+    forged = exchange.bundle({"envelopes.2.signatures": exchange.signed[3].signatures})
+    for bundle, expected in [
+        (forged, error("signature-policy-invalid")),
+        (Exchange("deny", method=method).bundle(), MISMATCH),
+    ]:
+        assert primary(verify_exchange(exchange.record(), bundle, TRUST, [], at=LATER)) == expected
