@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+import msgspec
+
 _NOT_PLAIN = re.compile(r"[^ -~]")
 # Letters and marks by category that draw nothing: fillers, joiners and variation selectors.
 _BLANK = re.compile(
@@ -30,3 +32,8 @@ def visible_lines(text: str, indent: str = "") -> str:
 
 def brief(text: str, limit: int = 80) -> str:
     return visible(text[:limit]) + ("…" if len(text) > limit else "")
+
+
+def json_for_terminal(data: bytes, indent: str = "") -> str:
+    """JSON text laid out over lines, with every digit as it was written."""
+    return visible_lines(msgspec.json.format(data, indent=2).decode(), indent)

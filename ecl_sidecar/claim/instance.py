@@ -1,5 +1,7 @@
 """One deployment: whom it serves, which accounts it uses and where its files are."""
 
+import contextlib
+import grp
 import os
 import shlex
 from pathlib import Path
@@ -71,7 +73,8 @@ class Instance:
     def command(self, *words: str) -> str:
         """The command line by which the operator does something to this instance."""
         sudo = [] if self.same_account else ["sudo"]
-        home = self.places.options if "--home" in self.places.options else []
+        usual = self.same_account and self.places.config == Places.of_trial().config
+        home = self.places.options if "--home" in self.places.options and not usual else []
         return shlex.join([*sudo, "ecl-sidecar", *home, *words])
 
     def require_owner(self, doing: str) -> None:
@@ -80,6 +83,12 @@ class Instance:
         if os.geteuid() != owner.uid:
             fix = f"Run it as {owner.name}." if self.same_account else "Run it again with sudo."
             raise Problem(f"Only {owner.name} can {doing}.", fix)
+
+    def operator_gid(self) -> int | None:
+        """The group whose members may operate the gateway besides root, if there is one."""
+        with contextlib.suppress(KeyError):
+            return grp.getgrnam(self.identity.operator_group or "").gr_gid
+        return None
 
     def write_for_gateway(self, path: Path, data: bytes) -> None:
         """Writes a file that the launcher can read and cannot change."""

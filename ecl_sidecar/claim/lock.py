@@ -52,7 +52,6 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     hosts: dict[str, int] = {}
     package: Package | None = None
     remote: Remote | None = None
-    scopes: tuple[str, ...] = ()
     roots: tuple[str, ...] = ()
     sampling: bool = False
 
@@ -71,6 +70,8 @@ class Mapped(msgspec.Struct, frozen=True):
     """Its RFC 8785 form, as text, because a definition may hold fractions."""
     mapping: Json
     controls: Tool
+    builtin: bool = False
+    """The gateway answers it itself."""
 
 
 class LockedServer(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +84,11 @@ class LockedServer(msgspec.Struct, frozen=True, kw_only=True):
     """Which of `resources`, `prompts`, `completions`, `logging` and `tasks` it declared."""
     tools: dict[str, Mapped]
     methods: dict[str, Mapped]
+
+    @property
+    def runs(self) -> bool:
+        """False for the built-in server, which has nothing to start or reach."""
+        return bool(self.launch.command or self.launch.remote)
 
 
 class Lock(msgspec.Struct, frozen=True, kw_only=True):

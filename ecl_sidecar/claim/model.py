@@ -147,6 +147,8 @@ class Server(Controls, frozen=True):
     env: dict[Variable, Word] = {}
     secrets: tuple[Variable, ...] = ()
     share: tuple[Folder, ...] = ()
+    code: tuple[Folder, ...] = ()
+    """More that the command must read, beyond the installation that it is found to be part of."""
     network: Network = "none"
     hosts: dict[Host, Count] = {}
     """With `network = "hosts"`: each host, and the connections a minute that it may get."""

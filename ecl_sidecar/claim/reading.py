@@ -162,7 +162,7 @@ def _check_server(server: Server, key: Key) -> None:
         raise Mistake((*key, kinds[0]), f"cannot go with `{kinds[1]}`", "Keep one of them.")
     if server.url:
         _check_endpoint(server, key)
-    elsewhere = ("env", "share", "hosts") if server.url or server.scopes else ()
+    elsewhere = ("env", "share", "code", "hosts") if server.url or server.scopes else ()
     for name in elsewhere + (() if server.url else ("headers", "oauth", "ca_file")):
         if getattr(server, name):
             raise Mistake((*key, name), f"has no effect with `{kinds[0]}`", "Remove it.")

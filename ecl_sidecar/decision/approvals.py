@@ -22,15 +22,15 @@ Operation = Literal["approve", "reject"]
 
 @dataclass(eq=False)
 class Pending:
-    """`about` is what the operator is shown: `server`, `method`, `tool`, `params` and `why`."""
+    """`about` is what the operator is shown: `server`, `method`, `mapping`, `params`, `why`."""
 
     id: str
     fingerprint: str
     about: Json
     request: Signed
     response: Signed
+    terminal: Signed
     deadline: int
-    terminal: Signed | None = None
     answer: Signed | None = None
     answering: bool = False
     waiters: int = 0

@@ -19,6 +19,7 @@ from ecl_sidecar.decision.verdict import (
     Verdict,
     deny,
 )
+from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.canonical import Json, canonical, digest_of, parse
 from ecl_sidecar.ecl.envelope import open_envelope
 from ecl_sidecar.ecl.findings import Invalid
@@ -130,7 +131,10 @@ class DecisionPoint:
         if event["operation"] != "approve":
             return deny(NO_AUTHORITY, f"{operator} rejected it")
         try:
-            open_envelope(answer.envelope(), self._trust, purpose="ecl.purpose.approval.v1", at=now)
+            opened = open_envelope(answer.envelope(), self._trust, purpose=purposes.EVIDENCE_EVENT)
+            for each in opened.signatures:
+                key = each["key_id"], each["suite_id"]
+                self._trust.acceptable_key(*key, purpose=purposes.APPROVAL, at=now)
         except Invalid as error:
             return Verdict("challenge", POLICY, f"the approval no longer holds: {error.id}")
         if now >= instant(event["expires_at"]):
@@ -146,7 +150,7 @@ class DecisionPoint:
         effect = "supports" if admit else "none"
         controls = [known.stop and known.stop.detail, known.uncertain, known.standing]
         state = {"uri": f"{self._lock.instance}:controls", "digest": digest_of(controls)}
-        approval = known.answer and {"uri": known.answer.id, "digest": known.answer.digest}
+        approval = {"uri": known.answer.id, "digest": known.answer.digest} if known.answer else None
         restricts = verdict is known.stop or verdict.reason == UNCERTAIN_REPEAT
         inputs = [
             _input(GRANT, entry and entry.grant, effect),
@@ -195,7 +199,7 @@ def _as_mapped(action: Json, binding: Json, mapping: Json) -> bool:
         and all(
             action[name] == mapping[name] for name in ("action_class", "operation", "risk_class")
         )
-        and (action["target"]["uri"] == target or binding["method"] in _OWN_TASK_METHODS)
+        and (action["target"]["uri"] == target or binding["method"].startswith("tasks/"))
     )
 
 

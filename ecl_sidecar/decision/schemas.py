@@ -47,8 +47,8 @@ def _mismatch(schema: bytes, value: bytes) -> str | None:
     """Where the value departs from the schema, in words that do not repeat the value."""
     try:
         validator, instance = _validator(schema), orjson.loads(value)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        return f"its schema cannot be used ({brief(str(error).splitlines()[0], 200)})"
+    except (ValueError, jsonschema_rs.ReferencingError) as flaw:
+        return f"its schema cannot be used ({brief(str(flaw).splitlines()[0], 200)})"
     if validator.is_valid(instance):
         return None
     error = next(validator.iter_errors(instance))

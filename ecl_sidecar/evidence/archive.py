@@ -100,7 +100,8 @@ class Archive:
         db = self._db
         # The chain goes on from its head, so entries cut from its end leave a gap for good.
         stored = db.execute("SELECT signed FROM head").fetchone()
-        head = orjson.loads(stored[0])["head"] if stored else {"length": 0, "link": START.hex()}
+        empty: Json = {"length": 0, "link": START.hex()}
+        head = orjson.loads(stored[0])["head"] if stored else empty
         length, link = head["length"], bytes.fromhex(head["link"])
         for summary, body in items:
             text, body_digest = verbatim(summary), hashlib.sha256(body).digest()

@@ -167,6 +167,10 @@ class Store:
         archived = [journal for _, journal in batch if journal]
         await anyio.to_thread.run_sync(self.journals.replenish, archived)
 
+    async def close(self) -> None:
+        await self.maintain()
+        self._archive.close()
+
     async def keep(self) -> None:
         """Archives in batches until cancelled, and sleeps when there is nothing to do."""
         while True:

@@ -19,6 +19,7 @@ OWN_RECORD_VERSION = "ecl_sidecar_exchange_v1"
 
 _MAX_ENCODED = 1_398_104
 _CONTENT = ("call", "tool_definition", "server_response", "returned")
+_OPENING_ROLES = ("decision_request", "unasked")
 _RECORD_ROLES = ("decision_request", "prepared", "released", "terminal")
 
 Roles = list[tuple[str, Signed]]
@@ -87,7 +88,10 @@ class Trail:
                 raise Damaged("it holds entries of another exchange")
             if read["number"] != number:
                 raise Damaged(f"entry {number} is missing")
-            self._signed += [(each["role"], _signed(each)) for each in read["signed"]]
+            for each in read["signed"]:
+                if each["role"] in _OPENING_ROLES:  # a record shows only the last attempt
+                    self._signed = [("earlier", signed) for _, signed in self._signed]
+                self._signed.append((each["role"], _signed(each)))
             self._members |= read["record"]
             self.note |= read["note"]
             self.kinds.append(read["kind"])
@@ -99,7 +103,7 @@ class Trail:
         return next((each for role, each in reversed(self._signed) if role in roles), None)
 
     def record(self) -> Json:
-        record = dict(self._members)
+        record = {name: value for name, value in self._members.items() if value is not None}
         for role in _RECORD_ROLES:
             if each := self.signed(role):
                 record[role] = each.payload

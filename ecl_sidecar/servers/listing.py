@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, canonical, content, digest
 from ecl_sidecar.servers.peer import Peer, Refused
 from ecl_sidecar.servers.transport import ServerFault
@@ -18,6 +19,9 @@ class Listing(NamedTuple):
     ttl_ms: int
     text: bytes = b""
     """The canonical form of all the definitions."""
+
+    def same_as(self, other: "Listing") -> bool:
+        return (self.name, self.version, self.text) == (other.name, other.version, other.text)
 
 
 def identity_in(result: Json) -> tuple[str, str]:
@@ -77,3 +81,13 @@ def _by_name(definitions: list[Any]) -> dict[str, Content]:
             raise ServerFault("The server lists two tools under one name.", detail=name)
         tools[name] = content(definition)
     return tools
+
+
+def differences(listing: Listing, server: LockedServer) -> str:
+    """How the server differs from its review, in words for the operator; empty if it does not."""
+    if (listing.name, listing.version) != (server.identity["name"], server.identity["version"]):
+        return "Its name or version has changed since its review."
+    reviewed = {name: tool.definition for name, tool in server.tools.items() if not tool.builtin}
+    current = {name: tool.canonical.decode() for name, tool in listing.tools.items()}
+    changed = {name for name, _ in reviewed.items() ^ current.items()}
+    return f"Tools new, changed or gone since its review: {len(changed)}." if changed else ""

@@ -117,6 +117,12 @@ class Peer:
         }
         return params | {"_meta": meta}
 
+    def is_ready(self) -> bool:
+        return self.transport.is_ready()
+
+    async def ready(self) -> None:
+        await self.transport.ready()
+
     async def forward(self, call: Json, line: bytes, last_check: LastCheck, may_ask: bool) -> Reply:
         """Writes an agent's call as it came. Raises `NotWritten`, or what `last_check` raises."""
         reply = Reply(call["id"])

@@ -94,6 +94,9 @@ class Process:
             os.close(stderr)
             self._stderr_done.set()
 
+    def is_ready(self) -> bool:
+        return self._channel.is_idle()
+
     async def ready(self) -> None:
         await self._channel.idle()
 

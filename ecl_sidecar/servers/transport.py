@@ -32,8 +32,11 @@ class Transport(Protocol):
     secrets: dict[str, str]
     """Every credential that the server holds, by name."""
 
+    def is_ready(self) -> bool:
+        """Whether a message could probably go at once."""
+
     async def ready(self) -> None:
-        """Waits until a message could probably go at once."""
+        """Waits until it could."""
 
     async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
         """Sends `line`, the text of `message`, at most once.
@@ -54,3 +57,6 @@ class Transport(Protocol):
 
 Connect = Callable[[Launch, int, TaskGroup], Awaitable[Transport]]
 """Given the limit on a message's bytes, and a group for the transport's own tasks."""
+
+FetchSecrets = Callable[[Launch], Awaitable[dict[str, str]]]
+"""Asks the broker for the credentials of a remote service."""

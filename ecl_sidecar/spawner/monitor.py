@@ -16,6 +16,7 @@ from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.spawner.sandbox import is_within
 from ecl_sidecar.spawner.supervisor import report, supervise
 
 _DESCRIPTORS = 4  # stdin, stdout, stderr and the leash
@@ -26,7 +27,7 @@ Worker = Callable[[socket.socket], int]
 def fork_worker(instance: Instance, load: Callable[[], Callable[[], int]]) -> int:
     """Forks a process that calls `load`, becomes the gateway's account, and runs what it gave.
 
-    `load` does the imports: the other account may be unable to read where Python is installed.
+    `load` does the imports that the spawner has no use for.
     """
     sys.stdout.flush()
     parent, child = os.getpid(), os.fork()
@@ -37,6 +38,7 @@ def fork_worker(instance: Instance, load: Callable[[], Callable[[], int]]) -> in
         work = load()
         os.chdir("/")
         if not instance.same_account:
+            _keep_imports_in_reach()
             linux.become(instance.gateway.uid, instance.gateway.gid)
         linux.signal_when_orphaned(signal.SIGTERM)
         if os.getppid() == parent:
@@ -47,6 +49,21 @@ def fork_worker(instance: Instance, load: Callable[[], Callable[[], int]]) -> in
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def _keep_imports_in_reach() -> None:
+    """Python may lie below a folder that only root can enter, so imports go by descriptor."""
+    roots = sorted(filter(os.path.isdir, filter(None, sys.path)), key=len, reverse=True)
+    handles = {root: f"/proc/self/fd/{os.open(root, os.O_PATH)}" for root in roots}
+
+    def by_handle(path: str) -> str:
+        root = next((root for root in roots if is_within(path, [root])), None)
+        return handles[root] + path.removeprefix(root) if root else path
+
+    sys.path[:] = [handles[root] for root in sys.path if root in handles]
+    for module in list(sys.modules.values()):
+        if type(paths := vars(module).get("__path__")) is list:
+            paths[:] = map(by_handle, paths)
 
 
 def split(

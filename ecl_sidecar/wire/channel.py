@@ -124,6 +124,9 @@ class Channel:
                 # Whatever followed half a line would be read as part of it.
                 self._broken |= 0 < len(rest) <= len(line)
 
+    def is_idle(self) -> bool:
+        return not self._turn.locked()
+
     async def idle(self) -> None:
         """Waits until the lines that are queued now have gone."""
         async with self._turn:

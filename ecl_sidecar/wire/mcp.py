@@ -25,4 +25,6 @@ UNSUPPORTED_VERSION = -32022
 
 GREETING = "ecl-sidecar/1 "
 """What `connect` sends first, followed by the name of a server."""
+TURNED_AWAY = "ecl-sidecar/turnedAway"
+"""The notification with which the launcher says why it will not serve a connection."""
 SERVER_NAME = "[A-Za-z0-9][A-Za-z0-9_-]{0,63}"

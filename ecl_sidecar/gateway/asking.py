@@ -1,0 +1,97 @@
+"""Keeping a challenged call open while the operator looks at it."""
+
+import anyio
+
+from ecl_sidecar.decision.approvals import Pending
+from ecl_sidecar.ecl.events import Attempt
+from ecl_sidecar.ecl.refusals import Cause, Refusal
+from ecl_sidecar.ecl.signing import Signed
+from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.evidence.store import Unavailable
+from ecl_sidecar.gateway.deciding import grounds
+from ecl_sidecar.gateway.exchange import Exchange
+from ecl_sidecar.gateway.mapping import Bound
+from ecl_sidecar.gateway.shared import Gateway, Session
+from ecl_sidecar.wire import rpc
+
+_PROGRESS_SECONDS = 5
+
+
+def take_answer(gateway: Gateway, exchange: Exchange, bound: Bound) -> Pending | None:
+    """The operator's answer to an earlier copy of this call. No other call can have it after."""
+    pending = gateway.approvals.of_call(bound.fingerprint, gateway.clock.wall())
+    if pending is None:
+        return None
+    asked = pending.request.payload
+    validity = asked["authority_request"]["requested_validity_seconds"]
+    if (
+        pending.about["mapping"] != bound.mapped.mapping
+        or validity != exchange.policy.limits.authorization_seconds
+    ):  # a review has changed what was asked
+        gateway.approvals.withdraw(pending)
+    elif pending.answer and gateway.approvals.withdraw(pending):
+        return pending
+    return None
+
+
+async def ask_operator(
+    gateway: Gateway,
+    session: Session,
+    exchange: Exchange,
+    bound: Bound,
+    attempt: Attempt,
+    challenge: Signed,
+) -> None:
+    """Returns once the operator has answered. Raises -31003 if the wait ends first."""
+    call, why = exchange.call, grounds(challenge)
+    reason = challenge.payload["reasons"][0]["code"]
+    terminal = exchange.end_attempt(attempt.terminal(gateway.clock.wall(), "challenged"), why)
+    try:
+        await exchange.commit("challenged")
+    except Unavailable as error:
+        told = f"This call needs approval, and the request cannot be recorded ({error})."
+        raise Refusal(Cause.CHALLENGED, told, "Tell the user.", reason) from None
+    pending = gateway.approvals.of_call(bound.fingerprint, gateway.clock.wall())
+    if pending is None:
+        about = {
+            "server": session.server,
+            "method": call.method,
+            "mapping": bound.mapped.mapping,
+            "params": {name: value for name, value in call.params.items() if name != "_meta"},
+            "why": why,
+        }
+        deadline = instant(challenge.payload["expires_at"])
+        objects = attempt.request, challenge, terminal
+        pending = Pending(exchange.id, bound.fingerprint, about, *objects, deadline)
+        gateway.approvals.add(pending)
+    await wait_for_answer(session, exchange, pending)
+    if call.withdrawn or session.gone():
+        if not (pending.waiters or pending.announced):
+            gateway.approvals.withdraw(pending)
+        told = f"This call needed approval. {call.withdrawn}"
+        raise Refusal(Cause.CHALLENGED, told, "", reason, f"{why}. {call.withdrawn}")
+    if pending.answer is None:
+        pending.announced = True
+        raise Refusal(
+            Cause.CHALLENGED,
+            "This call is pending: it waits for the operator's approval.",
+            "Tell the user. Once they have approved it, make the same call with the same arguments.",
+            reason,
+            f"{why}, and no answer came in time",
+        )
+
+
+async def wait_for_answer(session: Session, exchange: Exchange, pending: Pending) -> None:
+    call = exchange.call
+    pending.waiters += 1
+    with call.waiting(exchange.policy.limits.approval_wait_seconds):
+        while not pending.answered.is_set():
+            if call.progress_token is not None:
+                # Small steps, because the server's own progress must go on rising from here.
+                call.progress = round((call.progress or 0) + 0.001, 3)
+                params = {"progressToken": call.progress_token, "progress": call.progress}
+                params["message"] = "Waiting for the operator's approval"
+                session.tell(rpc.notification("notifications/progress", params))
+            with anyio.move_on_after(_PROGRESS_SECONDS):
+                await pending.answered.wait()
+    pending.waiters -= 1

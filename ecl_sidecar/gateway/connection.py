@@ -1,0 +1,242 @@
+"""One agent connection: its messages, its calls in flight, and its own server process."""
+
+import contextlib
+import logging
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.model import MIB
+from ecl_sidecar.ecl.canonical import Json, verbatim
+from ecl_sidecar.ecl.refusals import CODES
+from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.evidence.journal import new_id
+from ecl_sidecar.gateway import undecided
+from ecl_sidecar.gateway.call import ABANDONED, CANCELLED, STOPPED, Call, Malformed, read_message
+from ecl_sidecar.gateway.notices import MOST_SUBSCRIPTIONS, Notices
+from ecl_sidecar.gateway.pipeline import govern, unknown_server
+from ecl_sidecar.gateway.policy import Policy
+from ecl_sidecar.gateway.shared import Gateway, Session
+from ecl_sidecar.servers.listing import Listing, differences
+from ecl_sidecar.servers.transport import ServerFault
+from ecl_sidecar.servers.upstream import Upstream
+from ecl_sidecar.text import brief
+from ecl_sidecar.wire import mcp, rpc
+from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
+
+_READ_AHEAD = 4
+"""Times `calls_in_flight`. Requests are read before their turn so that a cancellation is seen."""
+_OPEN_BYTES = 48 * MIB
+_EXCHANGE_BYTES = 2048
+_HALF_CLOSED_SECONDS = 10
+_LOOK_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(
+        self, gateway: Gateway, channel: Channel, name: str, caller: Json, tasks: TaskGroup
+    ) -> None:
+        self._gateway, self._channel, self._name, self._tasks = gateway, channel, name, tasks
+        self._upstream = Upstream(gateway.connect, tasks, self._notified, self._seen)
+        self._notices = Notices()
+        self._policy = gateway.policies.current()
+        self._slots = anyio.Semaphore(self._policy.limits.calls_in_flight, fast_acquire=True)
+        self._debts = anyio.Lock()
+        self._open: dict[str | int, Call] = {}
+        self._held: set[Call] = set()
+        """Open calls, and answered ones that still pay for a flood."""
+        self._held_bytes = 0
+        self._room = anyio.Event()
+        self._compared: Listing | None = None
+        self.session = Session(
+            id=new_id()[:12],
+            server=name,
+            since=timestamp(gateway.clock.wall()),
+            caller=caller,
+            upstream=self._upstream,
+            tell=self._tell,
+            gone=channel.hung_up,
+            policy_changed=self._policy_changed,
+        )
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    async def serve(self) -> None:
+        """Returns when the agent has gone. The calls that it left end soon after."""
+        self._gateway.sessions.add(self.session)
+        try:
+            with contextlib.suppress(EOFError):
+                while True:
+                    await self._read(await self._channel.receive())
+            # An agent that has only finished sending, as `echo … | connect` does, is still owed.
+            with anyio.move_on_after(_HALF_CLOSED_SECONDS):
+                while self._open and not self._channel.hung_up():
+                    await self._a_call_ends()
+        finally:
+            self._gateway.sessions.discard(self.session)
+            self.withdraw_all(ABANDONED)
+            self._channel.close()
+            self._upstream.close()
+
+    async def calls_ended(self) -> None:
+        """Debts are paid too, or a flood could shed them by connecting again."""
+        while self._open or (self._held and not self._gateway.stopping):
+            await self._a_call_ends()
+
+    def withdraw_all(self, why: str = STOPPED) -> None:
+        for call in self._held:
+            call.withdraw(why)
+
+    def hang_up(self) -> None:
+        self._channel.close()
+
+    async def _a_call_ends(self) -> None:
+        self._room = anyio.Event()
+        with anyio.move_on_after(_LOOK_SECONDS):
+            await self._room.wait()
+
+    async def _read(self, line: bytes | rpc.Oversize) -> None:
+        try:
+            call = read_message(line)
+            if not isinstance(call, Call):
+                return await self._notification(call)
+            subscribed = call.id in self._notices.subscriptions
+            if call.id in self._open or subscribed or self._upstream.holds(call.id):
+                why = "The id is that of a request which the server may still answer."
+                raise Malformed(call.id, mcp.INVALID_REQUEST, why)
+        except Malformed as malformed:
+            return await self._send(malformed.response)
+        policy = self._gateway.policies.current()
+        self._notices.log_level = rpc.member(call.params, "_meta", mcp.LOG_LEVEL)
+        if call.method in undecided.UNDECIDED and not call.flaw:
+            if (server := policy.lock.servers.get(self._name)) is None:
+                refusal = unknown_server(self._gateway, self._name)
+                return await self._send(refusal.response(call.id, None))
+            if call.method not in undecided.LISTS:
+                return await self._answer_at_once(call, server, policy)
+        self._open[call.id] = call
+        self._held.add(call)
+        self._held_bytes += len(call.line)
+        self._tasks.start_soon(self._carry, call)
+        most = _READ_AHEAD * policy.limits.calls_in_flight
+        while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
+            if self._channel.hung_up():
+                raise EOFError
+            await self._a_call_ends()
+        return None
+
+    async def _notification(self, message: Json) -> None:
+        """MG1-002: the only one that has any effect is a cancellation."""
+        if message.get("method") != "notifications/cancelled":
+            return
+        identifier = rpc.id_of({"id": rpc.member(message, "params", "requestId")})
+        if identifier in self._open:
+            self._open[identifier].withdraw(CANCELLED)
+        elif identifier in self._notices.subscriptions:
+            del self._notices.subscriptions[identifier]
+            self._tasks.start_soon(self._pass_on_subscriptions)
+
+    async def _answer_at_once(self, call: Call, server: LockedServer, policy: Policy) -> None:
+        if call.method != undecided.LISTEN:
+            await self._send(rpc.result(call.id, undecided.from_the_lock(call.method, server)))
+            if call.method == "tools/list" and server.runs and not self._upstream.peer:
+                self._upstream.look_soon(server, policy.limits)  # ready for the first call
+        elif len(self._notices.subscriptions) >= MOST_SUBSCRIPTIONS:
+            why = f"ecl-sidecar: A connection can hold {MOST_SUBSCRIPTIONS} subscriptions."
+            await self._send(rpc.error(call.id, mcp.INVALID_REQUEST, why))
+        else:
+            await self._send(self._notices.subscribe(call, server))
+            self._tasks.start_soon(self._pass_on_subscriptions)
+            if "resourceSubscriptions" in self._notices.wanted_of_server():
+                self._upstream.look_soon(server, policy.limits)
+
+    async def _pass_on_subscriptions(self) -> None:
+        with contextlib.suppress(ServerFault):
+            await self._upstream.listen(self._notices.wanted_of_server())
+
+    async def _carry(self, call: Call) -> None:
+        try:
+            async with self._slots:
+                response = await self._response(call)
+                line = verbatim(response)
+                if call.withdrawn != CANCELLED:
+                    await self._send_line(line)
+                del self._open[call.id]
+                self._room.set()
+                refused = rpc.member(response, "error", "code") in CODES
+                await self._pay(refused, len(call.line) + len(line))
+        finally:
+            self._held.discard(call)
+            self._held_bytes -= len(call.line)
+            self._room.set()
+
+    async def _response(self, call: Call) -> Json:
+        try:
+            server = self._policy.lock.servers.get(self._name)
+            if call.method in undecided.LISTS and server and not call.flaw:
+                return await undecided.pass_list(call, server, self._policy.limits, self._upstream)
+            return await govern(self._gateway, self.session, call)
+        except Exception:  # its journal stays, and the next start settles it
+            log.exception("a call on %s failed inside the gateway", self._name)
+            why = "ecl-sidecar: The gateway failed on this call, which may have run. Tell the user."
+            return rpc.error(call.id, mcp.INTERNAL_ERROR, why)
+
+    async def _pay(self, refused: bool, size: int) -> None:
+        """A call keeps its slot until it is paid for, which slows only the connection at fault."""
+        gateway, limits = self._gateway, self._policy.limits
+        costs = [
+            (gateway.evidence_bytes, size + _EXCHANGE_BYTES, limits.evidence_mib_per_hour * MIB)
+        ]
+        if refused:
+            costs.append((gateway.refusals, 1, limits.refusals_per_minute))
+        for allowance, amount, limit in costs:
+            if allowance.overdrawn(amount, limit):
+                self._held_bytes += size
+                await allowance.pay(amount, limit, self._debts)
+                self._held_bytes -= size
+
+    async def _send(self, message: Json) -> None:
+        await self._send_line(verbatim(message))
+
+    async def _send_line(self, line: bytes) -> None:
+        with contextlib.suppress(NotWritten, PartlyWritten):
+            await self._channel.send(line)
+
+    def _tell(self, message: Json) -> None:
+        if self._channel.is_idle():
+            self._tasks.start_soon(self._send, message)
+
+    async def _notified(self, message: Json) -> None:
+        if server := self._policy.lock.servers.get(self._name):
+            for notice in list(self._notices.passed(message, server, self._open.values())):
+                await self._send(notice)
+
+    def _seen(self, sight: Listing | ServerFault) -> None:
+        """Keeps what `status` says of the server up to date."""
+        server = self._policy.lock.servers.get(self._name)
+        if isinstance(sight, ServerFault):
+            news, self._compared = f"{sight} {brief(sight.detail[-400:], 400)}".strip(), None
+        elif server and not (self._compared and self._compared.same_as(sight)):
+            news, self._compared = differences(sight, server), sight
+        else:
+            return
+        if news and self._gateway.server_news.get(self._name) != news:
+            log.warning(
+                "server %s: %s", self._name, sight if isinstance(sight, Exception) else news
+            )
+        self._gateway.server_news[self._name] = news
+
+    def _policy_changed(self, policy: Policy) -> None:
+        before, after = (each.lock.servers.get(self._name) for each in (self._policy, policy))
+        self._policy, self._compared = policy, None
+        self._channel.lines.max_bytes = policy.limits.message_bytes
+        if after is None or (before and before.launch != after.launch):
+            self._upstream.release_server()
+        if before != after:
+            for notice in self._notices.list_changed("notifications/tools/list_changed"):
+                self._tasks.start_soon(self._send, notice)

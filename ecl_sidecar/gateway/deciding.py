@@ -1,0 +1,118 @@
+"""Getting a verified decision on one bound call (MG1-005, MG1-007)."""
+
+from ecl_sidecar.decision import verdict as reasons
+from ecl_sidecar.decision.approvals import Pending
+from ecl_sidecar.decision.point import Circumstances
+from ecl_sidecar.decision.verdict import Verdict, deny
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.dcmp import verify_response
+from ecl_sidecar.ecl.events import Attempt
+from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.messages import continuation
+from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
+from ecl_sidecar.ecl.signing import Signed
+from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.evidence.summary import HALT, STANDING, UNCERTAIN
+from ecl_sidecar.gateway.exchange import Exchange
+from ecl_sidecar.gateway.mapping import Bound
+from ecl_sidecar.gateway.shared import Gateway, Session
+
+_ENVELOPE_OVERHEAD = 6000
+_LATER = "Wait a minute before the next call."
+_STOP = "Do not retry or work around it; tell the user."
+_TOLD = {
+    reasons.QUOTA_EXHAUSTED: ("A limit on the number of calls was reached.", _LATER),
+    reasons.HALTED: ("The operator has halted all calls.", _STOP),
+    reasons.STOPPING: ("The gateway is stopping.", "Try again in a moment."),
+    reasons.NO_AUTHORITY: ("The operator did not approve this call.", _STOP),
+    reasons.OUT_OF_SCOPE: ("A server's roots are set by the operator alone.", _STOP),
+}
+
+
+async def decide(
+    gateway: Gateway,
+    session: Session,
+    exchange: Exchange,
+    bound: Bound,
+    over_limit: Verdict | None,
+    answered: Pending | None,
+) -> tuple[Attempt, Signed]:
+    """`answered` is the challenge that this attempt continues. Raises -31004 or -31005."""
+    policy, now = exchange.policy, gateway.clock.wall()
+    if len(bound.arguments.canonical) * 4 // 3 + _ENVELOPE_OVERHEAD > policy.limits.decision_bytes:
+        why = "The arguments are too large for a decision (the limit `decision_bytes`)."
+        raise Refusal(Cause.DECISION_UNAVAILABLE, why, "Send the content in smaller parts.")
+    exchange.unpublishable_unless_recorded()
+    request = exchange.request(bound.action, bound.constraints, bound.binding)
+    if answered and answered.answer:
+        for earlier in (answered.request, answered.response, answered.terminal, answered.answer):
+            exchange.add("earlier", earlier)
+        request = continuation(request, answered.request, answered.response, answered.answer)
+    attempt = exchange.begin_attempt(request)
+
+    state = gateway.store.state
+    standing = state.get(STANDING + bound.mapped.mapping["mapping_id"])
+    known = Circumstances(
+        caller=session.caller,
+        stop=_stop(gateway) or over_limit,
+        uncertain=UNCERTAIN + bound.fingerprint in state,
+        standing=standing if _in_force(standing, bound, now) else None,
+        answer=answered.answer if answered else None,
+    )
+    verdict = await policy.point.judge(request, known)
+    if verdict.outcome == "challenge" and not gateway.approvals.of_call(bound.fingerprint, now):
+        if len(gateway.approvals.current(now)) >= policy.limits.pending_approvals:
+            verdict = deny(reasons.QUOTA_EXHAUSTED, "`pending_approvals` calls already wait")
+    response = policy.point.respond(attempt.request, known, verdict)
+    return attempt, accept(exchange, attempt, response.envelope(), policy.point.principal)
+
+
+def accept(exchange: Exchange, attempt: Attempt, envelope: Json, issuer: str) -> Signed:
+    """The embedded point's answer gets no more trust than any other."""
+    trust, now = exchange.policy.trust, exchange.clock.wall()
+    try:
+        response = verify_response(envelope, attempt.request, trust, issuer=issuer, at=now)
+    except Invalid as invalid:
+        exchange.record["decision"] = {"status": "invalid", "error": invalid.id}
+        why = "The decision on this call failed verification."
+        detail = f"{why} {invalid.detail}"
+        raise Refusal(Cause.DECISION_INVALID, why, "Tell the user.", invalid.id, detail) from None
+    attempt.answered(response)
+    exchange.add("decision_response", response)
+    return response
+
+
+def _stop(gateway: Gateway) -> Verdict | None:
+    if halt := gateway.store.state.get(HALT):
+        return deny(reasons.HALTED, f"{halt['by']} halted the gateway")
+    return deny(reasons.STOPPING, "the gateway is stopping") if gateway.stopping else None
+
+
+def _in_force(standing: Json | None, bound: Bound, now: int) -> bool:
+    """An approval for a time is of the tool as it was defined then."""
+    if standing is None or now >= instant(standing["until"]):
+        return False
+    return bool(standing["definition"] == bound.mapped.mapping["tool_definition_digest"])
+
+
+def grounds(response: Signed) -> str:
+    """What decided, for the operator."""
+    first: Json = next(iter(response.payload["reasons"]), {})
+    text: str = first.get("detail") or first.get("code") or "the decision gives no reason"
+    return text
+
+
+def refusal_for(response: Signed, embedded: bool) -> Refusal:
+    """The agent learns the kind of cause, never the text of a rule."""
+    reason = next((each["code"] for each in response.payload["reasons"]), None)
+    outcome = response.payload["outcome"]
+    why, advice = "The operator's policy does not allow this call.", _STOP
+    if outcome != "deny":
+        why, advice = "The decision on this call waits for someone's review.", "Tell the user."
+    elif reason == reasons.SCHEMA_INVALID:
+        place = f": {grounds(response)}" if embedded else ""
+        why = f"The arguments do not fit the tool's input schema{place}."
+        advice = "Correct them, then call again."
+    elif reason in _TOLD:
+        why, advice = _TOLD[reason]
+    return Refusal(CAUSE_OF_OUTCOME[outcome], why, advice, reason, grounds(response))

@@ -1,0 +1,143 @@
+"""The unprivileged process that reads every message: its start, its loop and its orderly stop."""
+
+import functools
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.archive import Archive
+from ecl_sidecar.evidence.disk import Disk
+from ecl_sidecar.evidence.store import Store
+from ecl_sidecar.gateway.doors import AgentDoor, attend_operator
+from ecl_sidecar.gateway.policy import Policies
+from ecl_sidecar.gateway.shared import Gateway
+from ecl_sidecar.servers.reach import connector
+from ecl_sidecar.servers.stdio import fetch_secrets
+
+DRAIN_SECONDS = 25
+
+log = logging.getLogger(__name__)
+
+
+class Listeners(NamedTuple):
+    agent: socket.socket
+    operator: socket.socket
+    ready: Callable[[], None]
+    """Called once the journals are settled and calls can be taken."""
+    idle_seconds: float | None = None
+    """Stop after so long without a connection."""
+
+
+def run(
+    instance: Instance, lock: int, spawner: socket.socket, doors: Listeners | socket.socket
+) -> int:
+    """`lock` is the evidence folder's. Given one operator's connection, it serves only that."""
+    serving = isinstance(doors, Listeners)
+    level = logging.INFO if serving else logging.CRITICAL
+    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
+    logging.getLogger("ecl_sidecar").setLevel(level)
+
+    async def main() -> None:
+        gateway = await open_gateway(instance, lock, spawner, Disk(), Clock())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(gateway.store.keep)
+            if isinstance(doors, Listeners):
+                await _Service(gateway, doors, tasks).until_stopped()
+            else:
+                await attend_operator(gateway, doors, serving=False)
+            tasks.cancel_scope.cancel()
+        await gateway.store.close()
+        gateway.policies.current().point.close()
+
+    try:
+        anyio.run(main, backend_options={"use_uvloop": True})
+    except (Problem, OSError) as problem:
+        print(f"ecl-sidecar: {problem}", file=sys.stderr, flush=True)
+        return 1
+    return 0
+
+
+async def open_gateway(
+    instance: Instance, lock: int, spawner: socket.socket, disk: Disk, clock: Clock
+) -> Gateway:
+    """Settles what an earlier run left before anything else is done (MG1-016)."""
+    policies = Policies(instance, clock)
+    archive = Archive(instance.evidence)
+    store = Store(lock, instance.evidence, disk, archive, policies.current().signer, clock)
+    await store.maintain()
+    secrets = functools.partial(fetch_secrets, spawner)
+    return Gateway(instance, policies, store, clock, connector(instance, spawner), secrets)
+
+
+class _Service:
+    def __init__(self, gateway: Gateway, listeners: Listeners, tasks: TaskGroup) -> None:
+        self._gateway, self._listeners, self._tasks = gateway, listeners, tasks
+        self._agents = AgentDoor(gateway)
+
+    async def until_stopped(self) -> None:
+        listeners, gateway = self._listeners, self._gateway
+        operator = functools.partial(attend_operator, gateway, serving=True)
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            self._tasks.start_soon(self._accept, listeners.operator, operator)
+            async with anyio.create_task_group() as taking:
+                taking.start_soon(self._accept, listeners.agent, self._agents.admit)
+                if listeners.idle_seconds:
+                    taking.start_soon(self._stop_when_idle, listeners.idle_seconds)
+                gc.freeze()  # what is loaded by now never needs collecting
+                log.info("serving %s", gateway.instance.agent.name)
+                listeners.ready()
+                await anext(signals)
+                taking.cancel_scope.cancel()
+            await self._drain()
+
+    async def _accept(
+        self, listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]
+    ) -> None:
+        listener.setblocking(False)
+        while True:
+            await anyio.wait_readable(listener)
+            try:
+                connection, _ = listener.accept()
+            except OSError:  # out of descriptors, or the caller has gone
+                await anyio.sleep(0.05)
+            else:
+                self._tasks.start_soon(serve, connection)
+
+    async def _stop_when_idle(self, seconds: float) -> None:
+        gateway, idle = self._gateway, 0
+        while idle < 2:
+            await anyio.sleep(seconds / 2)
+            busy = self._agents.count or gateway.approvals.current(gateway.clock.wall())
+            idle = 0 if busy else idle + 1
+        signal.raise_signal(signal.SIGTERM)
+
+    async def _drain(self) -> None:
+        """Calls in flight may finish. New ones are denied, and none waits on for an approval."""
+        gateway, connections = self._gateway, self._agents.connections
+        gateway.stopping = True
+        log.info("stopping")
+        for pending in gateway.approvals.waiting(gateway.clock.wall()):
+            pending.answered.set()
+        await _until(lambda: not any(each.busy for each in connections), DRAIN_SECONDS)
+        for connection in connections:
+            connection.withdraw_all()
+        await _until(lambda: not any(each.busy for each in connections), 2)
+        for connection in connections:
+            connection.hang_up()
+        await _until(lambda: not connections, 2)
+
+
+async def _until(done: Callable[[], bool], seconds: float) -> None:
+    with anyio.move_on_after(seconds):
+        while not done():
+            await anyio.sleep(0.01)

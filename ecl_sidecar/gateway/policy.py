@@ -1,0 +1,91 @@
+"""The lock and trust policy in force, picked up anew whenever either file changes."""
+
+import logging
+from collections.abc import Callable
+
+import msgspec
+
+from ecl_sidecar.claim import keys
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.lock import Lock, files_stamp, read_lock
+from ecl_sidecar.claim.model import Claim
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.decision.point import DecisionPoint
+from ecl_sidecar.ecl.canonical import Json, canonical, digest
+from ecl_sidecar.ecl.times import instant, timestamp
+from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.archive import Item
+from ecl_sidecar.evidence.summary import control
+
+log = logging.getLogger(__name__)
+
+
+class Policy:
+    """One version of each. A lock that does not verify counts as one that maps nothing."""
+
+    def __init__(self, instance: Instance, clock: Clock) -> None:
+        self.trust: TrustPolicy = keys.read_trust_policy(instance)
+        self.signer, self.approver, self._decider = (
+            keys.signer(instance, self.trust, role)
+            for role in (keys.GATEWAY, keys.APPROVAL, keys.DECISION)
+        )
+        self._instance, self._clock = instance, clock
+        try:
+            self._obey(*read_lock(instance, self.trust, clock.wall()))
+            self.problem: Problem | None = None
+        except Problem as problem:
+            self.obey_nothing(problem)
+
+    def _obey(self, lock: Lock, lock_digest: Json) -> None:
+        self.point = DecisionPoint(lock, lock_digest, self.trust, self._decider, self._clock)
+        self.lock, self.limits = lock, lock.claim.limits
+
+    def obey_nothing(self, problem: Problem) -> None:
+        log.error("no call can be made: %s", problem)
+        self.problem = problem
+        now = timestamp(self._clock.wall())
+        empty = Lock(
+            instance=self._instance.urn, version=1, reviewed_at=now, reviewed_by="", claim=Claim()
+        )
+        self._obey(empty, digest(b""))
+
+    def changes(self) -> list[Item]:
+        """Both as entries of the chain. The ids come from the content, so each is entered once."""
+        policy, lock = self.trust.document, self.lock
+        why = f"Version {policy['version']} of the trust policy is in force."
+        items = [_change("trust-policy", why, self._clock.wall(), policy)]
+        if not self.problem:
+            why = f"Version {lock.version} of the lock is in force."
+            body = msgspec.to_builtins(lock)
+            at = instant(lock.reviewed_at)
+            items.append(_change("review", why, at, body, by=lock.reviewed_by))
+        return items
+
+
+def _change(outcome: str, why: str, at: int, document: Json, **more: str) -> Item:
+    body = canonical(document)
+    return Item(control(outcome, why, at, id=digest(body)["value"][:24], **more), body)
+
+
+class Policies:
+    def __init__(self, instance: Instance, clock: Clock) -> None:
+        self._instance, self._clock = instance, clock
+        self._stamp = files_stamp(instance)
+        self._policy = Policy(instance, clock)
+        self.on_change: Callable[[Policy], None] = lambda policy: None
+
+    def current(self) -> Policy:
+        """Costs two `stat` calls, so every request asks."""
+        if (stamp := files_stamp(self._instance)) != self._stamp:
+            self._stamp = stamp
+            self._policy.point.close()
+            try:
+                self._policy = Policy(self._instance, self._clock)
+            except Problem as problem:  # the old keys can still sign refusals
+                self._policy.obey_nothing(problem)
+            except OSError as error:
+                self._stamp = ()
+                self._policy.obey_nothing(Problem(f"{error.filename}: {error.strerror}."))
+            self.on_change(self._policy)
+        return self._policy
