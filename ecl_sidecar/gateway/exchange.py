@@ -150,6 +150,7 @@ class Exchange:
         held = {"text_digest": digest(call.line)}
         if self.whole and self.whole.exact:
             held["params_digest"] = digest_of(call.params)
+            held["call_digest"] = self.whole.digest
         request = self.request(action, {}, extension(METHOD_BINDING, held))
         return self.begin_attempt(request, "unasked")
 
