@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ecl_sidecar.ecl.bundle import verifier
-from ecl_sidecar.ecl.bundle.contents import Contents
 from ecl_sidecar.ecl.extensions import unknown_note
-from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, SCHEMA_INVALID, Finding, Invalid
+from ecl_sidecar.ecl.findings import Finding, Invalid
 from ecl_sidecar.ecl.messages import METHOD_BINDING
-from ecl_sidecar.ecl.record.agreement import Agreement, Disagreement
+from ecl_sidecar.ecl.record.agreement import Agreement
 from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES, rule_findings
 from ecl_sidecar.ecl.record.reading import Record, read_record
 from ecl_sidecar.ecl.report import Report
@@ -37,25 +36,15 @@ def verify_exchange(
         read = read_record(record, checked, or_own=True)
         found = [] if read.is_own else rule_findings(read, checked)
         if not found and report.verdict != "invalid":
-            agreement = _agreement(read, contents)
+            agreement = Agreement(read, contents)
             # The rules still bind what they can, so that a change of label escapes none of them.
-            if read.is_own and agreement.is_of_published_method and read.is_json_rpc:
+            if read.is_own and agreement.rules_apply:
                 found = rule_findings(read, checked)
             if not found:
                 return _agreed(report, read, agreement)
     except Invalid as invalid:
         found = [invalid.finding]
     return _failed(report, found)
-
-
-def _agreement(record: Record, contents: Contents) -> Agreement:
-    try:
-        agreement = Agreement(record, contents)
-    except Disagreement as disagreement:
-        raise Invalid(DIGEST_MISMATCH, str(disagreement)) from None
-    if record.is_own and not agreement.needs_own_format:
-        raise Invalid(SCHEMA_INVALID, "The record is not in the published format, which fits it.")
-    return agreement
 
 
 def _agreed(report: Report, record: Record, agreement: Agreement) -> Report:

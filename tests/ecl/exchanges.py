@@ -165,7 +165,7 @@ class Exchange:
         self.call = {"jsonrpc": "2.0", "id": 7, "method": method, "params": params}
         self.answer = {"jsonrpc": "2.0", "id": 7} | (answer or {"result": RESULT})
         self._open(ending, continued)
-        if ending in ("unavailable", "unbound", "unmapped"):
+        if ending in ("unavailable", "unbound", "unmapped", "unreadable"):
             return self._refuse_undecided(ending)
         outcome = ending if ending in STATE_OF_OUTCOME else "admit"
         response = self._decide(self.attempt, outcome, list(obligations))
@@ -215,6 +215,14 @@ class Exchange:
             | {"params_digest": digest_of(call["params"])},
             critical=published,
         )
+
+        if ending in ("unmapped", "unreadable"):  # It signs for a call that it never asks about.
+            held = {"text_digest": digest(verbatim(call))}
+            if ending == "unreadable":
+                self.members |= {"call": dict(held), "schema_version": OWN}
+            else:
+                held |= {"params_digest": digest_of(call["params"]), "call_digest": digest_of(call)}
+            binding = messages.extension(messages.METHOD_BINDING, held)
 
         def request(number):
             return messages.decision_request(

@@ -53,6 +53,7 @@ def samples():
         Exchange(obligations=[APPROVAL], answer=parse(b'{"result":{"share":0.5}}')),
         Exchange(continued=True, answer={"error": {"code": -31001, "message": "No."}}),
         Exchange(method="resources/read"),
+        Exchange("unreadable"),
         Exchange("hold", method="tasks/get"),
     ]
 

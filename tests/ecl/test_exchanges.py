@@ -2,7 +2,7 @@
 
 import pytest
 
-from ecl_sidecar.ecl.canonical import content, digest, parse
+from ecl_sidecar.ecl.canonical import parse
 from ecl_sidecar.ecl.verification import verify_exchange
 from tests.ecl.exchanges import (
     APPROVAL,
@@ -19,15 +19,16 @@ from tests.ecl.exchanges import (
 )
 
 MISMATCH, SCHEMA = error("digest-mismatch"), error("schema-invalid")
-ENDINGS = "answered unanswered cancelled deny hold challenge unavailable unmapped unbound".split()  # noqa: SIM905
+ENDINGS = "answered unanswered cancelled deny hold challenge unavailable unmapped".split()  # noqa: SIM905
 METHODS = ["resources/read", "prompts/get", "completion/complete", "tasks/get", "tasks/cancel"]
 RELABELLED = {"schema_version": OWN}
 HALF = parse(b"0.5")
 SUCCESS = {"jsonrpc": "2.0", "id": 7, "result": RESULT}
 
 
-def large_answer():
-    return {"result": {"share": HALF, "text": "x" * (1 << 20 | 64)}}
+@pytest.fixture(scope="module")
+def large_exchange():
+    return Exchange(answer={"result": {"share": HALF, "text": "x" * (2**20 + 64)}})
 
 
 def assert_verified_in_own_format(report):
@@ -56,42 +57,38 @@ def test_another_method(method):
     assert not any("unknown" in note for note in report.notes)
 
 
-def test_encoded_content_over_the_published_limit():
-    exchange = Exchange(answer=large_answer())
+def test_encoded_content_over_the_published_limit(large_exchange):
+    exchange = large_exchange
     assert primary(exchange.verify()) == SCHEMA
     assert_verified_in_own_format(exchange.verify(RELABELLED))
     assert primary(exchange.verify(RELABELLED | {"returned": SUCCESS})) == MISMATCH
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        {"jsonrpc": "1.0", "id": 7, "method": "tools/call"},
-        content({"jsonrpc": "2.0", "id": HALF, "method": "tools/call", "params": {}}).held(),
-        content([HALF]).held(),
-        {"text_digest": digest(b"{unreadable")},
-    ],
-)
-def test_a_refused_call_that_is_not_json_rpc(call):
-    exchange, changes = Exchange("unbound"), RELABELLED | {"call": call}
-    report = exchange.verify(changes)
-    assert_verified_in_own_format(report)
-    assert any("no signature covers" in note for note in report.notes)
-    assert primary(exchange.verify(changes | {"returned": SUCCESS})) == MISMATCH
+@pytest.mark.parametrize(("ending", "method"), [("unreadable", "tools/call"), ("unmapped", "")])
+def test_a_refused_call_that_is_unreadable_or_not_json_rpc(ending, method):
+    exchange = Exchange(ending, method=method)
+    assert_verified_in_own_format(exchange.verify())
+    for changes in (
+        {"call": {"text_digest": OTHER_DIGEST}},
+        {"call": Exchange().call},
+        {"call.id": 8},
+        {"returned": SUCCESS},
+        {"returned.error.code": -31001, "returned.error.data.ecl.code": "denied"},
+    ):
+        assert exchange.verify(changes).verdict == "invalid"
 
 
-def test_a_call_held_as_the_digest_that_its_request_signs_is_covered():
-    signed = {"request": {"action.parameters": DELETE, "action.parameters_digest": OTHER_DIGEST}}
-    changes = RELABELLED | {"call": {"text_digest": OTHER_DIGEST}}
-    report = Exchange("unbound", changes=signed).verify(changes)
-    assert_verified_in_own_format(report)
-    assert not any("no signature covers" in note for note in report.notes)
+@pytest.mark.parametrize("label", [{}, RELABELLED])
+@pytest.mark.parametrize("changes", [{"call.method": "prompts/get"}, {"call.method": ""}])
+def test_a_call_refused_before_any_decision_cannot_be_edited(label, changes):
+    assert Exchange("unmapped").verify(label | changes).verdict == "invalid"
 
 
-def test_a_call_whose_caller_was_told_nothing():
-    report = Exchange("challenge").verify(RELABELLED | {"returned": DELETE, "returned_at": DELETE})
-    assert_verified_in_own_format(report)
-    assert "The record does not say what the caller was told." in report.notes
+def test_a_call_that_no_signature_covers_is_noted_and_cannot_take_the_own_format():
+    exchange = Exchange("unbound")
+    report = exchange.verify()
+    assert report.passed and any("no signature covers" in note for note in report.notes)
+    assert primary(exchange.verify(RELABELLED | {"call.method": "prompts/get"})) == MISMATCH
 
 
 def test_a_request_over_the_published_envelope_limit_is_read_and_noted():
@@ -115,7 +112,7 @@ EDITS = [
     {"forwarded.forwarded_at": time(29)},
     {"forwarded.forward_completed_at": time(41)},
     {"forwarded": DELETE},
-    {"server_response.result.content": []},
+    {"server_response": SUCCESS | {"result": {}}, "returned": SUCCESS | {"result": {}}},
     {"server_response": DELETE},
     {"server.version": "2.0"},
     {"tool_definition.description": "Added later."},
@@ -141,17 +138,15 @@ def test_an_edit_is_found_in_either_format(method, changes):
 @pytest.mark.parametrize(
     "changes", [*EDITS, {"prior_uses": 1}, {"mapping.target_uri": "urn:test:other"}], ids=str
 )
-def test_an_excuse_for_the_own_format_hides_no_edit(changes):
-    exchange, excuse = Exchange(), RELABELLED | {"returned": DELETE, "returned_at": DELETE}
-    assert exchange.verify(excuse).passed
-    assert exchange.verify(excuse | changes).verdict == "invalid"
+def test_content_that_needs_the_own_format_excuses_no_edit(changes, large_exchange):
+    assert large_exchange.verify(RELABELLED | changes).verdict == "invalid"
 
 
-@pytest.mark.parametrize("ending", ["answered", "deny", "unavailable"])
-def test_a_call_that_was_put_to_a_decision_cannot_be_hidden(ending):
+@pytest.mark.parametrize("ending", ["answered", "deny", "unavailable", "unmapped"])
+def test_a_readable_call_cannot_be_hidden_behind_a_digest(ending):
     exchange = Exchange(ending)
-    binding = exchange.members["decision_request"]["extensions"][0]["value"]
-    hidden = {"text_digest": binding["params_digest"]}
+    binding = exchange.attempt.request.payload["extensions"][0]["value"]
+    hidden = {"text_digest": binding.get("text_digest", binding["params_digest"])}
     changes = {"call": hidden} | ({"forwarded.request": hidden} if ending == "answered" else {})
     assert primary(exchange.verify(RELABELLED | changes)) == MISMATCH
 
@@ -163,6 +158,7 @@ def test_a_call_that_was_put_to_a_decision_cannot_be_hidden(ending):
         {"returned": SUCCESS},
         {"returned": SUCCESS, "server_response": SUCCESS},
         {"returned.id": 8},
+        {"returned.error.code": -31008, "returned.error.data.ecl.code": "unreviewed-change"},
         {"returned.jsonrpc": "1.0"},
         {"returned.error.code": lambda code: -31001 if code == -31009 else -31009},
     ],

@@ -3,22 +3,19 @@
 from ecl_sidecar.ecl.bundle.contents import Contents, History
 from ecl_sidecar.ecl.canonical import Content, Json, canonical
 from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON, extension
+from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, Invalid
 from ecl_sidecar.ecl.messages import METHOD_BINDING
-from ecl_sidecar.ecl.record.answers import as_returned
-from ecl_sidecar.ecl.record.calls import ACTION_FROM_MAPPING, PUBLISHED_METHODS, unreviewed
+from ecl_sidecar.ecl.record.answers import as_returned, ecl_data
+from ecl_sidecar.ecl.record.calls import ACTION_FROM_MAPPING, unreviewed
 from ecl_sidecar.ecl.record.reading import Record
-from ecl_sidecar.ecl.refusals import Cause
+from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause
 from ecl_sidecar.ecl.shapes.extensions import ReviewedTool
 from ecl_sidecar.ecl.times import instant
 
 
-class Disagreement(Exception):
-    """Its one argument is a sentence that says where."""
-
-
 def _require(holds: object, problem: str) -> None:
     if not holds:
-        raise Disagreement(problem)
+        raise Invalid(DIGEST_MISMATCH, problem)
 
 
 def _binding(payload: Json, name: str) -> Json:
@@ -33,7 +30,7 @@ class Agreement:
     """
 
     def __init__(self, record: Record, contents: Contents) -> None:
-        """Raises `Disagreement`."""
+        """Raises `Invalid`."""
         for signed in record.objects:
             held = contents.by_id.get(signed.id)
             same = held and held.signed.data == signed.data
@@ -41,9 +38,9 @@ class Agreement:
         self._record = record
         self._terminal, self._history = _ending(record, contents)
         request = self._history.request.payload
-        self.is_of_published_method = bool(extension(request, MCP_BINDING))
-        name = MCP_BINDING if self.is_of_published_method else METHOD_BINDING
+        name = MCP_BINDING if extension(request, MCP_BINDING) else METHOD_BINDING
         self._asked, self._ended = _binding(request, name), _binding(self._terminal, name)
+        self._reason = extension(self._terminal, OUTCOME_REASON).get("code")
         self._check_objects()
         self._check_call()
         self._check_mapping()
@@ -52,25 +49,20 @@ class Agreement:
         self._check_returned()
 
     @property
-    def needs_own_format(self) -> bool:
-        """Whether the published format could not have held this exchange."""
+    def rules_apply(self) -> bool:
+        """The record rules need JSON-RPC, and know other methods only as refused for no mapping."""
         record = self._record
-        return (
-            record.beyond_published_format
-            or bool(self._asked and not self.is_of_published_method)
-            or record.call.value["method"] not in PUBLISHED_METHODS
+        return record.is_json_rpc and (
+            record.has_published_method or self._reason == Cause.NOT_MAPPED.reason
         )
 
     def notes(self) -> list[str]:
         """What a reader might take to be vouched for, and is not."""
-        record, said = self._record, []
-        covered = self._history.request.payload["action"]["parameters_digest"]
-        if not self._asked and covered not in (record.call.digest, record.call_digest):
+        said = []
+        if not self._asked:
             said.append("The call was refused, and no signature covers the record's copy of it.")
-        if "response_digest" in self._ended and not record.server_response:
+        if "response_digest" in self._ended and not self._record.server_response:
             said.append("The record does not hold the response that its terminal event binds.")
-        if not (record.returned or record.recovered_as):
-            said.append("The record does not say what the caller was told.")
         return said
 
     def _check_objects(self) -> None:
@@ -89,22 +81,26 @@ class Agreement:
             _require(same, "The terminal event names another call than the request does.")
 
     def _check_call(self) -> None:
-        record, asked = self._record, self._asked
+        """A request that was never sent for a decision binds the call's text, and the call too."""
+        record, asked, call = self._record, self._asked, self._record.call
         if not asked:
-            _require(not record.released, "The call was released, and nothing signed names it.")
+            _require(not (record.released or record.is_own), "Nothing signed names the call.")
             return
-        same = record.call_digest == asked.get("params_digest")
-        if "call" in record.malformed:
-            reason = extension(self._terminal, OUTCOME_REASON).get("code")
-            refused = reason == Cause.NOT_MAPPED.reason and not self._history.response
-            _require(refused, "The record does not hold the call that was put to a decision.")
+        if "call_digest" in asked:
+            same = call.digest == asked["call_digest"]
+        elif "params_digest" in asked:
+            same = (
+                "call" not in record.malformed
+                and record.params_digest == asked["params_digest"]
+                and asked.get("method") in (None, call.value["method"])
+            )
         else:
-            same = same and record.call.value["method"] == asked.get("method")
+            same = "text_digest" in asked and call.value == {"text_digest": asked["text_digest"]}
         _require(same, "The bundle's request is for another call than the record's.")
 
     def _check_mapping(self) -> None:
         record, mapping = self._record, self._record.members.get("mapping")
-        if mapping is None or not self._asked:
+        if mapping is None or "mapping_id" not in self._asked:
             return
         action = self._history.request.payload["action"]
         same = all(
@@ -114,7 +110,7 @@ class Agreement:
             same &= all(action[name] == mapping[own] for name, own in ACTION_FROM_MAPPING.items())
         _require(same, "The record's mapping is not the one that the request names.")
         if record.released and (problem := unreviewed(record, needs_definition=False)):
-            raise Disagreement(problem)
+            raise Invalid(DIGEST_MISMATCH, problem)
 
     def _check_forward(self) -> None:
         record, released = self._record, self._record.released
@@ -161,6 +157,26 @@ class Agreement:
             and self._answers_call(returned),
             "The caller's answer is not the error of a call that the server did not answer.",
         )
+        if record.is_own:
+            _require(self._gives_the_cause(returned.value), "The caller's error has another cause.")
+
+    def _gives_the_cause(self, returned: Json) -> bool:
+        decided = self._history.response
+        outcome = decided.payload["outcome"] if decided else None
+        causes = (
+            [CAUSE_OF_OUTCOME[outcome]]
+            if outcome in CAUSE_OF_OUTCOME
+            else [
+                cause
+                for cause in Cause
+                if cause not in CAUSE_OF_OUTCOME.values()
+                and (self._reason is None or cause.reason in (None, self._reason))
+            ]
+        )
+        ecl = ecl_data(returned)
+        told = returned["error"].get("code"), ecl.get("code")
+        named = any(told == (cause.code, cause.label) for cause in causes)
+        return named and self._reason in (None, ecl.get("reason"))
 
     def _answers_call(self, response: Content) -> bool:
         if "call" in self._record.malformed:
@@ -173,4 +189,4 @@ def _ending(record: Record, contents: Contents) -> tuple[Json, History]:
         for history in contents.histories.values():
             if record.terminal.payload in history.of_type("execution_terminal"):
                 return record.terminal.payload, history
-    raise Disagreement("The record has no terminal event to tie it to the bundle.")
+    raise Invalid(DIGEST_MISMATCH, "The record has no terminal event to tie it to the bundle.")

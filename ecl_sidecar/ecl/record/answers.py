@@ -85,14 +85,14 @@ def _may_be_stale(entries: list[Json], members: Json) -> bool:
     return any(instant(one["fresh_until"]) <= latest for one in entries if "fresh_until" in one)
 
 
-def _ecl_data(returned: Json) -> Json:
+def ecl_data(returned: Json) -> Json:
     data = returned.get("error", {}).get("data")
     ecl = data.get("ecl") if isinstance(data, dict) else None
     return ecl if isinstance(ecl, dict) else {}
 
 
 def _error_problem(record: Record, returned: Json, causes: list[Cause]) -> str | None:
-    code, ecl = returned.get("error", {}).get("code"), _ecl_data(returned)
+    code, ecl = returned.get("error", {}).get("code"), ecl_data(returned)
     cause = next((cause for cause in causes if cause.code == code), None)
     if cause is None:
         return f"The caller did not get the error {' or '.join(str(one.code) for one in causes)}."
@@ -205,7 +205,7 @@ def _unsent_problem(record: Record, terminal: Json) -> str | None:
     )
     if state != "cancelled" or not consumed or terminal["event"].get("side_effects"):
         return f"The state {state} is not what came of this call, which was not forwarded."
-    told = _ecl_data(record.returned.value).get("reason", reason) if record.returned else reason
+    told = ecl_data(record.returned.value).get("reason", reason) if record.returned else reason
     if reason != told or not (reason or record.recovered_as):
         return "The cancelled attempt does not give the reason of its refusal."
     return None

@@ -8,8 +8,6 @@ from ecl_sidecar.ecl.shapes import is_uri
 from ecl_sidecar.ecl.shapes.extensions import ReviewedTool
 from ecl_sidecar.ecl.times import instant
 
-PUBLISHED_METHODS = ("tools/call", "tasks/update")
-
 _BOUND_MEMBERS = {"jsonrpc", "id", "method", "params"}
 _DIGESTED_PARAMS = {
     "inputResponses": "input_responses_digest",
@@ -25,7 +23,7 @@ ACTION_FROM_MAPPING = {
 
 def unmapped(record: Record) -> str | None:
     call, mapping = record.call.value, record.members.get("mapping")
-    if mapping is None or call["method"] not in PUBLISHED_METHODS:
+    if mapping is None or not record.has_published_method:
         return "The call has no mapping."
     if call["method"] == "tools/call" and call["params"].get("name") != mapping["tool"]:
         return "The mapping is that of another tool."
@@ -106,7 +104,7 @@ def request_problem(record: Record) -> str | None:
 def _call_binding(record: Record) -> Json:
     """The members of the MCP binding that come from the call."""
     params = record.call.value["params"]
-    binding = {"method": record.call.value["method"], "params_digest": record.call_digest}
+    binding = {"method": record.call.value["method"], "params_digest": record.params_digest}
     for name, member in _DIGESTED_PARAMS.items():
         if name in params:
             binding[member] = digest_of(params[name])

@@ -51,8 +51,12 @@ class Record:
         return bool(self.members["schema_version"] == shapes.OWN_VERSION)
 
     @property
-    def beyond_published_format(self) -> bool:
-        return bool(self.malformed or self.oversize or not (self.returned or self.recovered_as))
+    def has_published_method(self) -> bool:
+        return self.call.value["method"] in ("tools/call", "tasks/update")
+
+    @property
+    def needs_own_format(self) -> bool:
+        return bool(self.malformed or self.oversize) or not self.has_published_method
 
     @property
     def is_json_rpc(self) -> bool:
@@ -83,12 +87,8 @@ class Record:
         return bool(self.prepared or self.released)
 
     @cached_property
-    def call_digest(self) -> Any:
-        """The digest of the call's `params`, or the one that the record holds in its place."""
-        call = self.call.value if isinstance(self.call.value, dict) else {}
-        if call.keys() == {"text_digest"}:
-            return call["text_digest"]
-        return content(call.get("params", {})).digest
+    def params_digest(self) -> Json:
+        return content(self.call.value["params"]).digest
 
     @cached_property
     def arguments(self) -> Content:
@@ -156,7 +156,7 @@ def read_record(data: bytes, checked: Mapping[bytes, Signed], *, or_own: bool = 
     response = embedded(decision, "response", "decision_response")
     call = held(members, "call", shapes.RpcRequest)
     answer = optional(members, "server_response", shapes.RpcResponse)
-    return Record(
+    record = Record(
         members,
         call=call,
         tool_definition=optional(members, "tool_definition", shapes.Tool),
@@ -171,6 +171,9 @@ def read_record(data: bytes, checked: Mapping[bytes, Signed], *, or_own: bool = 
         malformed=malformed,
         oversize=oversize,
     )
+    if is_own and not record.needs_own_format:
+        raise Invalid(SCHEMA_INVALID, "The record is not in the published format, which fits it.")
+    return record
 
 
 def _decoded(encoded: Any, name: str) -> Content:

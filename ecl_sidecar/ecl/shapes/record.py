@@ -111,19 +111,16 @@ class Members(Closed):
     terminal: Embedded = ABSENT
     recovery: Recovery = ABSENT
 
-
-class OwnExchange(Members, kw_only=True):
-    """For an exchange that the published format cannot hold."""
-
-    schema_version: Literal["ecl_sidecar_exchange_v1"]
-
     def __post_init__(self) -> None:
-        require((self.returned is ABSENT) == (self.returned_at is ABSENT), "Half a return")
+        answered = self.returned is not ABSENT and self.returned_at is not ABSENT
+        require(answered or self.recovery, "Neither a response returned nor a recovery")
 
 
 class Exchange(Members, kw_only=True):
     schema_version: Literal["ecl_mcp_gateway_exchange_v1"]
 
-    def __post_init__(self) -> None:
-        answered = self.returned is not ABSENT and self.returned_at is not ABSENT
-        require(answered or self.recovery, "Neither a response returned nor a recovery")
+
+class OwnExchange(Members, kw_only=True):
+    """For an exchange that the published format cannot hold."""
+
+    schema_version: Literal["ecl_sidecar_exchange_v1"]
