@@ -1,7 +1,7 @@
 """Verifying an ECL-IE-1 envelope, in the steps of IE1-040."""
 
 from ecl_sidecar.ecl import trust as purposes
-from ecl_sidecar.ecl.canonical import Json, canonical, digest
+from ecl_sidecar.ecl.canonical import Json, digest
 from ecl_sidecar.ecl.extensions import extension_findings
 from ecl_sidecar.ecl.findings import (
     EXPIRED,
@@ -19,10 +19,10 @@ from ecl_sidecar.ecl.shapes import check
 from ecl_sidecar.ecl.shapes.common import IntegrityPolicy
 from ecl_sidecar.ecl.shapes.integrity import Envelope
 from ecl_sidecar.ecl.signing import PAYLOAD_TYPES, TIME_POLICIES, Signed, signing_input
-from ecl_sidecar.ecl.strict import MAX_VALUES, parse_strict
+from ecl_sidecar.ecl.strict import MAX_VALUES, parse_canonical
 from ecl_sidecar.ecl.trust import Key, TrustPolicy, bad_signature
 
-__all__ = ["check_signers", "decode_payload", "open_envelope", "parse_strict", "read_payload"]
+__all__ = ["check_signers", "decode_payload", "open_envelope", "read_payload"]
 
 _PROTOCOLS = {media_type: protocol for protocol, media_type in PAYLOAD_TYPES.items()}
 _EVIDENCE = (purposes.EVIDENCE_EVENT, purposes.OBSERVATION)
@@ -75,14 +75,14 @@ def read_payload(envelope: Json, data: bytes, max_values: int = MAX_VALUES) -> S
     if digest(data) != envelope["payload_digest"]:
         raise Invalid(INTEGRITY_INVALID, "The payload does not have the envelope's digest.")
     try:
-        payload = parse_strict(data, max_values=max_values)
+        payload = parse_canonical(data, max_values)
     except Invalid as invalid:
         if invalid.id == LIMIT_EXCEEDED:
             raise
         raise Invalid(INTEGRITY_INVALID, invalid.detail) from None
-    if canonical(payload) != data:
-        raise Invalid(INTEGRITY_INVALID, "The payload is not in its RFC 8785 form.")
-    if not isinstance(payload, dict) or not isinstance(payload.get("integrity_policy"), dict):
+    if not isinstance(payload, dict):
+        raise Invalid(INTEGRITY_INVALID, "The payload is not an object in its RFC 8785 form.")
+    if not isinstance(payload.get("integrity_policy"), dict):
         raise Invalid(INTEGRITY_INVALID, "The payload has no integrity policy.")
     protocol = _PROTOCOLS.get(envelope["payload_type"])
     if protocol is None or payload.get("protocol") != protocol:

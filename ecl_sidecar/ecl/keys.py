@@ -2,7 +2,7 @@
 
 import binascii
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -14,6 +14,7 @@ P256 = "ecl.sig.ecdsa-p256-sha256.v1"
 Verifier = Callable[[bytes, bytes], None]
 """Takes a signature and a message. Raises InvalidSignature, or ValueError for a bad encoding."""
 
+_SHORT_MESSAGE = 16_384  # Hashing a longer one takes most of the time, and OpenSSL hashes faster.
 _FIELD = 2**255 - 19
 _EDWARDS_D = -121665 * pow(121666, -1, _FIELD)
 _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
@@ -36,9 +37,7 @@ def decode_base64(text: str) -> bytes:
 def verifier(suite: str, public_key: bytes) -> Verifier:
     """Raises ValueError for a suite or a key that TP1-003 does not allow."""
     if suite == ED25519:
-        key = Ed25519PublicKey.from_public_bytes(public_key)
-        _check_edwards_point(public_key)
-        return key.verify  # OpenSSL checks S < L and the cofactorless equation (TP1-008).
+        return _ed25519_verifier(public_key)
     if suite == P256:
         return _p256_verifier(public_key)
     raise ValueError(f"the suite {suite} is not supported")
@@ -50,6 +49,39 @@ def verifies(verify: Verifier, signature: bytes, message: bytes) -> bool:
     except InvalidSignature:
         return False
     return True
+
+
+def _ed25519_verifier(public_key: bytes) -> Verifier:
+    """Both libraries check S < L and the cofactorless equation (TP1-008).
+
+    libsodium takes a third less time, but also refuses an R of small order, so OpenSSL decides
+    whatever it does not accept.
+    """
+    key = Ed25519PublicKey.from_public_bytes(public_key)
+    _check_edwards_point(public_key)
+
+    def verify(signature: bytes, message: bytes) -> None:
+        quick = len(signature) == 64 and len(message) <= _SHORT_MESSAGE
+        if not (quick and _sodium()(signature + message, public_key)):
+            key.verify(signature, message)
+
+    return verify
+
+
+@cache
+def _sodium() -> Callable[[bytes, bytes], bool]:
+    # Imported here, since most commands check no signature.
+    from nacl.bindings import crypto_sign_open
+    from nacl.exceptions import BadSignatureError
+
+    def accepts(signed: bytes, public_key: bytes) -> bool:
+        try:
+            crypto_sign_open(signed, public_key)
+        except BadSignatureError:
+            return False
+        return True
+
+    return accepts
 
 
 def _check_edwards_point(encoded: bytes) -> None:

@@ -1,5 +1,6 @@
 """Strict JSON, with its findings in the order of IE1-037."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jiter
 import orjson
 
-from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER, has_noncharacter
+from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER, canonical, has_noncharacter
 from ecl_sidecar.ecl.findings import LIMIT_EXCEEDED, Invalid, rule
 
 SYNTAX = rule("json-strict-syntax", 5)
@@ -19,6 +20,7 @@ MAX_BYTES = 200 * 2**20
 MAX_VALUES = 8_000_000
 MAX_DEPTH = 200  # The limit built into jiter.
 _SYNTAX_CHECKED_TO_DEPTH = 10_000
+_SHORT = 65_536
 
 _MAYBE_NEGATIVE_ZERO = re.compile(rb"-0(?:[\s,\]}]|\Z)")
 _TOKEN = (
@@ -50,6 +52,18 @@ def parse_strict(data: bytes, max_bytes: int = MAX_BYTES, max_values: int = MAX_
             if not prohibited and (written == data or not _has_negative_zero(data)):
                 return value
     raise _Diagnosis(max_values).of(data)
+
+
+def parse_canonical(data: bytes, max_values: int = MAX_VALUES) -> Any:
+    """The value of a strict JSON text in its RFC 8785 form, or None if it is in another form."""
+    # Short ASCII text that is written back unchanged has none of the defects that cost to look for.
+    if len(data) < min(2 * max_values, _SHORT) and data.isascii():
+        with contextlib.suppress(ValueError, orjson.JSONEncodeError):
+            value = jiter.from_json(data, cache_mode="keys", float_mode="lossless-float")
+            if orjson.dumps(value, option=orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER) == data:
+                return value
+    value = parse_strict(data, max_values=max_values)
+    return value if canonical(value) == data else None
 
 
 def count_values(data: bytes) -> int:

@@ -118,6 +118,10 @@ def test_p256_takes_only_minimal_der_with_a_low_s(choose, tail, expected):
     "respell",
     [
         lambda data: data + b"\n",
+        *(
+            lambda data, number=number: data.replace(b"{}", b'{"a":%b}' % number)
+            for number in (b"-0", b"NaN", b"1e2", b"9007199254740992")
+        ),
         lambda data: data.replace(b'"constraints":{}', b'"constraints":{"b":1,"a":1}'),
         lambda data: data.replace(b'"constraints":{}', b'"constraints":{"a":1,"a":1}'),
         lambda data: data.replace(b'"constraints":{}', b'"constraints":{"a":1.5}'),

@@ -1,7 +1,9 @@
 """Strings and small objects that every format uses."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -13,12 +15,32 @@ ABSENT: Any = msgspec.UNSET
 Shape = TypeVar("Shape")
 
 
+class Text(str):
+    """A whole string of the form, and at most the length, that a subclass gives."""
+
+    form: ClassVar[re.Pattern[str]]
+    most: ClassVar[int]
+
+    def __init_subclass__(cls, form: str, most: int) -> None:
+        cls.form, cls.most = re.compile(form, re.ASCII), most
+
+
+def _text(kind: type[Text], value: object) -> Text:
+    if type(value) is str and len(value) <= kind.most and kind.form.fullmatch(value):
+        return kind(value)
+    raise ValueError(f"Expected a string of the form {kind.__name__}")
+
+
+# The objects of an exchange repeat most of their strings, so each is matched once.
+_remembered_text: Callable[..., Text] = lru_cache(maxsize=1024)(_text)
+
+
 def check(value: Any, shape: type[Shape], name: str) -> Shape:
     """Raises `Invalid` unless the value has the shape. `name` is what the finding calls it."""
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, shape, dec_hook=_remembered_text)
     except (msgspec.ValidationError, UnicodeError) as error:
-        problem = re.sub(r"matching regex .*?(?= - at `|\Z)", "of the required form", str(error))
+        problem = re.sub(r"^unhashable type: '\w+'", "Expected a string", str(error))
         raise Invalid(SCHEMA_INVALID, f"The {name} is malformed: {problem[:300]!a}.") from None
 
 
@@ -32,15 +54,10 @@ def require(holds: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def distinct(*lists: list[str]) -> None:
+def distinct(*lists: Sequence[str]) -> None:
     for items in lists:
         if items and len(set(items)) < len(items):
             raise ValueError("A list repeats an item")
-
-
-def form(pattern: str, most: int | None = None, least: int | None = None) -> Meta:
-    r"""A whole string. `\Z`, unlike `$`, does not match before a final newline (IE1-038)."""
-    return Meta(pattern=rf"(?a)\A(?:{pattern})\Z", min_length=least, max_length=most)
 
 
 def size(least: int, most: int) -> Meta:
@@ -63,11 +80,10 @@ _PLAIN = r"[^/?#\[\]]*"
 _NAME = r"[^/?#\[\]@]"
 _IP_LITERAL = rf"\[(?:(?:{_ipv6()})(?:%[^/?#\[\]@%]+)?|v[\dA-Fa-f]+\.{_NAME}+)\]"
 _URI_TEXT = r"[\w.~:/?#\[\]@!$&'()*+,;=-]*"
-_URI = form(
+_URI = (
     r"[A-Za-z][A-Za-z\d+.-]*:(?!(?://)?(?:[?#]|\Z))"
     rf"(?:(?!//{_PLAIN}[\[\]])|(?=//(?:{_PLAIN}@)?{_IP_LITERAL}(?::{_NAME}*)?(?:[/?#]|\Z)))"
-    rf"{_URI_TEXT}(?:%[\dA-Fa-f]{{2}}{_URI_TEXT})*",
-    512,
+    rf"{_URI_TEXT}(?:%[\dA-Fa-f]{{2}}{_URI_TEXT})*"
 )
 _LEAP_YEAR = r"\d\d(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][26])00"
 _MONTH_AND_DAY = (
@@ -84,12 +100,28 @@ _EXTENSION_NAME = re.compile(
 )
 _RESERVED_URI = re.compile(r"https?://externalcontrollayer\.ai(?:[/:?#]|\Z)")
 
-Uri = Annotated[str, _URI]
-Registered = Annotated[str, form(_REGISTERED, 256)]
-Token = Annotated[str, form("[!-~]+", 256)]
-Timestamp = Annotated[str, form(TO_THE_SECOND + r"(?:\.\d{1,9})?Z")]
-MediaType = Annotated[str, form(r"[\w!#$&^.+-]+/[\w!#$&^.+-]+(?:;[ -~]+)?", 255)]
-Amount = Annotated[str, form(r"-?(?:0|[1-9]\d*)(?:\.\d+)?", 128)]
+
+class Uri(Text, form=_URI, most=512): ...
+
+
+class Registered(Text, form=_REGISTERED, most=256): ...
+
+
+class Token(Text, form="[!-~]+", most=256): ...
+
+
+class Timestamp(Text, form=TO_THE_SECOND + r"(?:\.\d{1,9})?Z", most=30): ...
+
+
+class MediaType(Text, form=r"[\w!#$&^.+-]+/[\w!#$&^.+-]+(?:;[ -~]+)?", most=255): ...
+
+
+class Amount(Text, form=r"-?(?:0|[1-9]\d*)(?:\.\d+)?", most=128): ...
+
+
+class Hexadecimal(Text, form="(?:[0-9a-f][0-9a-f]){16,}", most=256): ...
+
+
 Count = Annotated[int, Meta(ge=0, le=MAX_SAFE_INTEGER)]
 Guard = Annotated[int, Meta(ge=1, le=60_000)]
 Label = Annotated[str, size(1, 256)]
@@ -99,20 +131,12 @@ Outcome = Literal["admit", "challenge", "hold", "deny"]
 
 def is_uri(text: object) -> bool:
     """Whether a value may stand where the standard asks for a URI (IE1-038, and 512 at most)."""
-    try:
-        msgspec.convert(text, Uri)
-    except msgspec.ValidationError:
-        return False
-    return True
+    return isinstance(text, str) and len(text) <= Uri.most and bool(Uri.form.fullmatch(text))
 
 
 class Digest(Closed):
     algorithm: Registered
-    value: Annotated[str, form("[0-9a-f]*", 256, 32)]
-
-    def __post_init__(self) -> None:
-        if len(self.value) % 2:
-            raise ValueError("A digest has an odd number of digits")
+    value: Hexadecimal
 
 
 class Resource(Closed, kw_only=True):

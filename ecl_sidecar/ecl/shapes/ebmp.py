@@ -16,11 +16,11 @@ from ecl_sidecar.ecl.shapes.common import (
     Reason,
     Registered,
     Resource,
+    Text,
     Timestamp,
     Token,
     Uri,
     distinct,
-    form,
     require,
     size,
 )
@@ -142,9 +142,12 @@ class Lifecycle(Body):
     destruction_proof: Resource = ABSENT
 
 
+class Digits(Text, form=r"0|[1-9]\d*", most=64): ...
+
+
 class Ticks(Closed):
     clock_id: Uri
-    ticks: Annotated[str, form(r"0|[1-9]\d*", 64)]
+    ticks: Digits
     unit: Literal["nanosecond", "microsecond", "millisecond"]
 
 

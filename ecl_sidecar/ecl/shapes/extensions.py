@@ -14,12 +14,12 @@ from ecl_sidecar.ecl.shapes.common import (
     PinnedResource,
     Registered,
     Resource,
+    Text,
     Timestamp,
     Token,
     ToolName,
     Uri,
     distinct,
-    form,
     require,
     size,
 )
@@ -160,9 +160,12 @@ class McpBinding(ReviewedTool):
     recovered_at: Timestamp = ABSENT
 
 
+class Sha256Value(Text, form="[0-9a-f]{64}", most=64): ...
+
+
 class Sha256(Closed):
     algorithm: Literal["ecl.digest.sha-256.v1"]
-    value: Annotated[str, form("[0-9a-f]{64}")]
+    value: Sha256Value
 
 
 class Proof(Closed):

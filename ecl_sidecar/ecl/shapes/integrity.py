@@ -14,10 +14,10 @@ from ecl_sidecar.ecl.shapes.common import (
     MediaType,
     Registered,
     Resource,
+    Text,
     Token,
     Uri,
     distinct,
-    form,
     require,
     size,
 )
@@ -29,7 +29,9 @@ MAX_PAYLOAD_BYTES = 16 * 2**20
 
 # msgspec reads `bytes` from padded base64, much faster than a pattern could check the text.
 Base64 = Annotated[bytes, size(1, PUBLISHED_BYTES)]
-KeyTime = Annotated[str, form(TO_THE_SECOND + r"(?:\.\d{3}|\.\d{6})?Z")]
+
+
+class KeyTime(Text, form=TO_THE_SECOND + r"(?:\.\d{3}|\.\d{6})?Z", most=27): ...
 
 
 class Signature(Closed):
