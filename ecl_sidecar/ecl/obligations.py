@@ -43,6 +43,11 @@ def _latest_write(released: Json) -> int:
 
 def discharge_problem(released: Json, response: Json) -> str | None:
     """The conditions that need no proof at hand: 1 to 4, and the first test of 7."""
+    return listing_problem(released, response) or staleness_problem(released)
+
+
+def listing_problem(released: Json, response: Json) -> str | None:
+    """Conditions 1 to 4."""
     entries = entries_of(released)
     if missing := undischarged(entries, response):
         return f"The release records no discharge of {missing[0]}."
@@ -56,8 +61,14 @@ def discharge_problem(released: Json, response: Json) -> str | None:
             return f"The proof of {name} was not checked between the decision and the release."
         if instant(entry["proof"]["obtained_at"]) > checked:
             return f"The proof of {name} was checked before it was obtained."
+    return None
+
+
+def staleness_problem(released: Json) -> str | None:
+    """The first test of condition 7."""
+    for entry in entries_of(released):
         if "fresh_until" in entry and instant(entry["fresh_until"]) <= _latest_write(released):
-            return f"The proof of {name} was no longer fresh at the release."
+            return f"The proof of {entry['obligation_id']} was no longer fresh at the release."
     return None
 
 

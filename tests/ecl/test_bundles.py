@@ -29,6 +29,7 @@ SIGNATURE, SEMANTIC = error("signature-policy-invalid"), error("semantic-invalid
 UNBOUND, MISMATCH = error("decision-binding-invalid"), error("digest-mismatch")
 REQUEST, EXPIRED, REVOKED = error("request-binding-invalid"), error("expired"), error("revoked")
 ONE_WAY, DISCHARGED = rule("decision-basis-one-way"), rule("prerelease-obligations-discharged")
+UNPROVEN = error("obligation-unproven")
 OTHER = "urn:test:other"
 INPUT, ENTRY = "extensions.0.value.inputs.0", "extensions.0.value.obligations.0"
 PREDECESSOR = "workflow.causal_predecessors.0"
@@ -149,30 +150,32 @@ def test_object_that_its_own_signer_got_wrong(step, changes, expected):
 
 
 @pytest.mark.parametrize(
-    ("step", "changes"),
+    ("step", "changes", "expected"),
     [
-        ("approval", {"event.operation": "reject"}),
-        ("approval", {"event.actor.id": OTHER}),
-        ("approval", {"event.target_id": OTHER}),
-        ("approval", {"event.expires_at": time(280)}),
-        ("approval", {"workflow.causal_predecessors": []}),
-        ("released", {f"{ENTRY}.proof.digest": OTHER_DIGEST}),
-        ("released", {f"{ENTRY}.checked_at": time(31)}),
-        ("released", {f"{ENTRY}.proof.obtained_at": time(27)}),
-        ("released", {f"{ENTRY}.fresh_until": time(280)}),
-        ("released", {f"{ENTRY}.fresh_until": time(60_001)}),
-        ("released", {f"{ENTRY}.obligation_id": OTHER}),
-        ("released", {"extensions.0.value.obligations": lambda old: old * 2}),
+        ("approval", {"event.operation": "reject"}, UNPROVEN),
+        ("approval", {"event.actor.id": OTHER}, UNPROVEN),
+        ("approval", {"event.target_id": OTHER}, UNPROVEN),
+        ("approval", {"event.expires_at": time(280)}, UNPROVEN),
+        ("approval", {"workflow.causal_predecessors": []}, UNPROVEN),
+        ("request", {"actor.id": "urn:test:approval"}, UNPROVEN),
+        ("released", {f"{ENTRY}.fresh_until": time(280)}, UNPROVEN),
+        ("released", {f"{ENTRY}.fresh_until": time(60_001)}, UNPROVEN),
+        ("released", {f"{ENTRY}.proof.digest": OTHER_DIGEST}, DISCHARGED),
+        ("released", {f"{ENTRY}.checked_at": time(31)}, DISCHARGED),
+        ("released", {f"{ENTRY}.proof.obtained_at": time(27)}, DISCHARGED),
+        ("released", {f"{ENTRY}.obligation_id": OTHER}, DISCHARGED),
+        ("released", {"extensions.0.value.obligations": lambda old: old * 2}, DISCHARGED),
     ],
 )
-def test_proof_that_does_not_discharge(step, changes):
-    exchange = Exchange(obligations=[APPROVAL], changes={step: changes})
-    assert verdict(exchange.verify_bundle()) == ("invalid", DISCHARGED)
+def test_proof_that_does_not_discharge(step, changes, expected):
+    report = Exchange(obligations=[APPROVAL], changes={step: changes}).verify_bundle()
+    assert verdict(report) == ("invalid", expected)
+    assert "prerelease-obligations-discharge-recorded" in report.unchecked
 
 
 def test_an_approval_needs_a_key_for_approvals():
     trust = policy({"keys.2.purposes": ["ecl.purpose.evidence-event.v1"]})
-    assert primary(Exchange(obligations=[APPROVAL], trust=trust).verify_bundle()) == DISCHARGED
+    assert primary(Exchange(obligations=[APPROVAL], trust=trust).verify_bundle()) == UNPROVEN
     assert primary(Exchange(continued=True, trust=trust).verify_bundle()) == UNBOUND
 
 

@@ -8,7 +8,7 @@ from ecl_sidecar.ecl import obligations
 from ecl_sidecar.ecl.bundle.contents import Contents, History
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.ebmp import authorization, unbound
-from ecl_sidecar.ecl.findings import Finding, ranked, rule
+from ecl_sidecar.ecl.findings import OBLIGATION_UNPROVEN, Finding, ranked, rule
 
 _ACYCLIC = rule("bundle-causal-graph-acyclic", 210)
 _PREDECESSOR_DIGEST = rule("bundle-predecessor-digest-valid", 220)
@@ -34,8 +34,7 @@ def causal_findings(contents: Contents) -> list[Finding]:
     for history in contents.histories.values():
         found += _progress_findings(history, contents)
         for released in history.of_type("execution_released"):
-            if problem := _obligation_problem(released, history, contents):
-                found.append(Finding(_DISCHARGED, problem))
+            found += _obligation_findings(released, history, contents)
     return ranked(found)
 
 
@@ -96,10 +95,13 @@ def _progress_findings(history: History, contents: Contents) -> Iterator[Finding
         yield unbound(problem)
 
 
-def _obligation_problem(released: Json, history: History, contents: Contents) -> str | None:
+def _obligation_findings(released: Json, history: History, contents: Contents) -> Iterator[Finding]:
+    """As the rule's registry entry says, a proof that fails has an error code of its own."""
     response = history.response.payload if history.response else {}
-    if problem := obligations.discharge_problem(released, response):
-        return problem
+    if problem := obligations.listing_problem(released, response):
+        yield Finding(_DISCHARGED, problem)
+    if problem := obligations.staleness_problem(released):
+        yield Finding(OBLIGATION_UNPROVEN, problem)
     for entry in obligations.entries_of(released):
         proof = contents.by_id.get(entry["proof"]["reference"])
         obligation = obligations.obligation_of(entry, response)
@@ -114,5 +116,5 @@ def _obligation_problem(released: Json, history: History, contents: Contents) ->
                 released=released,
             )
             if problem:
-                return problem
-    return None
+                misnamed = entry["proof"]["digest"] != proof.signed.digest
+                yield Finding(_DISCHARGED if misnamed else OBLIGATION_UNPROVEN, problem)

@@ -32,7 +32,7 @@ def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]
         for one in contents.by_id.values()
         if "request_id" in one.signed.payload
     )
-    unreleased = " (no-release-recorded)" if valid and not releases else ""
+    unreleased = " (no-release-recorded)" if (valid or histories) and not releases else ""
     items = {
         "envelope-signatures": not any(one.historical_status for one in contents.dependencies),
         "current-trust": not contents.distrusted_now,
@@ -43,7 +43,7 @@ def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]
         f"release-within-authority{unreleased}": bool(releases),
         "causal-completeness": complete,
     }
-    if valid and any(pre_release_obligations(response) for _, response in releases):
+    if any(pre_release_obligations(response) for _, response in releases):
         gap = _proof_gap(releases, contents)
         items["prerelease-obligations-discharge-recorded"] = True
         items[f"prerelease-obligations-proofs-verified{gap}"] = not gap
