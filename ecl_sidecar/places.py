@@ -43,6 +43,11 @@ def own_name() -> str:
         return str(os.geteuid())
 
 
+def person() -> str:
+    """Who is running a command, looking through `sudo`."""
+    return (os.geteuid() == 0 and os.environ.get("SUDO_USER")) or own_name()
+
+
 def locate(home: str | None, agent: str) -> Places:
     """`home` if given, else the agent's system instance, else this account's trial instance."""
     if home:

@@ -6,7 +6,7 @@ import tomlkit
 from tomlkit.items import InlineTable
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.model import Claim, Grant
+from ecl_sidecar.claim.model import Claim, split_share
 from ecl_sidecar.claim.reading import parse_claim, read_text
 from ecl_sidecar.files import replace_file
 
@@ -34,14 +34,14 @@ class Draft:
         for name in key[:-1]:
             if name not in table:
                 inline = isinstance(table, InlineTable)
-                table[name] = tomlkit.inline_table() if inline else tomlkit.table()
+                table[name] = tomlkit.inline_table() if inline else tomlkit.table(name == "servers")
             table = table[name]
         table[key[-1]] = value
 
     def drop(self, table: str, name: str) -> None:
         self._document.get(table, {}).pop(name, None)
 
-    def grant(self, server: str, tool: str, grant: Grant) -> None:
+    def grant(self, server: str, tool: str, grant: str) -> None:
         tools = self._document["servers"][server].get("tools", {})
         in_table = ["grant"] if isinstance(tools.get(tool), dict) else []
         self.set("servers", server, "tools", tool, *in_table, value=grant)
@@ -51,3 +51,13 @@ class Draft:
         if text != self._saved:
             replace_file(self._path, text.encode(), was.st_mode & 0o777, was.st_uid, was.st_gid)
             self._saved = text
+
+
+def declare_server(draft: Draft, name: str, settings: dict[str, Any]) -> None:
+    """A shared folder is a path round the gateway, so it is disclosed too (MG1-001)."""
+    for key, value in settings.items():
+        draft.set("servers", name, key, value=value)
+    for folder, _ in map(split_share, settings.get("share", ())):
+        if folder not in draft.claim.disclosures:
+            why = "The agent's account can use this folder directly, as well as through a server."
+            draft.set("disclosures", folder, value=why)

@@ -73,9 +73,12 @@ class Instance:
     def command(self, *words: str) -> str:
         """The command line by which the operator does something to this instance."""
         sudo = [] if self.same_account else ["sudo"]
+        return shlex.join([*sudo, "ecl-sidecar", *self.home_options, *words])
+
+    @property
+    def home_options(self) -> list[str]:
         usual = self.same_account and self.places.config == Places.of_trial().config
-        home = self.places.options if "--home" in self.places.options and not usual else []
-        return shlex.join([*sudo, "ecl-sidecar", *home, *words])
+        return self.places.options if "--home" in self.places.options and not usual else []
 
     def require_owner(self, doing: str) -> None:
         """Changes are root's to make, or in a trial the one account's."""

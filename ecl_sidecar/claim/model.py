@@ -134,9 +134,12 @@ class Endpoint(Table, frozen=True):
 
 class Server(Controls, frozen=True):
     command: Command = ()
-    """With `npm` or `pypi`, the package's program followed by its arguments."""
     npm: Word | None = None
     pypi: Word | None = None
+    program: Name | None = None
+    """Which of the package's programs to run, if it has several."""
+    args: Command = ()
+    """The arguments of the package's program."""
     url: Uri | None = None
     ca_file: Folder | None = None
     plain_http_for_testing: bool = False

@@ -153,9 +153,7 @@ def _check_endpoint(endpoint: Endpoint | Server, key: Key) -> None:
 
 
 def _check_server(server: Server, key: Key) -> None:
-    kinds = [name for name in ("npm", "pypi", "url", "scopes") if getattr(server, name)]
-    if server.command and not (server.npm or server.pypi):
-        kinds.append("command")
+    kinds = [name for name in ("npm", "pypi", "url", "scopes", "command") if getattr(server, name)]
     if not kinds:
         raise Mistake((*key, "command"), "is missing", 'Add command = ["/path/to/server"].')
     if len(kinds) > 1:
@@ -163,7 +161,8 @@ def _check_server(server: Server, key: Key) -> None:
     if server.url:
         _check_endpoint(server, key)
     elsewhere = ("env", "share", "code", "hosts") if server.url or server.scopes else ()
-    for name in elsewhere + (() if server.url else ("headers", "oauth", "ca_file")):
+    package = () if server.npm or server.pypi else ("program", "args")
+    for name in elsewhere + package + (() if server.url else ("headers", "oauth", "ca_file")):
         if getattr(server, name):
             raise Mistake((*key, name), f"has no effect with `{kinds[0]}`", "Remove it.")
     if bool(server.hosts) != (server.network == "hosts"):

@@ -43,12 +43,19 @@ def _is_plain(schema: bytes) -> bool:
     return len(schema) < _PLAIN_SCHEMA_BYTES and not _COSTLY.search(schema)
 
 
-def _mismatch(schema: bytes, value: bytes) -> str | None:
-    """Where the value departs from the schema, in words that do not repeat the value."""
+def flaw_in(schema: bytes) -> str | None:
     try:
-        validator, instance = _validator(schema), orjson.loads(value)
+        _validator(schema)
     except (ValueError, jsonschema_rs.ReferencingError) as flaw:
         return f"its schema cannot be used ({brief(str(flaw).splitlines()[0], 200)})"
+    return None
+
+
+def _mismatch(schema: bytes, value: bytes) -> str | None:
+    """Where the value departs from the schema, in words that do not repeat the value."""
+    if flaw := flaw_in(schema):
+        return flaw
+    validator, instance = _validator(schema), orjson.loads(value)
     if validator.is_valid(instance):
         return None
     error = next(validator.iter_errors(instance))

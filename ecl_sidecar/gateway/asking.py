@@ -75,7 +75,7 @@ async def ask_operator(
         raise Refusal(
             Cause.CHALLENGED,
             "This call is pending: it waits for the operator's approval.",
-            "Tell the user. Once they have approved it, make the same call with the same arguments.",
+            "Tell the user. Once it is approved, make the same call with the same arguments.",
             reason,
             f"{why}, and no answer came in time",
         )

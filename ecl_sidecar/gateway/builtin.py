@@ -94,7 +94,7 @@ class Builtin:
 
     async def _budget_get(self) -> Json:
         policy, now = self._policy, self._gateway.clock.monotonic()
-        limits = {}
+        limits: dict[str, int] = {}
         for name, server in policy.lock.servers.items():
             for tool in ("", *server.tools, *server.methods):
                 limits |= rate_limits(policy, name, tool)

@@ -42,7 +42,6 @@ async def decide(
     if len(bound.arguments.canonical) * 4 // 3 + _ENVELOPE_OVERHEAD > policy.limits.decision_bytes:
         why = "The arguments are too large for a decision (the limit `decision_bytes`)."
         raise Refusal(Cause.DECISION_UNAVAILABLE, why, "Send the content in smaller parts.")
-    exchange.unpublishable_unless_recorded()
     request = exchange.request(bound.action, bound.constraints, bound.binding)
     if answered and answered.answer:
         for earlier in (answered.request, answered.response, answered.terminal, answered.answer):
@@ -60,9 +59,12 @@ async def decide(
         answer=answered.answer if answered else None,
     )
     verdict = await policy.point.judge(request, known)
-    if verdict.outcome == "challenge" and not gateway.approvals.of_call(bound.fingerprint, now):
-        if len(gateway.approvals.current(now)) >= policy.limits.pending_approvals:
-            verdict = deny(reasons.QUOTA_EXHAUSTED, "`pending_approvals` calls already wait")
+    if (
+        verdict.outcome == "challenge"
+        and not gateway.approvals.of_call(bound.fingerprint, now)
+        and len(gateway.approvals.current(now)) >= policy.limits.pending_approvals
+    ):
+        verdict = deny(reasons.QUOTA_EXHAUSTED, "`pending_approvals` calls already wait")
     response = policy.point.respond(attempt.request, known, verdict)
     return attempt, accept(exchange, attempt, response.envelope(), policy.point.principal)
 

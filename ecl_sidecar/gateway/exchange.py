@@ -60,9 +60,9 @@ class Exchange:
             self.note["unpublishable"] = True
         return whole
 
-    def unpublishable_unless_recorded(self) -> None:
-        """The published format knows decisions on only two methods."""
-        if self.call.method not in RECORDED_METHODS:
+    def mapped_as(self, mapping: Json) -> None:
+        self.record["mapping"] = mapping
+        if self.call.method not in RECORDED_METHODS:  # the published format knows no others
             self.note["unpublishable"] = True
 
     def request(self, action: Json, constraints: Json, binding: Json) -> Json:
@@ -157,7 +157,9 @@ class Exchange:
     async def finish(self, response: Json, *, returned: bool) -> Json:
         """`returned` is false when the response is the server's, which the record holds already."""
         if returned:
-            self.record["returned"] = content(response).held()
+            # An id that RFC 8785 would round cannot be held, here or in the call.
+            exact = self.whole and self.whole.exact
+            self.record["returned"] = content(response if exact else response | {"id": None}).held()
         self.record["returned_at"] = timestamp(self.clock.wall())
         self.note["ms"] = (self.clock.monotonic() - self._began) // MILLISECOND
         # MG1-017: the answer goes back all the same, and the archive gets the entry from memory.

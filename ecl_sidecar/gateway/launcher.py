@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import NamedTuple
 
 import anyio
@@ -101,7 +101,7 @@ class _Service:
             await self._drain()
 
     async def _accept(
-        self, listener: socket.socket, serve: Callable[[socket.socket], Awaitable[None]]
+        self, listener: socket.socket, serve: Callable[[socket.socket], Coroutine[None, None, None]]
     ) -> None:
         listener.setblocking(False)
         while True:

@@ -113,7 +113,7 @@ class _Passage:
         task_id = call.params.get("taskId") if call.method in mapping.TASK_METHODS else None
         task = self._session.tasks.get(task_id) if isinstance(task_id, str) else None
         mapped = mapping.find_mapping(call, server, task, self._review)
-        exchange.record["mapping"] = mapped.mapping
+        exchange.mapped_as(mapped.mapping)
         if task:
             exchange.note["tool"] = task.tool
         bound = mapping.bind(call, exchange.whole, server, mapped, task)

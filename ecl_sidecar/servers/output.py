@@ -67,7 +67,7 @@ class Stage:
         return shaped
 
     def _with_input_rules(self, response: Json) -> Json:
-        """The gateway, not the agent, chooses whether a server may sample and what its roots are."""
+        """The claim, not the agent, says whether a server may sample and what its roots are."""
         requests = rpc.member(response, "result", "inputRequests")
         if not isinstance(requests, dict):
             return response

@@ -1,14 +1,18 @@
 """What a review learns of a server, by running it just as `serve` will."""
 
+import socket
+
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 
+from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Era, Launch
 from ecl_sidecar.claim.model import Limits
+from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.servers.listing import list_tools
 from ecl_sidecar.servers.peer import Peer
+from ecl_sidecar.servers.reach import connector
 from ecl_sidecar.servers.transport import Connect, ServerFault
 from ecl_sidecar.servers.upstream import start_peer
 from ecl_sidecar.wire import mcp, rpc
@@ -16,20 +20,14 @@ from ecl_sidecar.wire import mcp, rpc
 _PROBE_SECONDS = 10
 
 
-class Survey(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    era: Era
-    name: str
-    version: str
-    instructions: str | None = None
-    features: tuple[str, ...] = ()
-    tools: dict[str, str]
-    """Each definition in its RFC 8785 form."""
+def survey_each(
+    instance: Instance, spawner: socket.socket, launches: list[Launch], limits: Limits
+) -> dict[str, Survey | Failure]:
+    async def one_by_one() -> dict[str, Survey | Failure]:
+        connect = connector(instance, spawner)
+        return {launch.name: await survey(connect, launch, limits) for launch in launches}
 
-
-class Failure(msgspec.Struct, frozen=True, tag=True):
-    cause: str
-    fix: str
-    detail: str
+    return anyio.run(one_by_one, backend_options={"use_uvloop": True})
 
 
 async def survey(connect: Connect, launch: Launch, limits: Limits) -> Survey | Failure:

@@ -24,7 +24,7 @@ _WORDS = {
 @lru_cache(maxsize=256)
 def pattern(text: str) -> Any:
     """RE2 takes linear time whatever the server sends. Raises ValueError for a bad pattern."""
-    import re2
+    import re2  # type: ignore[import-untyped]
 
     options = re2.Options()
     options.log_errors = False

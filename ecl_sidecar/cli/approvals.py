@@ -1,0 +1,164 @@
+"""`pending`, `approve`, `reject` and `watch`."""
+
+import contextlib
+import os
+import select
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator
+
+import click
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.cli.common import (
+    json_option,
+    local_time,
+    on_instance,
+    print_json,
+    seconds_in,
+    warn,
+)
+from ecl_sidecar.ecl.canonical import Json, digest
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.operating import Line, line_to
+from ecl_sidecar.text import brief, visible
+
+_LOOK_SECONDS = 0.25
+_READING_SECONDS = 0.5
+"""A key pressed sooner than this after a request appears was meant for something else."""
+_STANDING_SECONDS = 900
+_KEYS = "[a]pprove, [r]eject, approve this [t]ool for 15 minutes, [s]kip, [q]uit"
+
+
+@click.command()
+@json_option
+@on_instance
+def pending(instance: Instance, as_json: bool) -> None:
+    """List the calls that wait for approval, with their arguments."""
+    with line_to(instance) as line:
+        waiting = line.ask("pending", [])
+    if as_json:
+        print_json(waiting)
+    else:
+        click.echo("\n".join(each["text"] for each in waiting) or "No call is waiting.")
+
+
+def _answer(line: Line, request: Json, operation: str) -> None:
+    shown = digest(request["text"].encode())["value"]
+    line.ask("answer", request["id"], operation, shown, request["shown_at"])
+    click.echo("Approved." if operation == "approve" else "Rejected.")
+
+
+def _stand(line: Line, server: str, tool: str, seconds: int) -> None:
+    until = line.ask("stand", server, tool, seconds)
+    ending = f"is approved until {local_time(until)}" if seconds else "needs approval again"
+    click.echo(visible(f"{server} / {tool} {ending}."))
+
+
+def _show_one(line: Line, prefix: str) -> Json:
+    found: list[Json] = [
+        e for e in line.ask("pending", []) if prefix and e["id"].startswith(prefix)
+    ]
+    if len(found) != 1:
+        raise Problem(
+            f"{'More than one' if found else 'No'} waiting call has the id {brief(prefix)}.",
+            "`ecl-sidecar pending` lists those that still wait.",
+        )
+    click.echo(found[0]["text"])
+    return found[0]
+
+
+@click.command()
+@click.argument("identifier", metavar="[ID]", required=False)
+@click.option("--tool", nargs=2, metavar="SERVER TOOL", help="With --for, in place of an ID.")
+@click.option("--for", "time_", metavar="TIME", help="Approve the tool for 30m, 2h…; 0s ends that.")
+@on_instance
+def approve(
+    instance: Instance, identifier: str | None, tool: tuple[str, str] | None, time_: str | None
+) -> None:
+    """Let the waiting call ID through, once."""
+    seconds = seconds_in(time_ or "")
+    if time_ and seconds is None:
+        raise click.BadParameter("write a time such as 90s, 30m, 2h or 1d.", param_hint="--for")
+    if bool(identifier) == bool(tool) or (tool and not time_):
+        raise click.UsageError("Give an ID, or --tool SERVER TOOL with --for TIME.")
+    with line_to(instance) as line:
+        if identifier:
+            request = _show_one(line, identifier.lower())
+            _answer(line, request, "approve")
+            tool = request["server"], request["tool"]
+        if tool and seconds is not None:
+            _stand(line, *tool, seconds)
+
+
+@click.command()
+@click.argument("identifier", metavar="ID")
+@on_instance
+def reject(instance: Instance, identifier: str) -> None:
+    """Refuse the waiting call ID."""
+    with line_to(instance) as line:
+        _answer(line, _show_one(line, identifier.lower()), "reject")
+
+
+@click.command()
+@on_instance
+def watch(instance: Instance) -> None:
+    """Show each call that needs approval as it arrives, and take one key for it."""
+    if not sys.stdin.isatty():
+        raise Problem("`watch` needs a terminal.", "Scripts use `pending`, `approve` and `reject`.")
+    click.echo("Waiting for calls that need approval. Press q to quit.")
+    seen: list[str] = []
+    with _single_keys(), contextlib.suppress(KeyboardInterrupt):
+        while True:
+            with line_to(instance) as line:
+                waiting = line.ask("pending", seen)
+            seen = [each["id"] for each in waiting if "text" not in each]
+            request = next((each for each in waiting if "text" in each), None)
+            if request:
+                seen.append(request["id"])
+                _put(instance, request, seen)
+            else:
+                _key(_LOOK_SECONDS)
+
+
+def _put(instance: Instance, request: Json, seen: list[str]) -> None:
+    click.echo(f"\n{request['text']}\a")
+    time.sleep(_READING_SECONDS)
+    termios.tcflush(0, termios.TCIFLUSH)
+    # Long arguments can push the first line off the screen, so this one repeats it.
+    about = f"{request['id'][:8]}  {request['server']}: {request['tool']}"
+    click.secho(visible(f"{about}  {_KEYS}"), bold=True)
+    while (key := _key(_LOOK_SECONDS)) != "s":
+        try:
+            with line_to(instance) as line:
+                if key in ("a", "r", "t"):
+                    _answer(line, request, "reject" if key == "r" else "approve")
+                    if key == "t":
+                        _stand(line, request["server"], request["tool"], _STANDING_SECONDS)
+                    return None
+                if all(each["id"] != request["id"] for each in line.ask("pending", seen)):
+                    return click.echo("It no longer waits.")
+        except Problem as problem:
+            return warn(str(problem))
+    return click.echo("Skipped.")
+
+
+def _key(seconds: float) -> str:
+    if not select.select([0], [], [], seconds)[0]:
+        return ""
+    key = os.read(0, 64).decode(errors="replace")  # an arrow key is several bytes, and matches none
+    if key.lower() in ("q", "", "\x04"):
+        raise KeyboardInterrupt
+    return key.lower()
+
+
+@contextlib.contextmanager
+def _single_keys() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    tty.setcbreak(0)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSAFLUSH, before)

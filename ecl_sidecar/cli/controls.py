@@ -1,0 +1,92 @@
+"""`halt`, `resume`, `acknowledge` and `quarantine`."""
+
+import click
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json, print_table
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.text import json_for_terminal
+
+_identifier = click.argument("identifier", metavar="ID", type=str.lower)
+
+
+@click.command()
+@click.argument("reason", nargs=-1)
+@on_instance
+def halt(instance: Instance, reason: tuple[str, ...]) -> None:
+    """Stop every call that has not yet been written to a server, until `resume`."""
+    with line_to(instance) as line:
+        line.ask("halt", " ".join(reason))
+    click.echo(f"Halted. To lift it: {instance.command('resume')}")
+
+
+@click.command()
+@on_instance
+def resume(instance: Instance) -> None:
+    """Lift a halt."""
+    with line_to(instance) as line:
+        line.ask("resume")
+    click.echo("Resumed.")
+
+
+@click.command()
+@_identifier
+@on_instance
+def acknowledge(instance: Instance, identifier: str) -> None:
+    """Record that you looked into the unknown outcome of ID. That call may then be repeated."""
+    with line_to(instance) as line:
+        line.ask("acknowledge", identifier)
+    click.echo("Acknowledged.")
+
+
+@click.group()
+def quarantine() -> None:
+    """Read and release the results that are kept from the agent."""
+
+
+@quarantine.command("list")
+@json_option
+@on_instance
+def list_(instance: Instance, as_json: bool) -> None:
+    """List the results that are neither released nor dismissed."""
+    with line_to(instance) as line:
+        held = sorted(line.ask("status")["quarantined"], key=lambda each: each["at"])
+    if as_json:
+        return print_json(held)
+    rows = [
+        (each["id"][:8], local_time(each["at"]), each["server"], each["tool"], str(each["bytes"]))
+        for each in held
+    ]
+    return print_table([("ID", "TIME", "SERVER", "TOOL", "BYTES"), *rows])
+
+
+@quarantine.command()
+@_identifier
+@on_instance
+def show(instance: Instance, identifier: str) -> None:
+    """Print a result, with hidden and control characters made visible."""
+    with line_to(instance) as line:
+        trail = line.trail(identifier)
+    if "quarantined" not in trail.note:
+        raise Problem(f"{trail.id} has no quarantined result.", "`quarantine list` shows those.")
+    click.echo(json_for_terminal(trail.note["quarantined"].encode()))
+
+
+@quarantine.command()
+@_identifier
+@on_instance
+def release(instance: Instance, identifier: str) -> None:
+    """Let the agent fetch a result."""
+    with line_to(instance) as line:
+        click.echo(f"Released. The agent can now fetch {line.ask('let_out', identifier, True)}.")
+
+
+@quarantine.command()
+@_identifier
+@on_instance
+def dismiss(instance: Instance, identifier: str) -> None:
+    """Take a result off the list without releasing it."""
+    with line_to(instance) as line:
+        line.ask("let_out", identifier, False)
+    click.echo("Dismissed.")

@@ -1,0 +1,86 @@
+"""The table of commands. Each is imported only when it is run, so that `--help` is quick."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from ecl_sidecar.errors import Problem
+
+SECTIONS = {
+    "Set up": {
+        "init": ("setup", "Make the gateway's accounts, keys and an empty claim."),
+        "add": ("servers", "Declare a server and review it."),
+        "remove": ("servers", "Drop a server."),
+        "review": ("servers", "Show what has changed, and sign it."),
+        "secret": ("secret", "Store the credentials that servers get."),
+    },
+    "Run": {
+        "serve": ("setup", "Run the gateway."),
+        "connect": ("setup", "Reach a server. This is the command in the agent's config."),
+        "status": ("status", "Show what runs and what waits."),
+    },
+    "Decide": {
+        "watch": ("approvals", "Approve or reject each call as it arrives."),
+        "pending": ("approvals", "List the calls that wait for approval."),
+        "approve": ("approvals", "Let a waiting call through, or a tool for a time."),
+        "reject": ("approvals", "Refuse a waiting call."),
+        "halt": ("controls", "Stop every call at once."),
+        "resume": ("controls", "Lift a halt."),
+        "acknowledge": ("controls", "Mark an unknown outcome as looked into."),
+        "quarantine": ("controls", "Read and release quarantined results."),
+    },
+    "Evidence": {
+        "log": ("log", "List calls and control changes."),
+        "show": ("show", "Show what one call asked, and what came of it."),
+        "export": ("export", "Write records, bundles and the trust policy to a folder."),
+        "recover": ("setup", "Settle the journals that a crash left."),
+    },
+}
+_COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"ecl_sidecar.cli.{_COMMANDS[name][0]}")
+        command: click.Command = getattr(module, name.replace("-", "_"))
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(12), line) for name, (_, line) in commands.items()])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--home", metavar="DIR", envvar="ECL_SIDECAR_HOME", help="Keep everything here.")
+@click.option("--for", "user", metavar="USER", help="Choose among several users' gateways.")
+@click.version_option(package_name="ecl-sidecar")
+def commands(home: str | None, user: str | None) -> None:
+    """A gateway between desktop agents and their MCP servers."""
+
+
+def main() -> None:
+    try:
+        commands(prog_name="ecl-sidecar")
+    except Problem as problem:
+        _fail(problem.cause, problem.fix)
+    except OSError as error:
+        denied = isinstance(error, PermissionError) and os.geteuid() != 0
+        place = f"{error.filename}: " if error.filename else ""
+        _fail(f"{place}{error.strerror or error}.", "Run it again with sudo." if denied else "")
+
+
+def _fail(cause: str, fix: str) -> None:
+    from ecl_sidecar.text import visible
+
+    click.echo(f"{click.style('Error:', fg='red', bold=True)} {visible(cause)}", err=True)
+    if fix:
+        click.echo(visible(fix), err=True)
+    sys.exit(1)

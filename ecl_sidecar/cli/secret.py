@@ -1,0 +1,83 @@
+"""`secret set`, `secret list` and `secret remove`."""
+
+import os
+import re
+import sys
+
+import click
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.secrets import MAX_BYTES, Secrets, as_secret
+from ecl_sidecar.cli.common import json_option, on_instance, print_json, print_table
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.reviewing import lock_in_force
+from ecl_sidecar.wire.mcp import SERVER_NAME
+
+
+@click.group()
+def secret() -> None:
+    """Store the credentials that servers get. They are encrypted, and never shown."""
+
+
+def _store(instance: Instance, name: str = "a", variable: str = "A") -> Secrets:
+    instance.require_owner("use the secrets")
+    if not re.fullmatch(f"_?{SERVER_NAME}", name):
+        raise click.BadParameter("it is not the name of a server.", param_hint="NAME")
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", variable):
+        hint = "give only the variable's name. Its value is read from standard input."
+        raise click.BadParameter(hint, param_hint="VAR")
+    return Secrets(instance)
+
+
+def _wanted(instance: Instance) -> set[tuple[str, str]]:
+    lock = lock_in_force(instance)
+    return {
+        (each.name, name) for each in (lock.launches() if lock else ()) for name in each.secrets
+    }
+
+
+@secret.command("set")
+@click.argument("name")
+@click.argument("variable", metavar="VAR")
+@on_instance
+def set_(instance: Instance, name: str, variable: str) -> None:
+    """Store the value on standard input as the variable VAR of the server NAME."""
+    store = _store(instance, name, variable)
+    if sys.stdin.isatty():
+        data = os.fsencode(click.prompt(f"Value of {variable}", hide_input=True))
+    else:
+        data = sys.stdin.buffer.read(MAX_BYTES + 1)
+    store.set(name, variable, as_secret(data, variable))
+    if (name, variable) in _wanted(instance):
+        click.echo(f"Stored. {name} gets it the next time that it starts.")
+    else:
+        click.echo(
+            f"Stored. {name} gets it once the claim lists it: `add {name} --secret {variable}`."
+        )
+
+
+@secret.command("list")
+@json_option
+@on_instance
+def list_(instance: Instance, as_json: bool) -> None:
+    """List the secrets that are stored or needed."""
+    stored, wanted = set(_store(instance).names()), _wanted(instance)
+    rows = [
+        (*key, "not stored" if key not in stored else "in use" if key in wanted else "unused")
+        for key in sorted(stored | wanted)
+    ]
+    if as_json:
+        print_json([dict(zip(("server", "variable", "state"), row, strict=True)) for row in rows])
+    else:
+        print_table([("SERVER", "VARIABLE", "STATE"), *rows])
+
+
+@secret.command("remove")
+@click.argument("name")
+@click.argument("variable", metavar="VAR")
+@on_instance
+def remove(instance: Instance, name: str, variable: str) -> None:
+    """Delete a stored secret."""
+    if not _store(instance, name, variable).remove(name, variable):
+        raise Problem(f"{name} has no stored secret {variable}.", "`secret list` shows them.")
+    click.echo(f"Removed {variable} of {name}.")

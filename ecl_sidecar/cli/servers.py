@@ -1,0 +1,209 @@
+"""`add`, `remove` and `review`."""
+
+import json
+import os
+import re
+import sys
+from typing import Any, get_args
+
+import click
+import orjson
+
+from ecl_sidecar.claim.editing import declare_server
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.model import Grant, Output, Scope, split_share
+from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.cli.changes import changes
+from ecl_sidecar.cli.common import on_instance, yes_option
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.programs import connect_command, locate_program
+from ecl_sidecar.host.reviewing import Review
+from ecl_sidecar.text import brief, visible, visible_lines
+from ecl_sidecar.wire import mcp, rpc
+
+
+def _choice(kind: Any) -> click.Choice[str]:
+    return click.Choice(get_args(kind), case_sensitive=False)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("command", nargs=-1, metavar="[-- COMMAND…]")
+@click.option("--npm", metavar="PKG", help="Install a locked copy of this npm package.")
+@click.option("--pypi", metavar="PKG", help="Install a locked copy of this PyPI package.")
+@click.option("--url", metavar="URL", help="A remote server, over Streamable HTTP.")
+@click.option("--scope", multiple=True, type=_choice(Scope), help="A tool of the built-in server.")
+@click.option("--grant", type=_choice(Grant), help="For every tool that has no grant of its own.")
+@click.option("--share", multiple=True, metavar="DIR[:ro]", help="A folder that it may use.")
+@click.option("--code", multiple=True, metavar="DIR", help="More of its own code to read.")
+@click.option("--secret", multiple=True, metavar="VAR", help="A secret that it gets.")
+@click.option("--env", multiple=True, metavar="VAR=VALUE", help="A setting that is no secret.")
+@click.option("--network", metavar="none|any|public|HOST,…", help="What it may reach. [none]")
+@click.option("--output", type=_choice(Output), help="What the agent gets of its results. [pass]")
+@click.option("--header", multiple=True, metavar="NAME:VALUE", help="With --url. May hold ${VAR}.")
+@click.option("--oauth", is_flag=True, help="With --url: sign in now, and refresh from then on.")
+@click.option("--ca-file", metavar="PEM", help="With --url: trust only these certificates.")
+@click.option("--plain-http-for-testing", is_flag=True, help="With --url: allow http on loopback.")
+@yes_option
+@on_instance
+def add(instance: Instance, name: str, yes: bool, **options: Any) -> None:
+    """Declare the server NAME, run it, and review what it offers.
+
+    After --npm or --pypi, the words that follow -- are the server's arguments.
+    """
+    if not re.fullmatch(mcp.SERVER_NAME, name):
+        raise click.BadParameter("use up to 64 letters, digits, - and _.", param_hint="NAME")
+    settings = _settings(**options)
+    with Review.opened(instance) as opened:
+        if name in opened.draft.claim.servers:
+            raise Problem(
+                f"The claim already has a server {name}.",
+                f"Edit {instance.claim_file} and run `review`, or `remove` it first.",
+            )
+        declare_server(opened.draft, name, settings)
+        _ask_for_secrets(instance, name, settings.get("secrets", []), yes)
+        opened.examine([name])
+        _report_failures(opened, "Nothing was added.")
+        conclude(opened, yes)
+    command, *arguments = connect_command(instance, name)
+    click.echo("In the agent's config, under mcpServers:")
+    click.echo(f"  {json.dumps(name)}: {json.dumps({'command': command, 'args': arguments})}")
+
+
+def _settings(**options: Any) -> dict[str, Any]:
+    """The server's table in the claim."""
+    command, network = list(options.pop("command")), options.pop("network")
+    sources = [options[kind] for kind in ("npm", "pypi", "url", "scope") if options[kind]]
+    installed = options["npm"] or options["pypi"]
+    if len(sources) + bool(command and not installed) != 1:
+        raise click.UsageError("Give one of: -- COMMAND, --npm, --pypi, --url or --scope.")
+    if command and not installed:
+        command[0] = locate_program(command[0])
+        # The server starts in its own home, so a script named from here would not be found.
+        command[1:2] = [
+            os.path.abspath(word) if os.path.isfile(word) else word for word in command[1:2]
+        ]
+    hosts = {}
+    if network and network.lower() not in ("none", "any", "public"):
+        network, hosts = "hosts", dict.fromkeys(network.replace(",", " ").split(), 600)
+    settings = {
+        "args" if installed else "command": command,
+        "scopes": list(options.pop("scope")),
+        "secrets": list(options.pop("secret")),
+        "share": [_share(each) for each in options.pop("share")],
+        "code": [os.path.realpath(each) for each in options.pop("code")],
+        "network": network and network.lower(),
+        "ca_file": (ca_file := options.pop("ca_file")) and os.path.abspath(ca_file),
+        "env": _pairs(options.pop("env"), "=", "--env"),
+        "headers": _pairs(options.pop("header"), ":", "--header"),
+        "hosts": hosts,
+    }
+    return {key: value for key, value in (options | settings).items() if value}
+
+
+def _share(text: str) -> str:
+    folder, read_only = split_share(text)
+    return os.path.realpath(folder) + (":ro" if read_only else "")
+
+
+def _pairs(texts: tuple[str, ...], mark: str, option: str) -> dict[str, str]:
+    if not all(mark in text for text in texts):
+        raise click.BadParameter(f"write it as NAME{mark}VALUE.", param_hint=option)
+    pairs = (text.split(mark, 1) for text in texts)
+    return {name.strip(): value.strip() if mark == ":" else value for name, value in pairs}
+
+
+def _ask_for_secrets(instance: Instance, name: str, variables: list[str], yes: bool) -> None:
+    from ecl_sidecar.claim.secrets import Secrets, as_secret
+
+    store = Secrets(instance)
+    for variable in variables:
+        if (name, variable) not in store.names() and not yes and sys.stdin.isatty():
+            typed = click.prompt(f"Value of {visible(variable)}", hide_input=True)
+            store.set(name, variable, as_secret(os.fsencode(typed), variable))
+
+
+@click.command()
+@click.argument("name")
+@on_instance
+def remove(instance: Instance, name: str) -> None:
+    """Drop the server NAME. Its evidence, its secrets and any files in its home are kept."""
+    with Review.opened(instance) as opened:
+        known = {*opened.draft.claim.servers, *(opened.before.servers if opened.before else ())}
+        if name not in known:
+            raise Problem(f"The claim has no server {brief(name)}.", suggestion(name, known))
+        opened.remove(name)
+    click.echo(f"Removed {name}.")
+    if (home := instance.server_homes / name).exists():
+        click.echo(f"Its files are still in {home}.")
+
+
+@click.command()
+@click.argument("name", required=False)
+@yes_option
+@on_instance
+def review(instance: Instance, name: str | None, yes: bool) -> None:
+    """Run each server, or only NAME, show what differs from the last review, and sign it."""
+    with Review.opened(instance) as opened:
+        opened.examine([name] if name else opened.draft.claim.servers)
+        if name:
+            _report_failures(opened, "Nothing was changed.")
+        conclude(opened, yes)
+        _report_failures(opened, "What the claim now says of it is not in force.")
+
+
+def _report_failures(opened: Review, outcome: str) -> None:
+    for name, failure in opened.failures.items():
+        click.echo(visible(f"Error: {name}: {failure.cause} {failure.fix}".strip()), err=True)
+        if failure.detail:
+            click.echo(f"It said:\n{visible_lines(failure.detail, '  | ')}", err=True)
+    if opened.failures:
+        click.echo(outcome, err=True)
+        sys.exit(1)
+
+
+def conclude(opened: Review, yes: bool) -> None:
+    """Shows what would change, and signs it if the reviewer agrees."""
+    lock = opened.proposal()
+    lines = changes(opened.before, lock)
+    if not lines and not opened.differs(lock):
+        click.echo("Nothing has changed since the last review.")
+        return
+    click.echo("\n".join(lines))
+    if not yes:
+        if not sys.stdin.isatty():
+            raise Problem("Nothing was signed.", "Run it in a terminal, or accept with --yes.")
+        if _choose_grants(opened):
+            lock = opened.proposal()
+        click.confirm("Sign this?", abort=True)
+    opened.accept(lock)
+    grants = [
+        tool.controls.grant for name in opened.seen for tool in lock.servers[name].tools.values()
+    ]
+    counts = ", ".join(f"{grants.count(each)} {each}" for each in get_args(Grant) if each in grants)
+    click.echo(
+        f"Signed version {lock.version} of the lock." + (f" Tools: {counts}." if counts else "")
+    )
+
+
+def _choose_grants(opened: Review) -> bool:
+    """For new tools that have none. A server's annotations only ever suggest (MG1-003)."""
+    claim, suggested = opened.draft.claim, {}
+    for name, (_, seen) in opened.seen.items():
+        server, was = claim.servers[name], opened.before and opened.before.servers.get(name)
+        for tool, definition in seen.tools.items():
+            stated = server.grant or (tool in server.tools and server.tools[tool].grant)
+            if not stated and not (was and tool in was.tools):
+                reads = rpc.member(orjson.loads(definition), "annotations", "readOnlyHint") is True
+                suggested[name, tool] = "allow" if reads else "ask"
+    if not suggested:
+        return False
+    click.echo("\nGrants suggested by what each tool says of itself:")
+    for (name, tool), grant in suggested.items():
+        click.echo(f"  {grant:5}  {name} / {visible(tool)}")
+    one_by_one = not click.confirm("Use these?", default=True)
+    for (name, tool), grant in suggested.items():
+        if one_by_one:
+            grant = click.prompt(f"{name} / {visible(tool)}", default=grant, type=_choice(Grant))
+        opened.draft.grant(name, tool, grant)
+    return True

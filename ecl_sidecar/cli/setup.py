@@ -1,0 +1,86 @@
+"""`init`, `serve`, `connect` and `recover`."""
+
+import sys
+
+import click
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.cli.common import (
+    chosen_home,
+    home_option,
+    json_option,
+    on_instance,
+    print_json,
+    warn,
+)
+from ecl_sidecar.gateway import service
+from ecl_sidecar.places import Places
+
+
+@click.command()
+@click.option("--agent", metavar="USER", help="The account that runs the agent.")
+@click.option("--same-account", is_flag=True, help="Try it without root, and without separation.")
+@click.option(
+    "--operators", metavar="GROUP", help="Who may approve and read evidence, besides root."
+)
+@home_option
+def init(agent: str | None, same_account: bool, operators: str | None, home: str | None) -> None:
+    """Make the gateway's accounts, keys, trust policy and an empty claim."""
+    from ecl_sidecar.host.founding import found
+
+    if bool(agent) == same_account or (operators and same_account):
+        raise click.UsageError("Give either --agent USER or --same-account.")
+    if home := chosen_home(home):
+        places = Places.under(home)
+    else:
+        places = Places.of_system(agent) if agent else Places.of_trial()
+    instance = found(places, agent, operators)
+    click.echo(f"Made a gateway for {instance.agent.name}. Its claim is {instance.claim_file}.")
+    if same_account:
+        warn("Everything runs as you, so your agent can read its secrets and go round it.")
+    click.echo(f"Next: {instance.command('add', 'NAME', '--', 'COMMAND')}")
+
+
+@click.command()
+@click.option(
+    "--idle-exit", type=click.FloatRange(min=0.1), metavar="SECONDS", help="Stop when unused."
+)
+@on_instance
+def serve(instance: Instance, idle_exit: float | None) -> None:
+    """Run the gateway until it is sent SIGTERM, and then let calls in flight finish."""
+    sys.exit(service.serve(instance, idle_exit))
+
+
+@click.command()
+@click.argument("name")
+@home_option
+def connect(name: str, home: str | None) -> None:
+    """Speak MCP on standard input and output with the server NAME, through the gateway."""
+    from ecl_sidecar.relay import streams
+
+    streams.connect(name, chosen_home(home))
+
+
+@click.command()
+@json_option
+@on_instance
+def recover(instance: Instance, as_json: bool) -> None:
+    """Settle the journals that a crash left. `serve` does the same when it starts."""
+    from ecl_sidecar.errors import Problem
+    from ecl_sidecar.host.operating import sole_line_to
+
+    with sole_line_to(instance) as line:
+        status = line.ask("status")
+    if status["archive_problem"]:
+        cause = f"Recovery could not finish: {status['archive_problem']}."
+        raise Problem(cause, "Make room on the disk, then run it again.")
+    settled, damaged = status["recovered"], status["damaged"]
+    if as_json:
+        print_json({"settled": settled, "damaged": damaged})
+    else:
+        for each in settled:
+            click.echo(f"{each['id'][:8]}  {each['outcome']}")
+        for each in damaged:
+            warn(f"{each['journal']} is damaged, and kept: {each['reason']}.")
+        click.echo(f"Journals settled: {len(settled)}. Damaged: {len(damaged)}.")
+    sys.exit(bool(damaged))

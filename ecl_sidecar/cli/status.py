@@ -1,0 +1,104 @@
+"""`status`."""
+
+from collections.abc import Iterator
+
+import click
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.model import MIB
+from ecl_sidecar.claim.reading import read_claim
+from ecl_sidecar.cli.common import (
+    json_option,
+    local_time,
+    on_instance,
+    print_json,
+    print_table,
+    warn,
+)
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.host.reviewing import lock_in_force
+
+_LOW_SHARE, _LOW_BYTES, _PLENTY_BYTES = 0.1, 1024 * MIB, 20 * 1024 * MIB
+_MOST_LISTED = 10
+
+
+@click.command()
+@json_option
+@on_instance
+def status(instance: Instance, as_json: bool) -> None:
+    """Show the servers, and whatever needs a person."""
+    with line_to(instance) as line:
+        state = line.ask("status")
+    state["attention"] = [*_of_the_claim(instance), *_attention(instance, state)]
+    if as_json:
+        return print_json(state)
+    running = "running" if state["serving"] else "not running"
+    click.echo(
+        f"The gateway for {instance.agent.name} is {running}. Lock version {state['lock_version']}."
+    )
+    if instance.same_account:
+        warn("It is a trial: everything runs under one account.")
+    rows = [
+        [each["name"], each["account"] or "-"]
+        + [str(each["grants"].count(grant)) for grant in ("allow", "ask", "deny")]
+        + [str(each["connections"])]
+        for each in state["servers"]
+    ]
+    if rows:
+        print_table([("SERVER", "ACCOUNT", "ALLOW", "ASK", "DENY", "CONNECTIONS"), *rows])
+    else:
+        click.echo(
+            f"It has no servers. Add one: {instance.command('add', 'NAME', '--', 'COMMAND')}"
+        )
+    for text in state["attention"]:
+        warn(text)
+    return None
+
+
+def _of_the_claim(instance: Instance) -> Iterator[str]:
+    try:
+        claim, lock = read_claim(instance.claim_file), lock_in_force(instance)
+    except PermissionError:  # an operator who is not root
+        return
+    except (Problem, OSError) as problem:
+        yield str(problem)
+        return
+    if lock and claim != lock.claim:
+        yield f"The claim has edits that are not in force. Run `{instance.command('review')}`."
+
+
+def _attention(instance: Instance, state: Json) -> Iterator[str]:
+    run = instance.command
+    if halt := state["halted"]:
+        yield f"Halted by {halt['by']} at {local_time(halt['at'])}. To lift it: `{run('resume')}`."
+    if state["lock_problem"]:
+        yield f"Every call is refused. {state['lock_problem']}"
+    for each in state["servers"]:
+        if each["problem"]:
+            yield f"{each['name']}: {each['problem']} Run `{run('review', each['name'])}`."
+    if state["pending"]:
+        yield f"Calls waiting for approval: {state['pending']}. Run `{run('watch')}`."
+    for each in state["standing"]:
+        yield f"{each['server']} / {each['tool']} is approved until {local_time(each['until'])}."
+    for each in state["unknown"][-_MOST_LISTED:]:
+        short = each["id"][:8]
+        yield (
+            f"The outcome of {short} ({each['server']} / {each['tool']}) is unknown."
+            f" Find out what it did, then run `{run('acknowledge', short)}`."
+        )
+    if len(state["unknown"]) > _MOST_LISTED:
+        yield f"More outcomes are unknown. Run `{run('log', '--outcome', 'unknown')}`."
+    if state["quarantined"]:
+        yield f"Results held: {len(state['quarantined'])}. Run `{run('quarantine', 'list')}`."
+    for each in state["damaged"]:
+        yield f"The journal {each['journal']} is damaged, and kept: {each['reason']}."
+    if state["archive_problem"]:
+        yield f"The archive cannot be written: {state['archive_problem']}."
+    free = state["free_bytes"]
+    if free < _LOW_BYTES or free < min(state["disk_bytes"] * _LOW_SHARE, _PLENTY_BYTES):
+        yield (
+            f"Only {free // MIB:,} MiB is free for evidence, and calls stop when it runs out."
+            " Make room, or set `evidence.keep_days` in the claim."
+        )

@@ -1,0 +1,106 @@
+"""From what the claim says of a server to exactly how it will be started or reached."""
+
+import os
+import ssl
+from pathlib import Path
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.lock import Launch, Remote
+from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.access import first_changeable
+from ecl_sidecar.host.accounts import server_account
+from ecl_sidecar.host.programs import code_of, locate_program
+from ecl_sidecar.spawner.sandbox import hidden_folders, is_within
+from ecl_sidecar.spawner.supervisor import PATH
+
+
+def plan_launch(instance: Instance, name: str, server: Server, before: Launch | None) -> Launch:
+    """`before` is how the last review had it. Makes the server's account if it needs one."""
+    if server.scopes:
+        return Launch(name=name)
+    if server.url:
+        return Launch(
+            name=name,
+            remote=_remote(server, server.headers, server.oauth),
+            secrets=server.secrets,
+            roots=server.roots,
+            sampling=server.sampling,
+        )
+    for share in server.share:
+        _check_share(instance, split_share(share)[0])
+    package = None
+    command = (locate_program(server.command[0], PATH), *server.command[1:])
+    code = code_of(command) | {os.path.realpath(path) for path in server.code}
+    if server.secrets and not instance.same_account:
+        _check_out_of_reach(instance, name, code)
+    hidden = hidden_folders(instance)
+    return Launch(
+        name=name,
+        account=server_account(instance, name),
+        command=command,
+        env=server.env,
+        secrets=server.secrets,
+        share=server.share,
+        code=tuple(
+            sorted(p for p in code if is_within(p, hidden) and not is_within(p, code - {p}))
+        ),
+        network=server.network,
+        hosts=server.hosts,
+        package=package,
+        roots=server.roots,
+        sampling=server.sampling,
+    )
+
+
+def plan_services(claim: Claim) -> dict[str, Launch]:
+    """The decision service and the sources of proofs. Each gets its secret `TOKEN` as a bearer."""
+    endpoints: dict[str, Endpoint] = {"decision": claim.decision} if claim.decision else {}
+    endpoints |= {kind: each for kind, each in claim.obligations.items() if each.url}
+    return {
+        key: Launch(name=_service_name(key, claim), remote=_remote(each), secrets=("TOKEN",))
+        for key, each in endpoints.items()
+    }
+
+
+def _service_name(key: str, claim: Claim) -> str:
+    """No server's name can start with `_`, so no server can be given these secrets."""
+    return "_decision" if key == "decision" else f"_{claim.obligations[key].verifier}"
+
+
+def _remote(
+    endpoint: Endpoint | Server, headers: dict[str, str] | None = None, oauth: bool = False
+) -> Remote:
+    anchors = None
+    if endpoint.ca_file:
+        try:
+            anchors = Path(endpoint.ca_file).read_text("utf-8-sig")
+            ssl.create_default_context(cadata=anchors)
+        except (ValueError, TypeError, ssl.SSLError):
+            raise Problem(
+                f"{endpoint.ca_file} holds no certificate.", "Give a file in PEM format."
+            ) from None
+    return Remote(str(endpoint.url), anchors, headers or {}, oauth)
+
+
+def _check_share(instance: Instance, folder: str) -> None:
+    if not os.path.isdir(folder):
+        raise Problem(f"The shared folder {folder} does not exist.", "Make it, or correct `share`.")
+    if (real := os.path.realpath(folder)) != folder:
+        raise Problem(
+            f"The shared folder {folder} is another name for {real}.",
+            "If that is the folder you mean, write it so in `share`.",
+        )
+    own = (instance.places.config, instance.places.state, instance.places.run)
+    overlaps = is_within(folder, own) or any(is_within(each, [folder]) for each in own)
+    if folder == "/" or (overlaps and not instance.same_account):
+        raise Problem(f"{folder} overlaps the gateway's own files.", "Share a smaller folder.")
+
+
+def _check_out_of_reach(instance: Instance, name: str, code: set[str]) -> None:
+    """MG1-009: an agent that can edit a server's code can have it hand over its secrets."""
+    if changeable := first_changeable(instance.agent, sorted(code)):
+        raise Problem(
+            f"{name} has secrets, and {instance.agent.name} can change its code at {changeable}.",
+            "Install it with --npm or --pypi, or copy it to a folder that only root can change.",
+        )

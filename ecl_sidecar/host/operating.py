@@ -1,0 +1,110 @@
+"""The operator's line to the launcher. If none is running, one is started that takes no calls."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.queries import Stored
+from ecl_sidecar.evidence.trail import Trail
+from ecl_sidecar.gateway.service import evidence_turn, serve_one_operator
+from ecl_sidecar.places import OPERATOR_SOCKET, SocketAddress, person
+
+
+class _Reply(msgspec.Struct):
+    value: msgspec.Raw = msgspec.Raw(b"null")
+    cause: str = ""
+    fix: str = ""
+
+
+class Line:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._replies = connection.makefile("rb", 1 << 18)
+
+    def ask(self, request: str, *arguments: object, kind: Any = Any) -> Any:
+        """Calls that method of `gateway.desk.Desk`, and reads its answer as `kind`."""
+        message = {"do": request, "arguments": arguments, "by": person()}
+        try:
+            self._connection.sendall(msgspec.json.encode(message) + b"\n")
+            reply = msgspec.json.decode(self._replies.readline(), type=_Reply)
+        except (OSError, msgspec.DecodeError):
+            raise Problem("The gateway stopped before it answered.", "Try again.") from None
+        except UnicodeEncodeError:
+            raise Problem("An argument is not UTF-8 text.", "Type it again.") from None
+        if reply.cause:
+            raise Problem(reply.cause, reply.fix)
+        return msgspec.json.decode(reply.value, type=kind)
+
+    def entries(self, after: int = 0) -> Iterator[Stored]:
+        """The archive in the order of its chain, up to where it ended when this began."""
+        head = self.ask("head")
+        length = head["head"]["length"] if head else 0
+        while after < length and (page := self.ask("page", after, kind=list[Stored])):
+            yield from (each for each in page if each.position <= length)
+            after = page[-1].position
+
+    def trail(self, prefix: str) -> Trail:
+        stored: Stored = self.ask("find", prefix, kind=Stored)
+        if (body := stored.body()) is None:
+            raise Problem(f"The content of {stored.id} was pruned.", "`log` still has its outcome.")
+        return Trail.of(stored.id, body)
+
+    def close(self) -> None:
+        self._replies.close()
+        self._connection.close()
+
+
+def _to_running(instance: Instance) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with SocketAddress(instance.places.run, OPERATOR_SOCKET) as address:
+            connection.connect(address)
+    except OSError as error:
+        connection.close()
+        if isinstance(error, PermissionError):
+            raise Problem("This account is not an operator.", "Run it again with sudo.") from None
+        return None
+    return connection
+
+
+@contextlib.contextmanager
+def line_to(instance: Instance) -> Iterator[Line]:
+    """Keep it briefly: while no launcher runs, `serve` waits for it to end."""
+    with contextlib.ExitStack() as stack:
+        if (connection := _to_running(instance)) is None:
+            instance.require_owner("use the evidence while the gateway is stopped")
+            with contextlib.ExitStack() as turn:
+                turn.enter_context(evidence_turn(instance))
+                if (connection := _to_running(instance)) is None:
+                    connection = stack.enter_context(_own_launcher(instance, turn.pop_all()))
+        yield stack.enter_context(contextlib.closing(Line(connection)))
+
+
+@contextlib.contextmanager
+def sole_line_to(instance: Instance) -> Iterator[Line]:
+    """For `recover`, which must stop if a gateway holds the evidence (MG1-016)."""
+    instance.require_owner("recover the evidence")
+    with (
+        _own_launcher(instance, evidence_turn(instance)) as connection,
+        contextlib.closing(Line(connection)) as line,
+    ):
+        yield line
+
+
+@contextlib.contextmanager
+def _own_launcher(
+    instance: Instance, turn: contextlib.AbstractContextManager[Any]
+) -> Iterator[socket.socket]:
+    with turn:
+        connection, pid = serve_one_operator(instance)
+        try:
+            yield connection
+        finally:
+            connection.close()
+            os.waitpid(pid, 0)

@@ -1,0 +1,77 @@
+"""Finding a server's program, and the folders that it needs in order to run."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.spawner.supervisor import PATH
+from ecl_sidecar.text import brief
+
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".jar")
+_MOST_LINKS = 40
+
+
+def locate_program(word: str, path: str | None = None) -> str:
+    """An absolute path, because a server gets none of the caller's environment."""
+    found = shutil.which(word, path=path) or shutil.which(word, path=PATH)
+    if found is None:
+        raise Problem(
+            f"There is no program {brief(word, 200)} that can be run.",
+            "Give its full path, or have it installed with --npm or --pypi.",
+        )
+    return os.path.abspath(found)
+
+
+def code_of(command: tuple[str, ...]) -> set[str]:
+    """The installations that the program, its interpreter and its script are part of."""
+    scripts = [word for word in command[1:] if not word.startswith("-")][:1]
+    files = [command[0], *(word for word in scripts if word.endswith(_SCRIPTS))]
+    found: set[str] = set()
+    seen: set[Path] = set()
+    todo = [Path(file) for file in files if os.path.isabs(file)]
+    while todo and len(seen) < _MOST_LINKS:
+        file = todo.pop()
+        if file in seen or not file.is_file():
+            continue
+        seen.add(file)
+        found.add(str(_installation(Path(os.path.realpath(file.parent), file.name))))
+        todo += _leads_to(file)
+    return found
+
+
+def _leads_to(file: Path) -> Iterator[Path]:
+    if file.is_symlink():
+        yield Path(os.path.normpath(Path(os.path.realpath(file.parent), file.readlink())))
+        return
+    with file.open("rb") as opened:
+        first = opened.readline(4096)
+    if first.startswith(b"#!") and (words := os.fsdecode(first[2:]).split()):
+        yield Path(words[0])
+    # A launcher in a virtual environment may reach its interpreter through a shell.
+    if (file.parent.parent / "pyvenv.cfg").is_file():
+        yield file.parent / "python"
+
+
+def _installation(file: Path) -> Path:
+    """The outermost `node_modules`, the prefix of a `bin`, or else the one file."""
+    for folder in reversed(file.parents):
+        if folder.name == "node_modules":
+            return folder
+    prefix = file.parent.parent
+    self_contained = ("pyvenv.cfg", "include/node", "lib/pkgconfig/python3.pc", "conda-meta")
+    if file.parent.name == "bin" and any((prefix / mark).exists() for mark in self_contained):
+        return prefix
+    if file.parent.name == "bin" and any(prefix.glob("lib/python3*/os.py")):
+        return prefix
+    return file
+
+
+def connect_command(instance: Instance, name: str) -> list[str]:
+    """What an agent's config runs to reach a server."""
+    script = shutil.which("ecl-sidecar", path=os.path.dirname(sys.argv[0]) or None)
+    program = [os.path.abspath(script)] if script else [sys.executable, "-m", "ecl_sidecar"]
+    return [*program, *instance.home_options, "connect", name]

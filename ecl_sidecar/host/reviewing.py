@@ -1,0 +1,121 @@
+"""A review: run the servers, work out the lock that the claim would give, and sign it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from ecl_sidecar.claim.editing import Draft
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.keys import read_trust_policy
+from ecl_sidecar.claim.lock import Launch, Lock, read_lock, write_lock
+from ecl_sidecar.claim.locking import builtin_survey, lock_server, next_lock
+from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.claim.survey import Failure, Survey
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import taking_turns
+from ecl_sidecar.host.accounts import forget_unused_account
+from ecl_sidecar.host.launches import plan_launch, plan_services
+from ecl_sidecar.host.surveying import survey_all
+from ecl_sidecar.host.vetting import vet
+from ecl_sidecar.places import person
+from ecl_sidecar.text import brief
+
+
+def lock_in_force(instance: Instance) -> Lock | None:
+    trust = read_trust_policy(instance)
+    with contextlib.suppress(Problem):
+        return read_lock(instance, trust, Clock().wall())[0]
+    return None
+
+
+def changing(instance: Instance) -> contextlib.AbstractContextManager[None]:
+    """Held by whatever writes the claim, the lock or the trust policy."""
+    instance.require_owner("change the gateway")
+    return taking_turns(instance.config / "review.lock")
+
+
+class Review:
+    """Nothing that the gateway obeys changes before `accept`."""
+
+    def __init__(self, instance: Instance) -> None:
+        self.instance = instance
+        self.draft = Draft(instance)
+        self.before = lock_in_force(instance)
+        self.seen: dict[str, tuple[Launch, Survey]] = {}
+        self.failures: dict[str, Failure] = {}
+        self._kept = dict(self.before.servers) if self.before else {}
+        self._in_force = set(self._kept)
+
+    @classmethod
+    @contextlib.contextmanager
+    def opened(cls, instance: Instance) -> Iterator["Review"]:
+        with changing(instance):
+            review = cls(instance)
+            try:
+                yield review
+            finally:
+                review._tidy()
+
+    def examine(self, names: Iterable[str]) -> None:
+        """Runs these servers. One that fails stays as its last review left it."""
+        claim, launches = self.draft.claim, {}
+        for name in names:
+            if name not in claim.servers:
+                raise Problem(
+                    f"The claim has no server {brief(name)}.", suggestion(name, claim.servers)
+                )
+            earlier = self._kept[name].launch if name in self._kept else None
+            try:
+                launches[name] = plan_launch(self.instance, name, claim.servers[name], earlier)
+            except Problem as problem:
+                self.failures[name] = Failure(problem.cause, problem.fix, "")
+        running = [each for name, each in launches.items() if not claim.servers[name].scopes]
+        surveys = survey_all(self.instance, running, claim.limits)
+        for name, launch in launches.items():
+            outcome = surveys.get(name) or builtin_survey(claim.servers[name])
+            if isinstance(outcome, Failure):
+                self.failures[name] = outcome
+            else:
+                self.seen[name] = launch, outcome
+
+    def proposal(self) -> Lock:
+        """Servers that were not examined keep their last review, whatever the claim now says."""
+        claim, servers, declared = self.draft.claim, {}, {}
+        for name, server in claim.servers.items():
+            if name in self.seen:
+                servers[name], declared[name] = lock_server(server, *self.seen[name]), server
+                vet(servers[name])
+            elif self.before and name in self._kept:
+                servers[name], declared[name] = self._kept[name], self.before.claim.servers[name]
+        claim = replace(claim, servers=declared)
+        services, rules = plan_services(claim), None
+        return next_lock(
+            self.instance, self.before, claim, servers, services, rules, person(), Clock().wall()
+        )
+
+    def differs(self, lock: Lock) -> bool:
+        def content(each: Lock) -> tuple[object, ...]:
+            return each.claim, each.servers, each.services, each.rules
+
+        return self.before is None or content(self.before) != content(lock)
+
+    def remove(self, name: str) -> None:
+        """Signs the lock in force less that server, and no other edit to the claim."""
+        self.draft.drop("servers", name)
+        if old := self.before:
+            servers = {other: each for other, each in old.servers.items() if other != name}
+            rest = old.claim, servers, old.services, old.rules
+            self.accept(next_lock(self.instance, old, *rest, person(), Clock().wall()))
+        self.draft.save()
+
+    def accept(self, lock: Lock) -> None:
+        self.draft.save()
+        write_lock(self.instance, lock)
+        self._in_force = set(lock.servers)
+
+    def _tidy(self) -> None:
+        for name in {*self.seen, *self.failures, *self._kept} - self._in_force:
+            with contextlib.suppress(Problem):  # its server may still be ending
+                forget_unused_account(self.instance, name)

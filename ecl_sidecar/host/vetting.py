@@ -1,0 +1,123 @@
+"""Checking a server's controls against its tools, before a review accepts them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.decision.schemas import flaw_in
+from ecl_sidecar.ecl.canonical import Unreadable
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.servers import output, trimming
+from ecl_sidecar.text import brief
+from ecl_sidecar.wire import rpc
+
+_NOTES = {"$schema", "title", "description", "default", "examples", "$comment"}
+_BOUNDS = {
+    "required",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minItems",
+    "maxItems",
+}
+
+
+def vet(server: LockedServer) -> None:
+    """Raises `Problem` for a control that could not do what it says."""
+    for name, mapped in (server.tools | server.methods).items():
+        if mapped.controls.grant != "deny":
+            for wrong, fix in _mistakes(server, mapped):
+                raise Problem(f"{server.launch.name}, {brief(name)}: {wrong}.", fix)
+
+
+def _arguments(mapped: Mapped) -> dict[str, Any] | None:
+    declared = rpc.member(orjson.loads(mapped.definition), "inputSchema", "properties")
+    return declared if isinstance(declared, dict) else None
+
+
+def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]:
+    controls, arguments = mapped.controls, _arguments(mapped)
+    for name in (*controls.inside, *controls.one_of, *filter(None, [controls.target_argument])):
+        if arguments is not None and name not in arguments:
+            yield f"it has no argument `{brief(name)}`", suggestion(name, arguments)
+    for text in controls.redact_patterns:
+        try:
+            trimming.pattern(text)
+        except ValueError as error:
+            yield (
+                f"a pattern in `redact_patterns` is wrong ({brief(str(error))})",
+                "Use RE2 syntax.",
+            )
+    if controls.read_back:
+        reader = server.tools.get(controls.read_back.tool)
+        if reader is None:
+            yield (
+                "`read_back` names no tool of the server",
+                suggestion(controls.read_back.tool, server.tools),
+            )
+        elif reader.controls.grant != "allow" or reader.controls.read_back:
+            yield "its `read_back` tool cannot be called unattended", "Grant that tool `allow`."
+    if controls.output == "strict_data":
+        fix = "Give the tool an `output_schema` that is closed, or choose another `output`."
+        try:
+            schema = output.strict_schema(mapped)
+        except Unreadable as error:
+            yield f"`output_schema` cannot be read: {error}", "Write a JSON Schema, as JSON text."
+            return
+        if rpc.member(parsed := orjson.loads(schema), "type") != "object":
+            yield "`strict_data` needs the schema of an object, and there is none", fix
+        for opening in _openings(parsed, "the result"):
+            yield f"`strict_data` would let text through, because {opening}", fix
+        if flaw := flaw_in(schema):
+            yield flaw, fix
+
+
+def _openings(schema: Any, place: str) -> Iterator[str]:
+    """Only the plain core of JSON Schema counts as closed, so no keyword can reopen it."""
+    if not isinstance(schema, dict):
+        yield f"{place} has no schema"
+        return
+    fixed = schema.keys() & {"enum", "const"}
+    kinds = schema.get("type")
+    kinds = kinds if isinstance(kinds, list) else [kinds]
+    known = {"type", "properties", "additionalProperties", "items", "anyOf", "enum", "const"}
+    for keyword in schema.keys() - known - _NOTES - _BOUNDS:
+        yield f"{place} uses `{brief(keyword)}`"
+    if "draft-04" in str(schema.get("$schema")):
+        yield f"{place} is of a draft that has no `const`"
+    if fixed:
+        return
+    if isinstance(schema.get("anyOf"), list):
+        for option in schema["anyOf"]:
+            yield from _openings(option, place)
+        return
+    for kind in kinds:
+        if kind == "object":
+            if schema.get("additionalProperties") is not False:
+                yield f'{place} lacks "additionalProperties": false'
+            members = schema.get("properties")
+            for name, member in members.items() if isinstance(members, dict) else ():
+                yield from _openings(member, f"`{brief(name)}`")
+        elif kind == "array":
+            yield from _openings(schema.get("items"), f"each item of {place}")
+        elif kind not in ("integer", "number", "boolean", "null"):
+            yield f"{place} can be a string that no `enum` or `const` fixes"
+
+
+def cautions(mapped: Mapped) -> Iterator[str]:
+    """What the reviewer should know about a tool."""
+    fractional = [
+        name
+        for name, schema in (_arguments(mapped) or {}).items()
+        if b'"number"' in orjson.dumps(schema)
+    ]
+    if fractional:
+        names = ", ".join(f"`{brief(name)}`" for name in fractional)
+        yield f"Only whole numbers can be passed for {names}: a signed decision holds no fractions."
+    schema = orjson.loads(mapped.definition).get("inputSchema", {})
+    if flaw := flaw_in(orjson.dumps(schema)):
+        yield f"Every call will be denied, because {flaw}."

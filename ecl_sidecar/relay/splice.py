@@ -1,0 +1,69 @@
+"""Editing a JSON object as text, so that every digit and member the client wrote stays as it is."""
+
+import json
+
+_decode = json.JSONDecoder(parse_float=str).raw_decode
+_SPACE = " \t\r\n"
+
+
+class Members:
+    """The members of the object that opens at `start`, and of the objects named in `within`.
+
+    Raises ValueError if there is none.
+    """
+
+    def __init__(self, text: str, start: int = 0, within: tuple[str, ...] = ()) -> None:
+        self.text = text
+        self.values: dict[str, object] = {}
+        self.spans: dict[str, tuple[int, int]] = {}
+        self.inner: Members | None = None
+        try:
+            self.start = at = self._past(start, "{")
+            while text[at] != "}":
+                name, at = _decode(text, self._past(at, ",") if self.spans else at)
+                at = self._past(at, ":")
+                if within and name == within[0] and text[at] == "{":
+                    self.inner = Members(text, at, within[1:])
+                    self.values[name], end = self.inner.values, self.inner.end
+                else:
+                    self.values[name], end = _decode(text, at)
+                self.spans[name] = at, end
+                at = self._skip(end)
+        except (IndexError, TypeError, RecursionError) as error:
+            raise ValueError(error) from None
+        self.end: int = at + 1
+
+    def _skip(self, at: int) -> int:
+        while self.text[at] in _SPACE:
+            at += 1
+        return at
+
+    def _past(self, at: int, mark: str) -> int:
+        at = self._skip(at)
+        if self.text[at] != mark:
+            raise ValueError(f"expected {mark}")
+        return self._skip(at + 1)
+
+    def raw(self, name: str) -> str:
+        return self.text[slice(*self.spans[name])]
+
+    def with_members(self, members: dict[str, str]) -> str:
+        """The whole text, with these members of this object set to these pieces of JSON."""
+        text = self.text
+        for name in sorted(members.keys() & self.spans, key=self.spans.__getitem__, reverse=True):
+            start, end = self.spans[name]
+            text = text[:start] + members[name] + text[end:]
+        added = joined({name: value for name, value in members.items() if name not in self.spans})
+        comma = "," if added != "{}" and self.spans else ""
+        return text[: self.start] + added[1:-1] + comma + text[self.start :]
+
+
+def joined(members: dict[str, str]) -> str:
+    """An object, from names and pieces of JSON."""
+    return "{" + ",".join(f"{json.dumps(name)}:{value}" for name, value in members.items()) + "}"
+
+
+def leading_id(line: str) -> object:
+    """The id of a response from the gateway, which always writes it second. None for the rest."""
+    opening = '{"jsonrpc":"2.0","id":'
+    return _decode(line, len(opening))[0] if line.startswith(opening) else None

@@ -1,0 +1,57 @@
+import contextlib
+import os
+import shutil
+
+import pytest
+
+from scripts.support import machine
+from tests.support.gateway import Gateway
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_machine():
+    """Whether accounts can be made. They exist only in this process's mount namespace."""
+    os.environ.pop("ECL_SIDECAR_HOME", None)
+    os.environ.pop("SUDO_USER", None)
+    return os.geteuid() == 0 and machine.enter(*filter(None, [shutil.which("node")]))
+
+
+@pytest.fixture(scope="session")
+def root(private_machine):
+    if not private_machine:
+        pytest.skip("separate accounts need root")
+
+
+def _deployments(private_machine):
+    with contextlib.ExitStack() as stack:
+
+        def deploy(claim=None, *, separate=private_machine, serve=True):
+            gateway = stack.enter_context(Gateway(separate))
+            if claim is not None:
+                gateway.declare(claim)
+            return gateway.serve() if serve else gateway
+
+        yield deploy
+
+
+@pytest.fixture
+def deploy(private_machine):
+    """Makes a gateway from the text of a claim, with separate accounts wherever that can be."""
+    yield from _deployments(private_machine)
+
+
+@pytest.fixture(scope="module")
+def deploy_for_module(private_machine):
+    yield from _deployments(private_machine)
