@@ -1,6 +1,7 @@
 """The instance's signing keys, and the trust policy that says what each may sign."""
 
 import base64
+from pathlib import Path
 from typing import NamedTuple
 
 import orjson
@@ -12,7 +13,7 @@ from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.signing import ED25519, Signer
 from ecl_sidecar.ecl.times import timestamp
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import MAX_POLICY_BYTES, TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
 
@@ -69,17 +70,45 @@ def write_trust_policy(
         "revocations": revocations,
     }
     text = orjson.dumps(policy, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    try:
+        TrustPolicy.load(text)
+    except Invalid as error:
+        raise Problem(
+            f"That would not be a valid trust policy: {error.detail}", "It is unchanged."
+        ) from None
+    if instance.trust_policy_file.exists():  # evidence names the version that it was signed under
+        before = instance.earlier_policies / f"{epoch - 1}.json"
+        replace_file(before, instance.trust_policy_file.read_bytes(), 0o644)
     replace_file(instance.trust_policy_file, text, 0o644)
 
 
-def read_trust_policy(instance: Instance) -> TrustPolicy:
+def load_policy(path: Path, fix: str = "Name a gateway's trust-policy.json.") -> TrustPolicy:
+    with path.open("rb") as file:
+        data = file.read(MAX_POLICY_BYTES + 1)
     try:
-        return TrustPolicy.load(instance.trust_policy_file.read_bytes())
+        return TrustPolicy.load(data)
     except Invalid as error:
-        raise Problem(
-            f"{instance.trust_policy_file} is not a valid trust policy: {error.detail}",
-            "Restore it from a backup or an export.",
-        ) from None
+        raise Problem(f"{path} is not a valid trust policy: {error}", fix) from None
+
+
+def earlier_versions(folder: Path, trust: TrustPolicy) -> list[TrustPolicy]:
+    """Those in a folder such as `earlier-policies`, newest first."""
+    found = [load_policy(path, "Restore it, or move it away.") for path in folder.glob("*.json")]
+    found.sort(key=lambda each: -each.reference["epoch"])
+    return [
+        each
+        for each in found
+        if each.reference["id"] == trust.reference["id"]
+        and each.reference["epoch"] < trust.reference["epoch"]
+    ]
+
+
+def key_file(instance: Instance, key_id: str) -> Path:
+    return instance.keys / f"{key_id.rpartition(':')[2]}.pem"
+
+
+def read_trust_policy(instance: Instance) -> TrustPolicy:
+    return load_policy(instance.trust_policy_file, "Restore it from a backup or an export.")
 
 
 def signer(instance: Instance, trust: TrustPolicy, role: Role) -> Signer:
@@ -90,7 +119,7 @@ def signer(instance: Instance, trust: TrustPolicy, role: Role) -> Signer:
         raise Problem(
             f"The trust policy has no {role.name} key.", "Restore it from a backup or an export."
         )
-    path = instance.keys / f"{key_ids[-1].rpartition(':')[2]}.pem"
+    path = key_file(instance, key_ids[-1])
     if path.stat().st_mode & 0o007:
         raise Problem(
             f"Every account can read the signing key {path}.",

@@ -35,6 +35,7 @@ SECTIONS = {
         "log": ("log", "List calls and control changes."),
         "show": ("show", "Show what one call asked, and what came of it."),
         "export": ("export", "Write records, bundles and the trust policy to a folder."),
+        "keys": ("keys", "List, rotate, revoke and trust signing keys."),
         "recover": ("setup", "Settle the journals that a crash left."),
     },
 }

@@ -1,0 +1,135 @@
+"""`keys`."""
+
+from pathlib import Path
+
+import click
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.keys import load_policy, read_trust_policy
+from ecl_sidecar.cli.common import (
+    json_option,
+    local_time,
+    on_instance,
+    print_json,
+    print_table,
+    warn,
+)
+from ecl_sidecar.cli.filters import moment
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.ecl.times import instant, timestamp
+from ecl_sidecar.ecl.trust import Key
+from ecl_sidecar.host import trusting
+from ecl_sidecar.host.reviewing import lock_in_force
+from ecl_sidecar.text import visible
+
+
+@click.group()
+def keys() -> None:
+    """List, rotate, revoke and trust signing keys."""
+
+
+@keys.command("list")
+@json_option
+@on_instance
+def list_keys(instance: Instance, as_json: bool) -> None:
+    """List the keys of the trust policy."""
+    trust, now = read_trust_policy(instance), Clock().wall()
+    used = trusting.in_use(instance, trust).values()
+    rows = [
+        entry | _standing(trust.keys[entry["key_id"]], entry["key_id"] in used, now)
+        for entry in trust.document["keys"]
+    ]
+    if as_json:
+        return print_json({"trust_policy": trust.reference, "keys": rows})
+    table = [
+        (
+            trusting.short_name(instance, row["key_id"]),
+            row["status"],
+            local_time(row["since"]) if row["status"] in ("revoked", "retired") else "",
+            ", ".join(purpose.split(".")[2] for purpose in row["purposes"]),
+            "this gateway" if row["principal"].startswith(instance.urn) else row["principal"],
+        )
+        for row in rows
+    ]
+    print_table([("KEY", "STATUS", "SINCE", "SIGNS", "HELD BY"), *table])
+    return _print_version(instance)
+
+
+def _standing(key: Key, used: bool, now: int) -> dict[str, str]:
+    if key.revoked_at is not None and key.revoked(now):
+        return {"status": "revoked", "since": timestamp(key.revoked_at)}
+    if key.valid_until is not None and key.valid_until <= now:
+        return {"status": "retired", "since": timestamp(key.valid_until)}
+    status = "not yet valid" if now < key.valid_from else "in use" if used else "trusted"
+    return {"status": status, "since": timestamp(key.valid_from)}
+
+
+@keys.command()
+@on_instance
+def rotate(instance: Instance) -> None:
+    """Replace the gateway's keys. Calls go on, and earlier evidence still verifies."""
+    _print_new(instance, trusting.rotate(instance))
+    _print_change(instance)
+
+
+@keys.command()
+@click.argument("key")
+@click.option(
+    "--since", metavar="TIME", callback=moment, help="When it may first have leaked. [now]"
+)
+@click.option("--reason", default="Revoked by the operator.", help="Kept in the trust policy.")
+@on_instance
+def revoke(instance: Instance, key: str, since: str | None, reason: str) -> None:
+    """Stop trusting KEY for good. If the gateway signs with it, it gets a new one."""
+    if not 0 < len(reason) <= 2048 or visible(reason) != reason:
+        raise click.BadParameter("write one line of up to 2048 characters.", param_hint="--reason")
+    revocation, made = trusting.revoke(instance, key, instant(since) if since else None, reason)
+    name = visible(trusting.short_name(instance, revocation["key_id"]))
+    click.echo(
+        f"Revoked {name} from {local_time(revocation['effective_at'])}. What it signed since then"
+        " is invalid; what it signed before is current-trust-failed."
+    )
+    _print_new(instance, made)
+    _print_change(instance)
+
+
+@keys.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--principal", required=True, metavar="URI", help="Whose keys to take.")
+@click.option(
+    "--purpose",
+    "uses",
+    required=True,
+    multiple=True,
+    type=click.Choice(list(trusting.PURPOSES), case_sensitive=False),
+    help="What they may sign. Repeat it for several.",
+)
+@on_instance
+def trust(instance: Instance, file: Path, principal: str, uses: tuple[str, ...]) -> None:
+    """Take another party's public keys, and their revocations, from its trust policy FILE."""
+    theirs = load_policy(file, "Ask that party for its trust-policy.json.")
+    changed = trusting.trust_keys(instance, theirs, principal, uses)
+    for key_id in changed:
+        click.echo(f"Took {visible(key_id)}.")
+    _print_change(instance) if changed else click.echo("The trust policy has those keys already.")
+
+
+def _print_new(instance: Instance, made: list[str]) -> None:
+    if made:
+        click.echo(f"Now in use: {', '.join(trusting.short_name(instance, key) for key in made)}.")
+
+
+def _print_version(instance: Instance) -> None:
+    reference = read_trust_policy(instance).reference
+    click.echo(f"Trust policy version {reference['version']}: {reference['digest']['value']}")
+
+
+def _print_change(instance: Instance) -> None:
+    _print_version(instance)
+    if any(
+        not key.principal.startswith(instance.urn)
+        for key in read_trust_policy(instance).keys.values()
+    ):
+        warn(f"Give {instance.trust_policy_file} to each service that signs for this gateway.")
+    if lock_in_force(instance) is None:
+        warn(f"No lock is in force. Run `{instance.command('review')}`.")
