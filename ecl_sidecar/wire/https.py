@@ -1,0 +1,330 @@
+"""An HTTP/1.1 client over TLS that sends a request at most once (MG1-011).
+
+It follows no redirect, decompresses nothing, and takes no proxy, anchor or key log from the
+environment. The caller bounds the time, with a cancel scope.
+"""
+
+import contextlib
+import functools
+import os
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from urllib.parse import urlsplit
+
+import anyio
+import h11
+
+HEAD_BYTES = 64 << 10
+_CHUNK = 1 << 16
+_CONNECT_SECONDS = 8
+_IDLE_SECONDS, _MOST_IDLE = 50, 16
+_SYSTEM_ANCHORS = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+
+Headers = Mapping[str, str]
+LastCheck = Callable[[], None]
+
+
+class Failure(Exception):
+    """Its text completes a sentence about the other end, and holds none of that end's words."""
+
+
+class NotSent(Failure):
+    """No byte of the request was written."""
+
+
+class Untrusted(NotSent):
+    """The certificate is not valid for the host under the anchors."""
+
+
+class Broken(Failure):
+    """The request may have been sent, and no whole answer came."""
+
+
+class TooLarge(Broken):
+    """The answer is over a limit."""
+
+
+@functools.lru_cache(maxsize=32)
+def _context(anchors: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an anchor need not be a root
+    context.set_alpn_protocols(["http/1.1"])
+    if anchors:
+        context.load_verify_locations(cadata=anchors)
+    elif bundle := next(filter(os.path.isfile, _SYSTEM_ANCHORS), None):
+        context.load_verify_locations(bundle)
+    return context
+
+
+class _Connection:
+    """A bare socket, because a stream would let other tasks run between last check and write."""
+
+    def __init__(self, opened: socket.socket) -> None:
+        opened.setblocking(False)
+        self.socket = opened
+        self.idle_since = time.monotonic()
+
+    def is_stale(self) -> bool:
+        """Whether the other end has closed it, spoken out of turn, or may be about to close it."""
+        try:
+            self.socket.recv(1)
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return time.monotonic() - self.idle_since > _IDLE_SECONDS
+        except OSError:
+            pass
+        return True
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self.socket.send(rest) :]
+            except (BlockingIOError, ssl.SSLWantWriteError):
+                await anyio.wait_writable(self.socket)
+            except ssl.SSLWantReadError:
+                await anyio.wait_readable(self.socket)
+
+    async def read(self, most: int) -> bytes:
+        await anyio.lowlevel.checkpoint()  # a flood on one connection must not starve the others
+        while True:
+            try:
+                return self.socket.recv(most)
+            except (BlockingIOError, ssl.SSLWantReadError):
+                await anyio.wait_readable(self.socket)
+            except ssl.SSLWantWriteError:
+                await anyio.wait_writable(self.socket)
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            anyio.notify_closing(self.socket)
+            self.socket.close()
+
+
+class Response:
+    """The answer to a request that has been written. Use it in `with`, and call `start` first."""
+
+    def __init__(
+        self, connection: _Connection, parser: h11.Connection, keep: Callable[[_Connection], None]
+    ) -> None:
+        self._connection, self._parser, self._keep = connection, parser, keep
+        self._closed = False
+        self.status = 0
+        self.headers: dict[str, str] = {}
+        """Names are in lower case. The values of a repeated header are joined by commas."""
+        self.body = b""
+
+    @property
+    def media_type(self) -> str:
+        return self.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+    async def start(self, head_bytes: int = HEAD_BYTES) -> None:
+        """Waits for the status and headers."""
+        while not isinstance(event := self._parse(), h11.Response):
+            if event is h11.NEED_DATA:
+                if head_bytes <= 0:
+                    raise TooLarge("sent headers that are over the limit")
+                head_bytes -= await self._feed(min(head_bytes, _CHUNK))
+        self.status = event.status_code
+        values: dict[str, list[str]] = {}
+        for name, value in event.headers:
+            values.setdefault(name.decode(), []).append(value.decode("latin-1"))
+        self.headers = {name: ", ".join(each) for name, each in values.items()}
+        if self.headers.get("content-encoding", "identity").lower() != "identity":
+            raise Broken("compressed its answer, though it was asked not to")
+
+    async def piece(self) -> bytes:
+        """The next part of the body, or nothing at its end."""
+        while self._parser.their_state is h11.SEND_BODY:
+            event = self._parse()
+            if event is h11.NEED_DATA:
+                await self._feed(_CHUNK)
+            elif isinstance(event, h11.Data) and event.data:
+                return bytes(event.data)
+        return b""
+
+    async def read(self, max_bytes: int) -> bytes:
+        """The whole body, which is also kept as `body`."""
+        pieces, size = [], 0
+        declared = int(self.headers.get("content-length", 0))
+        while max(size, declared) <= max_bytes:
+            if not (piece := await self.piece()):
+                self.body = b"".join(pieces)
+                return self.body
+            pieces.append(piece)
+            size += len(piece)
+        raise TooLarge(f"sent an answer of more than {max_bytes} bytes")
+
+    def _parse(self) -> object:
+        try:
+            return self._parser.next_event()
+        except h11.RemoteProtocolError:
+            if self._parser.trailing_data[1]:
+                raise Broken("closed the connection before it had answered") from None
+            raise Broken("sent something that is not HTTP/1.1") from None
+
+    async def _feed(self, most: int) -> int:
+        try:
+            data = await self._connection.read(most)
+        except (OSError, anyio.ClosedResourceError):
+            raise Broken("dropped the connection before it had answered") from None
+        self._parser.receive_data(data)
+        return len(data)
+
+    def close(self) -> None:
+        """Keeps the connection for another request only if the answer was read to its end."""
+        if self._closed:
+            return
+        self._closed, parser = True, self._parser
+        if parser.our_state is parser.their_state is h11.DONE and not any(parser.trailing_data):
+            self._keep(self._connection)
+        else:
+            self._connection.close()
+
+    def __enter__(self) -> "Response":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Client:
+    """Requests to one URL. `anchors` is PEM text; without it, the system's anchors apply.
+
+    An `http` URL is taken only on loopback. Whether that is enabled is for the claim to say.
+    """
+
+    def __init__(self, url: str, anchors: str | None = None) -> None:
+        self._url, self._anchors = urlsplit(url), anchors
+        self._idle: list[_Connection] = []
+        self._closed = False
+
+    def is_connected(self) -> bool:
+        """Whether an open connection is waiting for a request."""
+        while self._idle and self._idle[-1].is_stale():
+            self._idle.pop().close()
+        return bool(self._idle)
+
+    async def connect(self) -> None:
+        """Opens a connection ahead of need, unless one is waiting. Raises `NotSent`."""
+        if not self.is_connected():
+            self._keep(await self._open())
+
+    async def send(
+        self,
+        method: str,
+        headers: Headers,
+        body: bytes | None = None,
+        last_check: LastCheck | None = None,
+    ) -> Response:
+        """Returns when the write has. Raises `NotSent`, `Broken`, or what `last_check` raises.
+
+        `last_check` runs on an open connection, and nothing else runs before the first byte.
+        """
+        parser = h11.Connection(h11.CLIENT, max_incomplete_event_size=HEAD_BYTES)
+        data = self._compose(parser, method, headers, body)
+        connection = self._idle.pop() if self.is_connected() else await self._open()
+        try:
+            if last_check:
+                last_check()
+        except BaseException:
+            self._keep(connection)
+            raise
+        try:
+            await connection.write(data)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, OSError):
+                raise Broken("dropped the connection while the request was being sent") from None
+            raise
+        return Response(connection, parser, self._keep)
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self, method: str, headers: Headers, body: bytes | None = None
+    ) -> AsyncIterator[Response]:
+        """An answer whose status and headers have arrived."""
+        with await self.send(method, headers, body) as response:
+            await response.start()
+            yield response
+
+    async def post(
+        self, headers: Headers, body: bytes, *, max_bytes: int, head_bytes: int = HEAD_BYTES
+    ) -> Response:
+        """One bounded exchange. Every status is returned as it is, a redirect too."""
+        with await self.send("POST", headers, body) as response:
+            await response.start(head_bytes)
+            await response.read(max_bytes)
+        return response
+
+    def close(self) -> None:
+        """Closes the waiting connections, and from now on each other one after its answer."""
+        self._closed = True
+        while self._idle:
+            self._idle.pop().close()
+
+    def _keep(self, connection: _Connection) -> None:
+        if self._closed or len(self._idle) >= _MOST_IDLE:
+            connection.close()
+        else:
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+
+    def _compose(
+        self, parser: h11.Connection, method: str, headers: Headers, body: bytes | None
+    ) -> bytes:
+        url = self._url
+        own = {"host": url.netloc, "accept-encoding": "identity"}
+        if body is not None:
+            own["content-length"] = str(len(body))
+        given = {name.lower(): value for name, value in headers.items()}
+        fields = list((own | {"user-agent": "ecl-sidecar"} | given | own).items())
+        target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        try:
+            head = parser.send(h11.Request(method=method, target=target, headers=fields))
+        except (h11.LocalProtocolError, UnicodeError):  # its text would repeat the value
+            raise NotSent("cannot be sent a header or URL with such characters") from None
+        parts = (head, parser.send(h11.Data(body or b"")), parser.send(h11.EndOfMessage()))
+        return b"".join(part or b"" for part in parts)
+
+    async def _open(self) -> _Connection:
+        try:
+            # A limiter of its own, so that a slow host never holds up other work in threads.
+            opened = await anyio.to_thread.run_sync(
+                self._dial, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+            )
+        except ssl.SSLCertVerificationError as error:
+            why = error.verify_message.rstrip(".")
+            raise Untrusted(f"has a certificate that is not trusted ({why})") from None
+        except ssl.SSLError as error:
+            raise NotSent(f"did not complete a TLS handshake ({error.reason})") from None
+        except OSError as error:
+            raise NotSent(f"could not be reached ({error.strerror or 'no answer'})") from None
+        except ValueError:
+            raise NotSent("has a URL with an invalid host or port") from None
+        return _Connection(opened)
+
+    def _dial(self) -> socket.socket:
+        url, secure = self._url, self._url.scheme == "https"
+        if not url.hostname or not (secure or is_loopback(url.geturl())):
+            raise NotSent("has a URL that does not start with https://")
+        address = (url.hostname, url.port or (443 if secure else 80))
+        opened = socket.create_connection(address, _CONNECT_SECONDS)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        if not secure:
+            return opened
+        with opened:
+            return _context(self._anchors).wrap_socket(opened, server_hostname=url.hostname)
+
+
+def is_loopback(url: str) -> bool:
+    return urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
