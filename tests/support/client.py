@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import queue
 import subprocess
 import threading
@@ -10,7 +11,7 @@ import time
 
 NS = "io.modelcontextprotocol/"
 META = {NS + "protocolVersion": "2026-07-28", NS + "clientCapabilities": {"elicitation": {}}}
-PATIENCE = 60
+PATIENCE = int(os.environ.get("PATIENCE", 60))
 
 
 def eventually(look, seconds=PATIENCE):
