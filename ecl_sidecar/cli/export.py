@@ -1,32 +1,48 @@
 """`export`."""
 
+import contextlib
 from pathlib import Path
 
 import click
-import orjson
 
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import on_instance
-from ecl_sidecar.evidence.trail import RECORD_VERSION, Trail
+from ecl_sidecar.cli.filters import filter_options
+from ecl_sidecar.cli.progress import progress
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.exported import REPORT
+from ecl_sidecar.host.exporting import export_to
 from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.host.private import PrivateFolder
+from ecl_sidecar.text import visible
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("path", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@filter_options
+@click.option("--html", is_flag=True, help=f"Also verify it, and write {REPORT} for an auditor.")
 @on_instance
-def export(instance: Instance, folder: Path) -> None:
-    """Write every record and bundle, and the trust policy, to DIR."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    count = 0
-    with line_to(instance) as line:
-        for stored in line.entries():
-            if orjson.loads(stored.summary)["kind"] == "call" and (body := stored.body()):
-                trail = Trail.of(stored.id, body)
-                record = trail.record()
-                kind = "records" if record["schema_version"] == RECORD_VERSION else "other-records"
-                for name, value in (kind, record), ("bundles", trail.bundle()):
-                    (folder / name).mkdir(0o700, exist_ok=True)
-                    (folder / name / f"{stored.id}.json").write_bytes(orjson.dumps(value))
-                count += 1
-    (folder / "trust-policy.json").write_bytes(instance.trust_policy_file.read_bytes())
-    click.echo(f"Exported {count} exchanges to {folder}.")
+def export(instance: Instance, path: Path, html: bool, **filters: str | None) -> None:
+    """Write records, bundles, the chain and the trust policy to DIR, readable only by you."""
+    chosen = {name: value for name, value in filters.items() if value is not None}
+    with contextlib.ExitStack() as stack:
+        with line_to(instance) as line:
+            ends, folder = line.ends(), stack.enter_context(PrivateFolder.opened(path))
+            with progress("Exporting", ends.last) as advance:
+                counts = export_to(folder, instance, line, ends, chosen, advance)
+        exchanges = f"{counts['exported']:,} exchange{'s' * (counts['exported'] != 1)}"
+        pruned = f" The content of {counts['pruned']:,} more was pruned." * bool(counts["pruned"])
+        click.echo(f"Exported {exchanges} to {visible(str(path))}.{pruned}")
+        if html:
+            from ecl_sidecar.host.reporting import write_report
+
+            with progress("Verifying", ends.last) as advance:
+                verdict = write_report(folder, instance, advance)
+            click.echo(f"Wrote {visible(str(path / REPORT))}. Verdict: {verdict}.")
+            if verdict != "verified":
+                raise Problem("Not all of the evidence verifies.", "The report says why.")
+    if counts["damaged"]:
+        raise Problem(
+            f"Entries of the archive that are damaged were left out: {counts['damaged']:,}.",
+            f"`{instance.command('verify')}` names them.",
+        )

@@ -34,9 +34,9 @@ def keys() -> None:
 def list_keys(instance: Instance, as_json: bool) -> None:
     """List the keys of the trust policy."""
     trust, now = read_trust_policy(instance), Clock().wall()
-    used = trusting.in_use(instance, trust).values()
+    used = list(trusting.in_use(instance, trust).values())
     rows = [
-        entry | _standing(trust.keys[entry["key_id"]], entry["key_id"] in used, now)
+        entry | _standing(trust.keys[entry["key_id"]], instance, used, now)
         for entry in trust.document["keys"]
     ]
     if as_json:
@@ -55,20 +55,26 @@ def list_keys(instance: Instance, as_json: bool) -> None:
     return _print_version(instance)
 
 
-def _standing(key: Key, used: bool, now: int) -> dict[str, str]:
+def _standing(key: Key, instance: Instance, used: list[str], now: int) -> dict[str, str]:
     if key.revoked_at is not None and key.revoked(now):
         return {"status": "revoked", "since": timestamp(key.revoked_at)}
     if key.valid_until is not None and key.valid_until <= now:
         return {"status": "retired", "since": timestamp(key.valid_until)}
-    status = "not yet valid" if now < key.valid_from else "in use" if used else "trusted"
+    status = "in use" if key.key_id in used else "replaced"
+    if not key.principal.startswith(instance.urn):
+        status = "trusted" if now >= key.valid_from else "not yet valid"
     return {"status": status, "since": timestamp(key.valid_from)}
 
 
 @keys.command()
+@click.option(
+    "--retire", is_flag=True, help="Also end the old keys: their evidence is current-trust-failed."
+)
 @on_instance
-def rotate(instance: Instance) -> None:
+def rotate(instance: Instance, retire: bool) -> None:
     """Replace the gateway's keys. Calls go on, and earlier evidence still verifies."""
-    _print_new(instance, trusting.rotate(instance))
+    _print_new(instance, trusting.rotate(instance, retire))
+    click.echo("The old private keys are deleted. If one may have been copied, revoke it too.")
     _print_change(instance)
 
 

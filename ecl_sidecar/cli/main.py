@@ -34,7 +34,8 @@ SECTIONS = {
     "Evidence": {
         "log": ("log", "List calls and control changes."),
         "show": ("show", "Show what one call asked, and what came of it."),
-        "export": ("export", "Write records, bundles and the trust policy to a folder."),
+        "export": ("export", "Write the evidence, and a report, to a folder."),
+        "verify": ("verify", "Check the archive, an export or single files, offline."),
         "keys": ("keys", "List, rotate, revoke and trust signing keys."),
         "recover": ("setup", "Settle the journals that a crash left."),
     },

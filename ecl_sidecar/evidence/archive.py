@@ -14,11 +14,23 @@ import zstandard
 from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.chain import START, next_link, signed_head
+from ecl_sidecar.evidence.chain import (
+    HANDOVER,
+    START,
+    is_prunable,
+    next_link,
+    sign_head,
+    signed_head,
+    subject_of,
+)
+from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.files import flush_folder
 
 FORMAT = 1
 FILE_NAME = "archive.sqlite"
+
+_PRUNED_AT_ONCE = 1 << 20
+"""In bytes. Overwriting them takes as much room in the log, on a disk that may be nearly full."""
 
 _TABLES = f"""
 BEGIN;
@@ -27,11 +39,21 @@ CREATE TABLE entries (
     id TEXT NOT NULL UNIQUE,
     summary TEXT NOT NULL,
     body_digest BLOB NOT NULL,
-    link BLOB NOT NULL
-);
-CREATE TABLE bodies (position INTEGER PRIMARY KEY, zstd BLOB NOT NULL);
-CREATE TABLE head (only INTEGER PRIMARY KEY CHECK (only = 1), signed TEXT NOT NULL);
-CREATE TABLE state (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+    link BLOB NOT NULL,
+    at TEXT NOT NULL,
+    subject INTEGER NOT NULL
+) STRICT;
+CREATE INDEX by_time ON entries (at);
+CREATE INDEX by_subject ON entries (subject);
+CREATE TABLE subjects (
+    subject INTEGER PRIMARY KEY,
+    kind TEXT, server TEXT, tool TEXT, outcome TEXT, read_back TEXT,
+    UNIQUE (kind, server, tool, outcome, read_back)
+) STRICT;
+CREATE TABLE bodies (position INTEGER PRIMARY KEY, prunable_at TEXT, zstd BLOB NOT NULL) STRICT;
+CREATE INDEX by_age ON bodies (prunable_at) WHERE prunable_at NOT NULL;
+CREATE TABLE head (only INTEGER PRIMARY KEY CHECK (only = 1), signed TEXT NOT NULL) STRICT;
+CREATE TABLE state (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID, STRICT;
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -63,7 +85,11 @@ class Archive:
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT:
                 raise Problem(f"{self.path} is from a later release.", "Upgrade ecl-sidecar.")
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+            if version == 0:  # so that pruning gives the room back
+                self._db.execute("PRAGMA auto_vacuum = FULL")
+            self._db.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
+            )
             if version == 0:
                 self._db.executescript(_TABLES)
         except sqlite3.Error as error:
@@ -97,30 +123,75 @@ class Archive:
 
     def append(self, items: Sequence[Item], signer: Signer, at: int) -> None:
         """Within a transaction. An item that is already there is left as it is (MG1-016)."""
-        db = self._db
+        by_id: dict[str, Item] = {}
+        for item in items:
+            by_id.setdefault(item.summary["id"], item)
+        if not (items := [item for name, item in by_id.items() if not self.has(name)]):
+            return
         # The chain goes on from its head, so entries cut from its end leave a gap for good.
-        stored = db.execute("SELECT signed FROM head").fetchone()
-        empty: Json = {"length": 0, "link": START.hex()}
-        head = orjson.loads(stored[0])["head"] if stored else empty
-        length, link = head["length"], bytes.fromhex(head["link"])
-        for summary, body in items:
-            text, body_digest = verbatim(summary), hashlib.sha256(body).digest()
-            longer = next_link(link, text, body_digest)
-            row = (length + 1, summary["id"], text.decode(), body_digest, longer)
-            insert = "INSERT INTO entries VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING"
-            if not db.execute(insert, row).rowcount:
-                continue
-            length, link = length + 1, longer
-            db.execute(
-                "INSERT INTO bodies VALUES (?, ?)", (length, self._compressor.compress(body))
-            )
-            for name, value in summary.get("sets", {}).items():
-                db.execute("DELETE FROM state WHERE name = ?", (name,))
-                if value is not None:
-                    db.execute("INSERT INTO state VALUES (?, ?)", (name, verbatim(value).decode()))
-        if length > head["length"]:
-            signed = verbatim(signed_head(signer, length, link, at)).decode()
-            db.execute("INSERT OR REPLACE INTO head VALUES (1, ?)", (signed,))
+        length, link = 0, START
+        if stored := self._db.execute("SELECT signed FROM head").fetchone():
+            signed = orjson.loads(stored[0])
+            length, link = signed["head"]["length"], bytes.fromhex(signed["head"]["link"])
+            if signed != sign_head(signer, signed["head"]):
+                # Signing on from a head that is not ours would vouch for whatever it covers.
+                why = f"The chain goes on from entry {length} under the key in use."
+                items.insert(0, Item(control(HANDOVER, why, at, previous_head=signed), b"{}"))
+        for item in items:
+            length += 1
+            link = self._insert(length, link, item)
+        head = verbatim(signed_head(signer, length, link, at)).decode()
+        self._db.execute("INSERT OR REPLACE INTO head VALUES (1, ?)", (head,))
+
+    def _insert(self, position: int, previous: bytes, item: Item) -> bytes:
+        db, (summary, body) = self._db, item
+        text, body_digest = verbatim(summary), hashlib.sha256(body).digest()
+        link, at = next_link(previous, text, body_digest), summary["at"]
+        row = position, summary["id"], text.decode(), body_digest, link, at, self._subject(summary)
+        db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        prunable_at = at if is_prunable(summary["kind"], summary["outcome"]) else None
+        zstd = self._compressor.compress(body)
+        db.execute("INSERT INTO bodies VALUES (?, ?, ?)", (position, prunable_at, zstd))
+        for name, value in summary.get("sets", {}).items():
+            db.execute("DELETE FROM state WHERE name = ?", (name,))
+            if value is not None:
+                db.execute("INSERT INTO state VALUES (?, ?)", (name, verbatim(value).decode()))
+        return link
+
+    def _subject(self, summary: Json) -> int | None:
+        subject, columns = subject_of(summary), "(kind, server, tool, outcome, read_back)"
+        query = f"SELECT subject FROM subjects WHERE {columns} = (?, ?, ?, ?, ?)"
+        if known := self._db.execute(query, subject).fetchall():
+            return int(known[0][0])
+        insert = f"INSERT INTO subjects {columns} VALUES (?, ?, ?, ?, ?)"
+        return self._db.execute(insert, subject).lastrowid
+
+    def oldest_prunable(self) -> str | None:
+        query = "SELECT min(prunable_at) FROM bodies WHERE prunable_at NOT NULL"
+        oldest: str | None = self._db.execute(query).fetchall()[0][0]
+        return oldest
+
+    def drop_bodies(self, before: str) -> bool:
+        """Overwrites a few of those dated before that time. False once there are none."""
+        query = "SELECT position, length(zstd) FROM bodies WHERE prunable_at < ? LIMIT 500"
+        with self.transaction() as db:
+            room, old = _PRUNED_AT_ONCE, db.execute(query, (before,)).fetchall()
+            for position, size in old:
+                db.execute("DELETE FROM bodies WHERE position = ?", (position,))
+                if (room := room - size) <= 0:
+                    break
+        self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        return bool(old)
+
+    def was_pruned(self, identifier: str) -> bool:
+        query = (
+            "SELECT 1 FROM entries LEFT JOIN bodies USING (position) WHERE id = ? AND zstd ISNULL"
+        )
+        return bool(self._db.execute(query, (identifier,)).fetchall())
+
+    def empty_log(self) -> bool:
+        """The write-ahead log may still hold what was overwritten. False if a reader needs it."""
+        return not self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
 
     def close(self) -> None:
         self._db.close()

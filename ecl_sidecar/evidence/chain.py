@@ -1,13 +1,69 @@
 """The receipt chain: each entry of the archive is bound to all before it, under a signed head."""
 
 import hashlib
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.signing import Signer
-from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.times import instant, timestamp
 
 HEAD_TYPE = "application/vnd.ecl-sidecar.chain-head+json"
 START = bytes(32)
+
+HANDOVER = "handover"
+"""The outcome of an entry that holds the head before it, which another key had signed."""
+PRUNED = "pruned"
+"""The outcome of a pruning, and the name of the state that says how far prunings have reached."""
+NEVER_PRUNED = ("trust-policy", "review", HANDOVER, PRUNED)
+
+Time = Annotated[str, msgspec.Meta(pattern=r"^[0-9-]{10}T[0-9:]{8}\.[0-9]{6}Z\Z")]
+
+
+class Summary(msgspec.Struct, frozen=True, gc=False):
+    """The members of a summary that a reader of the chain relies on."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-z-]{1,64}\Z")]
+    kind: str
+    at: Time
+    outcome: str
+    why: str = ""
+    server: str | None = None
+    method: str | None = None
+    tool: str | None = None
+    read_back: str | None = None
+    sets: dict[str, Json | None] = {}
+    previous_head: Json | None = None
+
+    def __post_init__(self) -> None:
+        instant(self.at)
+
+
+read_summary = msgspec.json.Decoder(Summary).decode
+"""Raises ValueError."""
+
+
+class Entry(NamedTuple):
+    position: int
+    summary: str
+    body_digest: bytes
+    link: bytes
+    body: bytes | None
+
+
+def has_its_body(entry: Entry) -> bool:
+    return entry.body is not None and hashlib.sha256(entry.body).digest() == entry.body_digest
+
+
+def subject_of(summary: Json) -> tuple[str, ...]:
+    """What the archive files an entry under, so that a filter need not read every entry."""
+    names = ("kind", "server", "tool", "outcome", "read_back")
+    return tuple(summary.get(name) or "" for name in names)
+
+
+def is_prunable(kind: str, outcome: str) -> bool:
+    return kind == "call" or outcome not in NEVER_PRUNED
 
 
 def next_link(previous: bytes, summary: bytes, body_digest: bytes) -> bytes:
@@ -16,5 +72,8 @@ def next_link(previous: bytes, summary: bytes, body_digest: bytes) -> bytes:
 
 
 def signed_head(signer: Signer, length: int, link: bytes, at: int) -> Json:
-    head = {"length": length, "link": link.hex(), "at": timestamp(at)}
+    return sign_head(signer, {"length": length, "link": link.hex(), "at": timestamp(at)})
+
+
+def sign_head(signer: Signer, head: Json) -> Json:
     return {"head": head, "signature": signer.signature(HEAD_TYPE, canonical(head))}

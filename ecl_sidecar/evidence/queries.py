@@ -12,14 +12,19 @@ import zstandard
 
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.chain import Entry, Summary, has_its_body, subject_of
 from ecl_sidecar.text import brief
 
 PAGE_BYTES = 1 << 20
 PAGE_ROWS = 1000
+FIRST, LAST = -(2**63), 2**63 - 1
+"""Positions before and after any that the archive can hold."""
+
+_VERIFY = "`ecl-sidecar verify` says more."
 
 
 class Filter(msgspec.Struct, frozen=True, kw_only=True):
-    """`since` and `until` are ECL timestamps, and `after` is a position in the chain."""
+    """`since` and `until` are ECL timestamps; `after` and `before` are positions in the chain."""
 
     server: str | None = None
     tool: str | None = None
@@ -28,7 +33,26 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True):
     since: str | None = None
     until: str | None = None
     after: int = 0
+    before: int = LAST
     last: int = 50
+
+    def matches(self, summary: Summary) -> bool:
+        return (
+            self.server in (None, summary.server)
+            and self.tool in (None, summary.tool)
+            and self.kind in (None, summary.kind)
+            and (self.outcome is None or self.outcome in (summary.outcome, summary.read_back))
+            and (self.since is None or summary.at >= self.since)
+            and (self.until is None or summary.at < self.until)
+        )
+
+
+class Ends(msgspec.Struct, frozen=True):
+    """The signed head, the last position and the state, all at one instant."""
+
+    head: Json | None
+    last: int
+    state: dict[str, Json]
 
 
 class Stored(msgspec.Struct, frozen=True, array_like=True):
@@ -39,10 +63,29 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
     summary: str
     body_digest: bytes
     link: bytes
+    filed: tuple[str | None, ...]
+    """The time and subject under which a filter finds it."""
     zstd: bytes | None
 
+    def entry(self) -> Entry:
+        try:
+            body = None if self.zstd is None else zstandard.decompress(self.zstd)
+        except (zstandard.ZstdError, MemoryError):
+            body = self.zstd  # which fails its digest
+        return Entry(self.position, self.summary, self.body_digest, self.link, body)
+
     def body(self) -> bytes | None:
-        return None if self.zstd is None else zstandard.decompress(self.zstd)
+        entry = self.entry()
+        if entry.body is not None and not has_its_body(entry):
+            raise Problem(f"The content of {brief(self.id)} is damaged.", _VERIFY)
+        return entry.body
+
+    def is_filed(self) -> bool:
+        try:
+            summary = orjson.loads(self.summary)
+            return (summary["id"], summary["at"], *subject_of(summary)) == (self.id, *self.filed)
+        except (ValueError, KeyError, TypeError):
+            return False
 
 
 class Queries(NamedTuple):
@@ -56,28 +99,47 @@ class Queries(NamedTuple):
             with contextlib.closing(
                 sqlite3.connect(f"{self.path.as_uri()}?mode=ro", uri=True)
             ) as db:
+                db.execute("BEGIN")
                 yield db
         except sqlite3.Error as error:
             raise Problem(f"The archive cannot be read: {error}.", "Check its disk.") from None
+        except (orjson.JSONDecodeError, TypeError):
+            raise Problem("The archive holds something damaged.", _VERIFY) from None
 
     def summaries(self, wanted: Filter) -> list[Json]:
         """The last entries that match, oldest first."""
-        tests = {
-            "json_extract(summary, '$.server') = ?": wanted.server,
-            "json_extract(summary, '$.tool') = ?": wanted.tool,
-            "json_extract(summary, '$.outcome') = ?": wanted.outcome,
-            "json_extract(summary, '$.kind') = ?": wanted.kind,
-            "json_extract(summary, '$.at') >= ?": wanted.since,
-            "json_extract(summary, '$.at') < ?": wanted.until,
-            "position > ?": wanted.after,
-        }
-        tests = {test: value for test, value in tests.items() if value is not None}
-        query = f"SELECT position, summary FROM entries WHERE {' AND '.join(tests)}"
+        values = msgspec.structs.asdict(wanted)
+
+        def given(**tests: str) -> list[str]:
+            return [test for name, test in tests.items() if values[name] is not None]
+
+        times = given(since="at >= :since", until="at < :until")
+        subjects = given(
+            kind="kind = :kind",
+            server="server = :server",
+            tool="tool = :tool",
+            outcome=":outcome IN (outcome, read_back)",
+        )
+        source, tests = "entries NOT INDEXED", ["position > :after", "position < :before", *times]
+        if subjects:
+            source = "entries INDEXED BY by_subject"
+            tests.append(
+                f"subject IN (SELECT subject FROM subjects WHERE {' AND '.join(subjects)})"
+            )
         with self._reading() as db:
+            if times and not wanted.after:  # entries are nearly in order of time, but not quite
+                span = "SELECT min(position), max(position) FROM entries INDEXED BY by_time"
+                first, last = db.execute(f"{span} WHERE {' AND '.join(times)}", values).fetchone()
+                if first is None:
+                    return []
+                values |= {"after": first - 1, "before": min(wanted.before, last + 1)}
+            chosen = f"SELECT position FROM {source} WHERE {' AND '.join(tests)}"
             rows = db.execute(
-                f"{query} ORDER BY position DESC LIMIT ?", (*tests.values(), wanted.last)
-            ).fetchall()
-        return [{"position": position} | orjson.loads(text) for position, text in reversed(rows)]
+                "SELECT position, summary FROM entries WHERE position IN"
+                f" ({chosen} ORDER BY position DESC LIMIT :last) ORDER BY position",
+                values,
+            )
+            return [{"position": position} | orjson.loads(text) for position, text in rows]
 
     def find(self, prefix: str) -> Stored:
         """The one entry whose id starts so."""
@@ -94,20 +156,34 @@ class Queries(NamedTuple):
 
     def head(self) -> Json | None:
         with self._reading() as db:
-            row = db.execute("SELECT signed FROM head").fetchone()
-        signed: Json | None = orjson.loads(row[0]) if row else None
-        return signed
+            return _head(db)
+
+    def ends(self) -> Ends:
+        with self._reading() as db:
+            last = db.execute("SELECT max(position) FROM entries").fetchone()[0] or 0
+            rows = db.execute("SELECT name, value FROM state")
+            return Ends(_head(db), last, {name: orjson.loads(value) for name, value in rows})
 
     def _stored(self, condition: str, *values: object) -> list[Stored]:
         query = (
-            "SELECT position, id, summary, body_digest, link, zstd"
-            f" FROM entries LEFT JOIN bodies USING (position) WHERE {condition}"
+            "SELECT position, id, summary, body_digest, link, zstd,"
+            " entries.at, kind, server, tool, outcome, read_back FROM entries"
+            " LEFT JOIN bodies USING (position) LEFT JOIN subjects USING (subject)"
+            f" WHERE {condition}"
         )
         found, size = [], 0
         with self._reading() as db:
-            for row in db.execute(query, values):
-                found.append(Stored(*row))
-                size += len(row[-1] or b"")
+            for position, name, summary, digest, link, zstd, *filed in db.execute(query, values):
+                found.append(Stored(position, name, summary, digest, link, tuple(filed), zstd))
+                size += len(zstd or b"")
                 if size > PAGE_BYTES and len(found) > 1:
                     break
         return found
+
+
+def _head(db: sqlite3.Connection) -> Json | None:
+    row = db.execute("SELECT signed FROM head").fetchone()
+    with contextlib.suppress(orjson.JSONDecodeError):
+        if row and isinstance(signed := orjson.loads(row[0]), dict):
+            return signed
+    return None

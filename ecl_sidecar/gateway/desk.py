@@ -11,7 +11,7 @@ from ecl_sidecar.ecl.canonical import Json, digest, verbatim
 from ecl_sidecar.ecl.times import SECOND, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import Item
-from ecl_sidecar.evidence.queries import Filter, Stored
+from ecl_sidecar.evidence.queries import Ends, Filter, Stored
 from ecl_sidecar.evidence.summary import HALT, QUARANTINED, RELEASED, STANDING, UNCERTAIN, control
 from ecl_sidecar.gateway.shared import Gateway
 from ecl_sidecar.text import brief, json_for_terminal, visible
@@ -69,11 +69,14 @@ class Desk:
         await self._store.maintain()
         return await anyio.to_thread.run_sync(self._store.queries.find, prefix)
 
-    async def head(self) -> Json | None:
+    async def ends(self) -> Ends:
+        self._gateway.pruner.make_way()
+        self._gateway.policies.current()
         await self._store.maintain()
-        return await anyio.to_thread.run_sync(self._store.queries.head)
+        return await anyio.to_thread.run_sync(self._store.queries.ends)
 
     async def page(self, after: int) -> list[Stored]:
+        self._gateway.pruner.make_way()
         return await anyio.to_thread.run_sync(self._store.queries.page, after)
 
     async def pending(self, known: list[str]) -> list[Json]:

@@ -52,6 +52,7 @@ def run(
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(gateway.store.keep)
             if isinstance(doors, Listeners):
+                tasks.start_soon(gateway.pruner.keep)
                 await _Service(gateway, doors, tasks).until_stopped()
             else:
                 await attend_operator(gateway, doors, serving=False)

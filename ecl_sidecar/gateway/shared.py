@@ -12,6 +12,7 @@ from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.evidence.store import Store
 from ecl_sidecar.gateway.mapping import Task
 from ecl_sidecar.gateway.policy import Policies, Policy
+from ecl_sidecar.gateway.pruning import Pruner
 from ecl_sidecar.gateway.throttle import Allowance
 from ecl_sidecar.servers.transport import Connect, FetchSecrets
 from ecl_sidecar.servers.upstream import Upstream
@@ -54,12 +55,14 @@ class Gateway:
     stopping: bool = False
 
     def __post_init__(self) -> None:
+        self.pruner = Pruner(self.policies, self.store, self.clock)
         self.policies.on_change = self.adopt
         self.adopt(self.policies.current())
 
     def adopt(self, policy: Policy) -> None:
         self.store.signer = policy.signer
         self.server_news.clear()
+        self.pruner.look_again()
         for item in policy.changes():
             self.store.queue(item)
         for session in self.sessions:

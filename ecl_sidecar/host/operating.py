@@ -9,11 +9,16 @@ from typing import Any
 import msgspec
 
 from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.queries import Stored
+from ecl_sidecar.evidence.queries import FIRST, PAGE_ROWS, Ends, Stored
 from ecl_sidecar.evidence.trail import Trail
 from ecl_sidecar.gateway.service import evidence_turn, serve_one_operator
 from ecl_sidecar.places import OPERATOR_SOCKET, SocketAddress, person
+
+
+class Stopped(Problem):
+    """The launcher ended while a request waited."""
 
 
 class _Reply(msgspec.Struct):
@@ -34,20 +39,33 @@ class Line:
             self._connection.sendall(msgspec.json.encode(message) + b"\n")
             reply = msgspec.json.decode(self._replies.readline(), type=_Reply)
         except (OSError, msgspec.DecodeError):
-            raise Problem("The gateway stopped before it answered.", "Try again.") from None
+            raise Stopped("The gateway stopped before it answered.", "Try again.") from None
         except UnicodeEncodeError:
             raise Problem("An argument is not UTF-8 text.", "Type it again.") from None
         if reply.cause:
             raise Problem(reply.cause, reply.fix)
         return msgspec.json.decode(reply.value, type=kind)
 
-    def entries(self, after: int = 0) -> Iterator[Stored]:
-        """The archive in the order of its chain, up to where it ended when this began."""
-        head = self.ask("head")
-        length = head["head"]["length"] if head else 0
-        while after < length and (page := self.ask("page", after, kind=list[Stored])):
-            yield from (each for each in page if each.position <= length)
+    def ends(self) -> Ends:
+        ends: Ends = self.ask("ends", kind=Ends)
+        return ends
+
+    def entries(self, ends: Ends) -> Iterator[Stored]:
+        """The archive in the order of its chain, up to where it ended then."""
+        after = FIRST
+        while after < ends.last and (page := self.ask("page", after, kind=list[Stored])):
+            yield from (each for each in page if each.position <= ends.last)
             after = page[-1].position
+
+    def summaries(self, wanted: Json, last: int) -> list[Json]:
+        """Oldest first. They are asked for in pages, so that the launcher stays small."""
+        pages: list[list[Json]] = []
+        while last > 0:
+            pages.append(page := self.ask("log", wanted | {"last": min(last, PAGE_ROWS)}))
+            if len(page) < PAGE_ROWS:
+                break
+            last, wanted = last - PAGE_ROWS, wanted | {"before": page[0]["position"]}
+        return [row for page in reversed(pages) for row in page]
 
     def trail(self, prefix: str) -> Trail:
         stored: Stored = self.ask("find", prefix, kind=Stored)
@@ -84,6 +102,15 @@ def line_to(instance: Instance) -> Iterator[Line]:
                 if (connection := _to_running(instance)) is None:
                     connection = stack.enter_context(_own_launcher(instance, turn.pop_all()))
         yield stack.enter_context(contextlib.closing(Line(connection)))
+
+
+@contextlib.contextmanager
+def line_if_running(instance: Instance) -> Iterator[Line | None]:
+    if (connection := _to_running(instance)) is None:
+        yield None
+    else:
+        with contextlib.closing(Line(connection)) as line:
+            yield line
 
 
 @contextlib.contextmanager

@@ -93,11 +93,15 @@ def _offered(theirs: TrustPolicy, principal: str, uses: Sequence[str]) -> list[J
     ]
 
 
-def rotate(instance: Instance) -> list[str]:
-    """Replaces every key of the gateway's own. Returns the ids of the new ones."""
+def rotate(instance: Instance, retire: bool) -> list[str]:
+    """Replaces every key of the gateway's own. Returns the ids of the new ones.
+
+    Evidence is `verified` only while its keys are acceptable (EBMP2-060), so the old ones stay
+    so unless `retire`. An old review key signs no evidence, and always ends.
+    """
     with changing(instance):
         made = _bring_in(instance, keys.ROLES)
-        _retire(instance, None)
+        _put_away(instance, keys.ROLES if retire else [keys.REVIEW], None)
     return made
 
 
@@ -118,7 +122,7 @@ def revoke(instance: Instance, name: str, since: int | None, reason: str) -> tup
         made = _bring_in(instance, roles) if roles else []
         effective = timestamp(Clock().wall() if since is None else since)
         revocation = {"key_id": key_id, "effective_at": effective, "reason": reason}
-        _retire(instance, revocation)
+        _put_away(instance, [keys.REVIEW], revocation)
     return revocation, made
 
 
@@ -156,16 +160,16 @@ def _bring_in(instance: Instance, roles: Sequence[keys.Role]) -> list[str]:
     return [key["key_id"] for key in made]
 
 
-def _retire(instance: Instance, revocation: Json | None) -> None:
-    """Ends every key of the gateway's own that has a successor, and destroys its private half."""
+def _put_away(instance: Instance, retired: Sequence[keys.Role], revocation: Json | None) -> None:
+    """Destroys each private key that has a successor, and ends those of the `retired` roles."""
     if lock := lock_in_force(instance):
         write_lock(instance, lock)
         _announce(instance)
     trust, now = keys.read_trust_policy(instance), Clock().wall()
     used = set(in_use(instance, trust).values())
-    entries = []
+    entries, ending = [], {role.principal(instance)["id"] for role in retired}
     for key in trust.document["keys"]:
-        if key["principal"].startswith(instance.urn) and key["key_id"] not in used:
+        if key["principal"] in ending and key["key_id"] not in used:
             end = timestamp(max(now, instant(key["valid_from"]) + SECOND))
             key = key | {"valid_until": key.get("valid_until", end)}
         entries.append(key)
@@ -182,16 +186,15 @@ def _retire(instance: Instance, revocation: Json | None) -> None:
 def _publish(
     instance: Instance, trust: TrustPolicy, entries: list[Json], revocations: list[Json]
 ) -> None:
-    """A full policy drops its oldest retired keys, which the earlier versions still hold."""
-    revoked = {each["key_id"] for each in revocations}
-    retired = [
+    """A full policy drops retired keys, then the oldest replaced. Earlier versions hold them."""
+    needed = {each["key_id"] for each in revocations} | {*in_use(instance, trust).values()}
+    spare = [
         key
         for key in entries
-        if key["principal"].startswith(instance.urn)
-        and "valid_until" in key
-        and key["key_id"] not in revoked
+        if key["principal"].startswith(instance.urn) and key["key_id"] not in needed
     ]
-    dropped = retired[: max(0, len(entries) - _MOST_KEYS)]
+    spare.sort(key=lambda key: "valid_until" not in key)
+    dropped = spare[: max(0, len(entries) - _MOST_KEYS)]
     kept = [key for key in entries if key not in dropped]
     keys.write_trust_policy(instance, trust.document["epoch"] + 1, kept, revocations)
     _announce(instance)

@@ -1,0 +1,150 @@
+"""`verify`."""
+
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import click
+
+from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json, warn
+from ecl_sidecar.cli.filters import moment
+from ecl_sidecar.cli.progress import progress
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.auditing import Trust
+from ecl_sidecar.evidence.exported import CHAIN, POLICY
+from ecl_sidecar.host import verifying
+from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.host.verifying import Result, Tally
+from ecl_sidecar.text import brief, visible
+
+_ACCEPT = "--accept-current-trust-failures"
+_MOST_SHOWN = 20
+_COLOURS = {"verified": "green", "invalid": "red"}
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _head(context: click.Context, option: click.Parameter, text: str | None) -> object:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,18}):([0-9a-f]{64})", text.strip().lower())):
+        raise click.BadParameter("give it as `verify` printed it: a length, `:` and 64 digits.")
+    return int(match[1]), match[2]
+
+
+@click.command()
+@click.argument("paths", metavar="[FILE]…", nargs=-1, type=click.Path(exists=True, path_type=Path))
+@click.option("--trust-policy", type=_FILE, help="Whose signatures count.")
+@click.option("--at", metavar="TIME", callback=moment, help="Judge as of this time. [now]")
+@click.option(
+    "--head", "kept", metavar="HEAD", callback=_head, help="An earlier head that must be there."
+)
+@click.option(_ACCEPT, "accept", is_flag=True, help="Pass what a key signed before it was ended.")
+@json_option
+@home_option
+def verify(
+    paths: tuple[Path, ...],
+    trust_policy: Path | None,
+    at: str | None,
+    kept: tuple[int, str] | None,
+    accept: bool,
+    as_json: bool,
+    home: str | None,
+) -> None:
+    """Check records, bundles or an export's folder offline. With no FILE, check the archive."""
+    export = next((path for path in paths if path.is_dir()), None)
+    if export and len(paths) > 1:
+        raise click.UsageError("Name one folder, or only files.")
+    if kept and paths and not (export and (export / CHAIN).is_file()):
+        raise click.UsageError(f"--head needs the archive, or an export with its {CHAIN}.")
+    tally = Tally(lists_all=bool(paths) and not export)
+
+    def trust_in(path: Path) -> Trust:
+        policy, earlier = verifying.policies(path, export)
+        return Trust(policy, earlier, instant(at) if at else Clock().wall(), accept)
+
+    trust: Trust | None
+    if not paths:
+        instance = chosen_instance(home)
+        with line_to(instance) as line:
+            ends = line.ends()  # first, so that no entry is later than the policy or the time
+            trust = trust_in(trust_policy or instance.trust_policy_file)
+            with progress("Verifying", ends.last) as advance:
+                tally.watch = lambda result: advance()
+                verifying.check_archive(line, ends, trust, kept, tally)
+    else:
+        own = export / POLICY if export and (export / POLICY).is_file() else None
+        trust = trust_in(path) if (path := trust_policy or own) else None
+        with progress("Verifying", verifying.size_of(paths)) as advance:
+            tally.watch = lambda result: advance()
+            _check_paths(paths, export, trust, kept, tally)
+    found = verifying.outcome(tally, trust, from_export=bool(export and not trust_policy))
+    print_json(found) if as_json else print_outcome(tally, found)
+    sys.exit(tally.verdict != "verified")
+
+
+def _check_paths(
+    paths: tuple[Path, ...],
+    export: Path | None,
+    trust: Trust | None,
+    kept: tuple[int, str] | None,
+    tally: Tally,
+) -> None:
+    if export is None:
+        verifying.check_files(paths, trust, tally)
+    elif not (export / CHAIN).is_file():
+        verifying.check_chainless(export, trust, tally)
+    elif trust is None:
+        raise Problem(f"{export} has no {POLICY}.", "Name one with --trust-policy FILE.")
+    else:
+        verifying.check_export(export, trust, kept, tally)
+
+
+def print_outcome(tally: Tally, found: Json) -> None:
+    shown = tally.listed
+    if len(shown) > _MOST_SHOWN:
+        failures = [each for each in shown if each.status != "verified"]
+        worst_first = sorted(failures, key=lambda each: verifying.VERDICTS.index(each.status))
+        shown = failures if tally.lists_all else worst_first[:_MOST_SHOWN]
+    for result in shown:
+        _print_result(result)
+    if not tally.lists_all and (more := len(tally.listed) + tally.unlisted - len(shown)):
+        click.echo(f"… and {more:,} more. --json lists up to 1,000 of each verdict.")
+    if shown:
+        click.echo()
+    counts = ", ".join(f"{count:,} {name}" for name, count in found["totals"].items() if count)
+    _field("Result", counts or "nothing")
+    if chain := found["chain"]:
+        holds = ", and holds the kept head" if chain["kept_head"] else ""
+        _field("Chain", f"intact{holds}" if chain["intact"] else "BROKEN")
+        if chain["intact"]:
+            _field("Head", chain["head"])
+    if policy := found["trust_policy"]:
+        _field("Policy", f"version {policy['version']}, {policy['digest']['value']}")
+    if unchecked := verifying.counted(tally.unchecked, tally.judged):
+        _field("Unchecked", ", ".join(unchecked))
+    for note in [*verifying.counted(tally.notes, tally.judged)[:_MOST_SHOWN], *found["limits"]]:
+        _field("Note", note)
+    if tally.totals["current-trust-failed"]:
+        warn(
+            "What is current-trust-failed was validly signed, by a key that has since been revoked"
+            f" or retired. If you still rely on it, add {_ACCEPT}."
+        )
+    colour = _COLOURS.get(tally.verdict, "yellow")
+    click.secho(f"Verdict: {tally.verdict}", fg=colour, bold=True)
+
+
+def _print_result(result: Result) -> None:
+    verdict = click.style(result.status, fg=_COLOURS.get(result.status, "yellow"))
+    click.echo(f"{visible(result.subject)}: {verdict}")
+    if result.report and result.report.primary:
+        for finding in (result.report.primary, *result.report.secondary):
+            click.echo(f"    {finding.id}: {brief(finding.detail, 600)}")
+
+
+def _field(name: str, text: str) -> None:
+    lines = textwrap.wrap(visible(text), 89, break_long_words=False, break_on_hyphens=False)
+    click.echo(click.style(f"{name:11}", bold=True) + f"\n{'':11}".join(lines))

@@ -1,0 +1,362 @@
+"""`verify`: walking the archive, an export or loose files, with a process on each core."""
+
+import gc
+import multiprocessing
+import os
+import signal
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ecl_sidecar import linux
+from ecl_sidecar.claim.keys import earlier_versions, load_policy
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.findings import Finding
+from ecl_sidecar.ecl.report import Report
+from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence import auditing, exported
+from ecl_sidecar.evidence.auditing import Trust, Walk
+from ecl_sidecar.evidence.chain import Entry, Summary
+from ecl_sidecar.evidence.exported import BUNDLES, CHAIN, EARLIER, FOLDERS, Header
+from ecl_sidecar.evidence.judging import Chained, Loose, failed
+from ecl_sidecar.evidence.queries import Ends
+from ecl_sidecar.evidence.retention import pruned_before
+from ecl_sidecar.host.operating import Line
+from ecl_sidecar.wire import rpc
+
+VERDICTS = ("invalid", "incomplete", "current-trust-failed", "verified")
+"""The worst first."""
+PRUNED, LEFT_OUT, CONTROL = "pruned", "left-out", "control-changes"
+
+_BATCH, _BATCH_BYTES, _MOST_WORKERS, _MOST_LISTED = 64, 4 << 20, 8, 1000
+
+Job = Chained | Loose
+
+
+class Result(NamedTuple):
+    """`status` is a verdict, or why there is none."""
+
+    subject: str
+    status: str
+    report: Report | None = None
+    summary: Summary | None = None
+
+
+Step = tuple[Result, Job | None]
+
+
+@dataclass
+class Tally:
+    """What a run has found. It lists the first results that `lists_all` or a failure picks."""
+
+    watch: Callable[[Result], None] = lambda result: None
+    lists_all: bool = False
+    totals: Counter[str] = field(default_factory=Counter)
+    unchecked: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    listed: list[Result] = field(default_factory=list)
+    unlisted: int = 0
+    chain: Json | None = None
+    judged: int = 0
+    """The results that `unchecked` and `notes` count."""
+    chain_is_broken: bool = False
+
+    def add(self, result: Result) -> None:
+        self.totals[result.status] += 1
+        if report := result.report:
+            if report.verdict != "invalid" or self.lists_all:
+                self.judged += 1
+                self.unchecked.update(report.unchecked)
+                self.notes.update(report.notes)
+            if report.verdict == "invalid" and report.primary:
+                self.chain_is_broken |= report.primary.id.startswith(auditing.CHAIN_FINDING)
+            if self.lists_all or not report.passed:
+                if self.lists_all or self.totals[result.status] <= _MOST_LISTED:
+                    self.listed.append(result)
+                else:
+                    self.unlisted += 1
+        self.watch(result)
+
+    @property
+    def verdict(self) -> str:
+        return next((each for each in VERDICTS if self.totals[each]), "verified")
+
+
+def policies(path: Path, export: Path | None) -> tuple[TrustPolicy, list[TrustPolicy]]:
+    """Earlier versions lie beside the policy. An export adds only those that bring no new key."""
+    policy = load_policy(path)
+    earlier = earlier_versions(path.parent / EARLIER, policy)
+    if export and not export.samefile(path.parent):
+
+        def holders(version: TrustPolicy) -> set[tuple[str, bytes, str]]:
+            return {(key.key_id, key.public_key, key.principal) for key in version.keys.values()}
+
+        theirs = earlier_versions(export / EARLIER, policy)
+        earlier += [each for each in theirs if holders(each) <= holders(policy)]
+    return policy, earlier
+
+
+def check_archive(
+    line: Line, ends: Ends, trust: Trust, kept: tuple[int, str] | None, tally: Tally
+) -> None:
+    walk = Walk(ends.head, trust, pruned_before(ends.state), kept)
+
+    def steps() -> Iterator[Step]:
+        for stored in line.entries(ends):
+            misfiled = Finding(auditing.EDITED, "The archive's index does not match the entry.")
+            yield _step(walk, stored.entry(), None, [] if stored.is_filed() else [misfiled])
+
+    _run(steps(), trust, tally)
+    found = list(walk.end())
+    if walk.state != ends.state:
+        detail = "The stored halts, approvals or prunings are not those that the chain records."
+        found.append(Finding(auditing.STATE_EDITED, detail))
+    _conclude(walk, found, tally, {})
+
+
+def check_export(folder: Path, trust: Trust, kept: tuple[int, str] | None, tally: Tally) -> None:
+    with (folder / CHAIN).open("rb") as chain:
+        header = exported.read_header(chain)
+        walk = Walk(header.head, trust, header.pruned_before, kept)
+        # Ids are all that grows with the export: about 100 bytes for each exchange.
+        unclaimed = {name: _names(folder / name) for name in FOLDERS}
+
+        def steps() -> Iterator[Step]:
+            for number, entry in enumerate(exported.read_entries(chain), 2):
+                if entry is None:
+                    unread = failed(Finding(auditing.EDITED, "The line cannot be read."))
+                    yield Result(f"{CHAIN}:{number}", "invalid", unread), None
+                else:
+                    yield _step(walk, entry, _Export(folder, header, unclaimed), [])
+
+        _run(steps(), trust, tally)
+    stray = failed(Finding(auditing.EXTRA, "No entry of the chain accounts for this file."))
+    for name, files in unclaimed.items():
+        for file in sorted(files):
+            tally.add(Result(f"{name}/{file}", "invalid", stray))
+    _conclude(walk, list(walk.end()), tally, header.filter)  # type: ignore[arg-type]
+
+
+def check_files(paths: Sequence[Path], trust: Trust | None, tally: Tally) -> None:
+    """A record is checked with its bundle when both are named, as an export lays them out."""
+    bundles = {path for path in paths if path.parent.name == BUNDLES}
+    partners = {
+        path: partner
+        for path in paths
+        if path.parent.name in FOLDERS[:2]
+        and (partner := path.parent.with_name(BUNDLES) / path.name) in bundles
+    }
+    paired = set(partners.values())
+    jobs = (Loose(path, partners.get(path)) for path in paths if path not in paired)
+    _run(((Result(str(job.path), ""), job) for job in jobs), trust, tally)
+
+
+def check_chainless(folder: Path, trust: Trust | None, tally: Tally) -> None:
+    """Another gateway's export has no chain. One of this product's must."""
+    files = [folder / name / file for name in FOLDERS for file in sorted(_names(folder / name))]
+    if not files:
+        raise Problem(f"{folder} is not an export.", "Name the folder above records/, or files.")
+    check_files(files, trust, tally)
+    if trust and trust.policy.reference["id"].startswith("urn:ecl-sidecar:"):
+        lost = failed(Finding(auditing.MISSING, "The export has lost its chain."))
+        tally.add(Result(CHAIN, "invalid", lost))
+
+
+def size_of(paths: Sequence[Path]) -> int:
+    """About how many results they will give."""
+    if not paths[0].is_dir():
+        return len(paths)
+    if not (paths[0] / CHAIN).is_file():
+        return len(_names(paths[0] / BUNDLES))
+    with (paths[0] / CHAIN).open("rb") as chain:
+        length = rpc.member(exported.read_header(chain).head, "head", "length")
+    return length if isinstance(length, int) else 0
+
+
+def counted(items: Counter[str], judged: int) -> list[str]:
+    """Each item, and how many results it holds for unless that is all of them."""
+    return [name if n >= judged else f"{name} ({n:,} of {judged:,})" for name, n in items.items()]
+
+
+def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
+    """What `--json` prints. `from_export` says that the export supplied its own trust policy."""
+    chain, limits = tally.chain, []
+    if chain is None:
+        limits.append("With no chain, nothing shows whether other exchanges were removed.")
+    elif not chain["kept_head"]:
+        limits.append("Entries cut from the end show only against a head kept elsewhere (--head).")
+    if chain and chain["filter"]:
+        chosen = ", ".join(f"{name} {value}" for name, value in chain["filter"].items())
+        limits.append(
+            f"This export is partial ({chosen}). Of the rest, only the links are checked."
+        )
+    if trust and from_export:
+        limits.append(
+            "The trust policy is the export's own. Compare its digest with the operator's,"
+            " or name a copy that you trust with --trust-policy."
+        )
+    if trust and trust.accept_failures:
+        limits.append("Current trust failures were accepted, as asked.")
+    results = [
+        {"subject": each.subject, "id": each.summary and each.summary.id} | each.report.as_json()
+        for each in tally.listed
+        if each.report
+    ]
+    return {
+        "format": 1,
+        "verdict": tally.verdict,
+        "primary": next((r["primary"] for r in results if r["verdict"] == tally.verdict), None),
+        "evaluation_time": trust and timestamp(trust.at),
+        "trust_policy": trust and trust.policy.reference,
+        "totals": {
+            name: tally.totals[name] for name in (*reversed(VERDICTS), PRUNED, LEFT_OUT, CONTROL)
+        },
+        "chain": chain,
+        "unchecked": dict(tally.unchecked),
+        "notes": dict(tally.notes),
+        "limits": limits,
+        "results": results,
+        "results_not_listed": tally.unlisted,
+    }
+
+
+class _Export(NamedTuple):
+    folder: Path
+    header: Header
+    unclaimed: dict[str, set[str]]
+
+    def claim(self, summary: Summary) -> bool:
+        """Whether it has any file of that exchange. A second record stays unclaimed."""
+        name = f"{summary.id}.json"
+        records = [each for each in FOLDERS[:2] if name in self.unclaimed[each]][:1]
+        held = records + [BUNDLES] * (name in self.unclaimed[BUNDLES])
+        for each in held:
+            self.unclaimed[each].remove(name)
+        return bool(held)
+
+
+def _names(folder: Path) -> set[str]:
+    """Plain files only, so that a pipe or a device in a stranger's folder is never opened."""
+    if not folder.is_dir():
+        return set()
+    with os.scandir(folder) as entries:
+        held = [each for each in entries if each.name.endswith(".json")]
+        if odd := next((each for each in held if not each.is_file()), None):
+            raise Problem(f"{odd.path} is not a plain file.", "Move it away, or export again.")
+        return {each.name for each in held}
+
+
+def _step(walk: Walk, entry: Entry, export: _Export | None, more: list[Finding]) -> Step:
+    summary, found = walk.step(entry)
+    subject = f"entry {entry.position}" + (f" ({summary.id[:8]})" if summary else "")
+    is_call = summary is not None and summary.kind == "call"
+    has_files = bool(export and summary and is_call and export.claim(summary))
+    status, job = CONTROL, None
+    if summary is None:
+        pass
+    elif is_call and (entry.body is not None or has_files):
+        job = Chained(summary, entry.body, export.folder if export else None)
+        if entry.body is None and not (walk.was_pruned(summary) or exported.is_withheld(summary)):
+            found.append(Finding(auditing.BODY_MISSING, "Its body is not in the chain."))
+    elif entry.body is not None:
+        pass
+    elif export and not export.header.includes(summary):
+        status = LEFT_OUT if is_call else CONTROL
+    elif walk.was_pruned(summary):
+        status = PRUNED if is_call else CONTROL
+    else:
+        found.append(Finding(auditing.BODY_MISSING, "Its body is gone, and no pruning covers it."))
+    if found := found or more:
+        report = replace(failed(found[0]), secondary=tuple(found[1:]))
+        return Result(subject, "invalid", report, summary), None
+    return Result(subject, status, None, summary), job
+
+
+def _conclude(walk: Walk, found: list[Finding], tally: Tally, chosen: dict[str, str]) -> None:
+    for finding in found:
+        report = failed(finding)
+        if finding.id == auditing.HEAD_DISTRUSTED:
+            report = replace(report, verdict="current-trust-failed")
+        tally.add(Result("the chain", report.verdict, report))
+    tally.chain = {
+        "intact": not tally.chain_is_broken,
+        "head": f"{walk.length}:{walk.link.hex()}",
+        "signed_head": walk.head,
+        "kept_head": walk.kept and "{}:{}".format(*walk.kept),
+        "filter": chosen,
+    }
+
+
+_trust: Trust | None = None
+
+
+def _start_worker(trust: Trust | None) -> None:
+    global _trust
+    _trust = trust
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    linux.signal_when_orphaned(signal.SIGKILL)
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def _judge(jobs: list[Job], whole: bool) -> list[Report]:
+    """Reports that pass are mostly alike, and equal ones cross between processes only once."""
+    reports = [job.judge(_trust) for job in jobs]
+    if whole:
+        return reports
+    alike: dict[object, Report] = {}
+    return [
+        alike.setdefault(
+            (each.unchecked, each.notes), replace(each, evidence_levels={}, dependencies=())
+        )
+        if each.passed
+        else each
+        for each in reports
+    ]
+
+
+def _batches(steps: Iterable[Step]) -> Iterator[list[Step]]:
+    batch: list[Step] = []
+    size = 0
+    for step in steps:
+        batch.append(step)
+        size += len(step[1].body or b"") if isinstance(step[1], Chained) else 0
+        if len(batch) >= _BATCH or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _run(steps: Iterable[Step], trust: Trust | None, tally: Tally) -> None:
+    """Results come in order, and only a few batches are in memory at once."""
+    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    waiting: deque[tuple[list[Step], Future[list[Report]]]] = deque()
+
+    def collect() -> None:
+        batch, future = waiting.popleft()
+        reports = iter(future.result())
+        for result, job in batch:
+            if job is not None:
+                report = next(reports)
+                result = Result(result.subject, report.verdict, report, result.summary)
+            tally.add(result)
+
+    fork = multiprocessing.get_context("fork")
+    try:
+        with ProcessPoolExecutor(workers, fork, _start_worker, (trust,)) as pool:
+            for batch in _batches(steps):
+                jobs = [job for _, job in batch if job is not None]
+                waiting.append((batch, pool.submit(_judge, jobs, tally.lists_all)))
+                if len(waiting) > 2 * workers:
+                    collect()
+            while waiting:
+                collect()
+    except BrokenProcessPool:
+        raise Problem("A verifying process was killed.", "Free some memory and retry.") from None
