@@ -80,6 +80,11 @@ class Instance:
         usual = self.same_account and self.places.config == Places.of_trial().config
         return self.places.options if "--home" in self.places.options and not usual else []
 
+    @property
+    def unit_instance(self) -> str:
+        """What follows the `@` in the names of its systemd units."""
+        return self.agent.name + (f"-{self.identity.id[:8]}" if self.home_options else "")
+
     def require_owner(self, doing: str) -> None:
         """Changes are root's to make, or in a trial the one account's."""
         owner = self.agent if self.same_account else Account("root", 0, 0)
