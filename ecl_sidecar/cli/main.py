@@ -11,6 +11,8 @@ from ecl_sidecar.errors import Problem
 SECTIONS = {
     "Set up": {
         "init": ("setup", "Make the gateway's accounts, keys and an empty claim."),
+        "install": ("install", "Run it as a system service. Does `init` first if need be."),
+        "uninstall": ("install", "Remove the service, and keep the evidence."),
         "add": ("servers", "Declare a server and review it."),
         "remove": ("servers", "Drop a server."),
         "review": ("servers", "Show what has changed, and sign it."),

@@ -18,6 +18,7 @@ from ecl_sidecar.places import AGENT_SOCKET, OPERATOR_SOCKET, SocketAddress
 from ecl_sidecar.spawner import monitor
 
 _FIRST_SYSTEMD_DESCRIPTOR = 3
+_SYSTEMD_PID = 1
 
 
 def evidence_turn(instance: Instance) -> contextlib.AbstractContextManager[None]:
@@ -74,10 +75,22 @@ def _find(instance: Instance, fingerprint: str) -> Launch:
 
 def _listen(instance: Instance) -> tuple[socket.socket, socket.socket]:
     make_folder(instance.run, 0o700 if instance.same_account else 0o755)
+    if _is_held_by_systemd(instance.run / OPERATOR_SOCKET):
+        raise Problem(
+            "systemd holds this gateway's sockets, and runs it.",
+            f"To run it by hand, first stop ecl-sidecar@{instance.unit_instance}.socket.",
+        )
     agent = _bound(instance.run / AGENT_SOCKET, 0o600, instance.agent.uid, -1)
     gid = instance.operator_gid()
     mode = 0o600 if gid is None else 0o660
     return agent, _bound(instance.run / OPERATOR_SOCKET, mode, -1, -1 if gid is None else gid)
+
+
+def _is_held_by_systemd(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe, SocketAddress(str(path.parent), path.name) as at:
+        probe.setblocking(False)
+        reached = probe.connect_ex(at) == 0
+        return reached and probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) == _SYSTEMD_PID
 
 
 def _bound(path: Path, mode: int, uid: int, gid: int) -> socket.socket:

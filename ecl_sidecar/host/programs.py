@@ -1,18 +1,25 @@
 """Finding a server's program, and the folders that it needs in order to run."""
 
 import os
+import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.host import units
+from ecl_sidecar.host.access import as_account
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".jar")
 _MOST_LINKS = 40
+_DOWNLOADERS = {
+    **dict.fromkeys(("npx", "npm exec", "pnpx", "pnpm dlx", "yarn dlx", "bunx"), "--npm"),
+    **dict.fromkeys(("uvx", "uv tool run", "pipx run"), "--pypi"),
+}
 
 
 def locate_program(word: str, path: str | None = None) -> str:
@@ -24,6 +31,23 @@ def locate_program(word: str, path: str | None = None) -> str:
             "Give its full path, or have it installed with --npm or --pypi.",
         )
     return os.path.abspath(found)
+
+
+def refuse_downloader(command: Sequence[str]) -> None:
+    """Such a command would run whatever the registry holds on the day."""
+    words = [os.path.basename(command[0]), *command[1:]]
+    for runner, option in _DOWNLOADERS.items():
+        if words[: len(runner.split())] == runner.split():
+            rest = words[len(runner.split()) :]
+            while rest[:1] in (["-y"], ["--yes"]):
+                del rest[0]
+            if not rest or rest[0].startswith("-"):
+                rest = ["PKG"]
+            instead = shlex.join([option, rest[0], *(["--", *rest[1:]] if rest[1:] else [])])
+            raise Problem(
+                f"{runner} downloads code each time that it starts, so no review could pin it.",
+                f"Install a locked copy instead: `add NAME {brief(instead, 300)}`.",
+            )
 
 
 def code_of(command: tuple[str, ...]) -> set[str]:
@@ -71,7 +95,20 @@ def _installation(file: Path) -> Path:
 
 
 def connect_command(instance: Instance, name: str) -> list[str]:
-    """What an agent's config runs to reach a server."""
+    """What an agent's config runs to reach a server.
+
+    That is the command that `install` provides, or until then this one, if the agent can run it.
+    """
     script = shutil.which("ecl-sidecar", path=os.path.dirname(sys.argv[0]) or None)
     program = [os.path.abspath(script)] if script else [sys.executable, "-m", "ecl_sidecar"]
+
+    def can_run() -> bool:
+        runs = all(os.access(each, os.X_OK) for each in (program[0], sys.executable))
+        return runs and all(os.access(each, os.R_OK) for each in (__file__, os.__file__))
+
+    if not instance.same_account and (
+        units.is_installed(instance)
+        or (os.geteuid() == 0 and not as_account(instance.agent, can_run))
+    ):
+        program = [str(units.PROGRAM)]
     return [*program, *instance.home_options, "connect", name]
