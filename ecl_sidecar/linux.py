@@ -85,6 +85,13 @@ def become(uid: int, gid: int) -> None:
     _prctl(_SET_DUMPABLE, 0)
 
 
+def watch_folder(folder: str) -> int:
+    """A descriptor that becomes readable when a file is moved into the folder."""
+    events = _call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
+    _call("inotify_add_watch", events, os.fsencode(folder), 0x80)  # IN_MOVED_TO
+    return events
+
+
 def adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
 

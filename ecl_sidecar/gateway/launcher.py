@@ -90,6 +90,7 @@ class _Service:
         operator = functools.partial(attend_operator, gateway, serving=True)
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             self._tasks.start_soon(self._accept, listeners.operator, operator)
+            self._tasks.start_soon(gateway.policies.watch)
             async with anyio.create_task_group() as taking:
                 taking.start_soon(self._accept, listeners.agent, self._agents.admit)
                 if listeners.idle_seconds:

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable
 
+import anyio
 import msgspec
 
+from ecl_sidecar import linux
 from ecl_sidecar.claim import keys
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Lock, files_stamp, read_lock
@@ -74,6 +76,19 @@ class Policies:
         self._stamp = files_stamp(instance)
         self._policy = Policy(instance, clock)
         self.on_change: Callable[[Policy], None] = lambda policy: None
+
+    async def watch(self) -> None:
+        """Adopts a change as it is made, so that idle clients hear of a review too."""
+        try:
+            events = linux.watch_folder(self._instance.places.config)
+        except OSError as error:
+            log.warning("a review will be noticed only at the next request: %s", error)
+            return
+        with open(events, "rb", buffering=0) as changes:
+            while True:
+                await anyio.wait_readable(events)
+                changes.read(1 << 16)
+                self.current()
 
     def current(self) -> Policy:
         """Costs two `stat` calls, so every request asks."""

@@ -69,35 +69,43 @@ class Channel:
 
     async def receive(self) -> bytes | Oversize:
         """The next line. Raises EOFError when there will be no more."""
-        if self.lines.ready:
-            await asyncio.sleep(0)  # a flood on one channel must not starve the others
+        waited = False
         while not self.lines.ready:
             if self._ended:
                 raise EOFError
+            if self._read():
+                if not self.lines.ready:
+                    await asyncio.sleep(0)
+                continue
             if not self._watching:
                 self._watching = True
-                self._loop.add_reader(self._reader, self._read)
+                self._loop.add_reader(self._reader, self._became_readable)
             self._readable = self._loop.create_future()
             await self._readable
+            waited = True
+        if not waited:
+            await asyncio.sleep(0)  # a flood on one channel must not starve the others
         return self.lines.ready.popleft()
 
-    def _read(self) -> None:
-        # The loop keeps watching between lines, which saves two system calls for each of them.
-        if self.lines.ready:
-            self._stop_watching()  # nobody is taking lines, so the sender has to wait
-            return
+    def _read(self) -> bool:
+        """Tried before every wait, because the loop reports a reset socket only once."""
         try:
             chunk = os.read(self._reader, _CHUNK)
         except BlockingIOError:
-            return
+            return False
         except OSError:
             chunk = b""
         self.lines.feed(chunk or b"\n")
         if not chunk:
             self._ended = True
             self._stop_watching()
-        if self.lines.ready or self._ended:
-            _wake(self._readable)
+        return True
+
+    def _became_readable(self) -> None:
+        # The loop keeps watching between lines, which saves two system calls for each of them.
+        if self._readable is None or self._readable.done():
+            self._stop_watching()  # nobody is taking lines, so the sender has to wait
+        _wake(self._readable)
 
     def _stop_watching(self) -> None:
         if self._watching:

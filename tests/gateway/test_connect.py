@@ -96,6 +96,8 @@ def test_clients_that_start_together_share_one_trial_launcher(deploy):
 
 
 def test_connect_imports_only_the_standard_library():
-    code = "import sys; before = set(sys.modules); import ecl_sidecar.__main__, ecl_sidecar.relay.streams;"
-    code += "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+    code = """import sys
+before = set(sys.modules)
+import ecl_sidecar.__main__, ecl_sidecar.relay.streams
+print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"""
     assert subprocess.check_output([BIN / "python", "-c", code], text=True) == "ecl_sidecar\n"

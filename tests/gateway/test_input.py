@@ -63,7 +63,7 @@ def test_each_retry_is_decided_afresh(gateway, server):
     first = gateway.last_call()["record"]
     assert first["terminal"]["event"]["state"] == "unknown"
     retry = {"name": "run", "arguments": arguments, "requestState": wanted["requestState"]}
-    retry["inputResponses"] = dict.fromkeys(wanted["inputRequests"], {"action": "decline"})
+    retry["inputResponses"] = {name: {"action": "decline"} for name in wanted["inputRequests"]}
     gateway.run("halt")
     assert code_of(client.request("tools/call", **retry)) == -31001
     gateway.run("resume")

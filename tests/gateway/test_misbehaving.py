@@ -44,7 +44,7 @@ def answering(body):
         "send(id=request['id'] + 1000, result=text('wrong')); send(id=None, error={})",
         "send(id=str(request['id']), result=text('wrong type'))",
         "send(id=request['id'], result=text('done')); result = text('again')",
-        "send(method=[], params=1); send(method='notifications/progress', params={'progressToken': []})",
+        "send(method=[], params=1); send(method='notifications/progress', params={'a': []})",
     ],
 )
 def test_noise_costs_nothing(client, code):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import queue
 import subprocess
 import threading
@@ -11,7 +10,7 @@ import time
 
 NS = "io.modelcontextprotocol/"
 META = {NS + "protocolVersion": "2026-07-28", NS + "clientCapabilities": {"elicitation": {}}}
-PATIENCE = int(os.environ.get("PATIENCE", 60))
+PATIENCE = 60
 
 
 def eventually(look, seconds=PATIENCE):
