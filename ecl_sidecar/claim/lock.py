@@ -26,6 +26,8 @@ class Package(msgspec.Struct, frozen=True):
     folder: str
     digest: str
     version: str
+    source: str
+    """What the claim asked for, such as `npm:name@1`."""
 
 
 class Remote(msgspec.Struct, frozen=True):

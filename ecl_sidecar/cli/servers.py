@@ -16,7 +16,7 @@ from ecl_sidecar.claim.reading import suggestion
 from ecl_sidecar.cli.changes import changes
 from ecl_sidecar.cli.common import on_instance, yes_option
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.programs import connect_command, locate_program
+from ecl_sidecar.host.programs import connect_command, locate_program, refuse_downloader
 from ecl_sidecar.host.reviewing import Review
 from ecl_sidecar.text import brief, visible, visible_lines
 from ecl_sidecar.wire import mcp, rpc
@@ -31,6 +31,7 @@ def _choice(kind: Any) -> click.Choice[str]:
 @click.argument("command", nargs=-1, metavar="[-- COMMAND…]")
 @click.option("--npm", metavar="PKG", help="Install a locked copy of this npm package.")
 @click.option("--pypi", metavar="PKG", help="Install a locked copy of this PyPI package.")
+@click.option("--program", metavar="NAME", help="Which of the package's programs to run.")
 @click.option("--url", metavar="URL", help="A remote server, over Streamable HTTP.")
 @click.option("--scope", multiple=True, type=_choice(Scope), help="A tool of the built-in server.")
 @click.option("--grant", type=_choice(Grant), help="For every tool that has no grant of its own.")
@@ -78,6 +79,7 @@ def _settings(**options: Any) -> dict[str, Any]:
     if len(sources) + bool(command and not installed) != 1:
         raise click.UsageError("Give one of: -- COMMAND, --npm, --pypi, --url or --scope.")
     if command and not installed:
+        refuse_downloader(command)
         command[0] = locate_program(command[0])
         # The server starts in its own home, so a script named from here would not be found.
         command[1:2] = [
@@ -140,12 +142,13 @@ def remove(instance: Instance, name: str) -> None:
 
 @click.command()
 @click.argument("name", required=False)
+@click.option("--upgrade", is_flag=True, help="Install fresh copies of npm and PyPI servers.")
 @yes_option
 @on_instance
-def review(instance: Instance, name: str | None, yes: bool) -> None:
+def review(instance: Instance, name: str | None, upgrade: bool, yes: bool) -> None:
     """Run each server, or only NAME, show what differs from the last review, and sign it."""
     with Review.opened(instance) as opened:
-        opened.examine([name] if name else opened.draft.claim.servers)
+        opened.examine([name] if name else opened.draft.claim.servers, upgrade)
         if name:
             _report_failures(opened, "Nothing was changed.")
         conclude(opened, yes)

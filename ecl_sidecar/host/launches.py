@@ -10,8 +10,9 @@ from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.access import first_changeable
 from ecl_sidecar.host.accounts import server_account
-from ecl_sidecar.host.programs import code_of, locate_program
-from ecl_sidecar.spawner.sandbox import hidden_folders, is_within
+from ecl_sidecar.host.packages import provide
+from ecl_sidecar.host.programs import code_of, locate_program, refuse_downloader
+from ecl_sidecar.spawner.sandbox import is_within, out_of_sight
 from ecl_sidecar.spawner.supervisor import PATH
 
 
@@ -29,22 +30,29 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         )
     for share in server.share:
         _check_share(instance, split_share(share)[0])
-    package = None
-    command = (locate_program(server.command[0], PATH), *server.command[1:])
-    code = code_of(command) | {os.path.realpath(path) for path in server.code}
+    account, package = server_account(instance, name), None
+    code = {os.path.realpath(path) for path in server.code}
+    if server.command:
+        refuse_downloader(server.command)
+        command = (locate_program(server.command[0], PATH), *server.command[1:])
+        code |= code_of(command)
+    else:
+        package, program = provide(
+            instance, name, server, account, before.package if before else None
+        )
+        command = (program, *server.args)
+        code |= code_of((f"{package.folder}/bin/python",)) if server.pypi else set()
+        code.add(package.folder)
     if server.secrets and not instance.same_account:
         _check_out_of_reach(instance, name, code)
-    hidden = hidden_folders(instance)
     return Launch(
         name=name,
-        account=server_account(instance, name),
+        account=account,
         command=command,
         env=server.env,
         secrets=server.secrets,
         share=server.share,
-        code=tuple(
-            sorted(p for p in code if is_within(p, hidden) and not is_within(p, code - {p}))
-        ),
+        code=out_of_sight(instance, code),
         network=server.network,
         hosts=server.hosts,
         package=package,

@@ -17,8 +17,10 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import taking_turns
 from ecl_sidecar.host.accounts import forget_unused_account
 from ecl_sidecar.host.launches import plan_launch, plan_services
+from ecl_sidecar.host.packages import remove_unused
 from ecl_sidecar.host.surveying import survey_all
 from ecl_sidecar.host.vetting import vet
+from ecl_sidecar.host.workshop import StepFailed
 from ecl_sidecar.places import person
 from ecl_sidecar.text import brief
 
@@ -58,7 +60,7 @@ class Review:
             finally:
                 review._tidy()
 
-    def examine(self, names: Iterable[str]) -> None:
+    def examine(self, names: Iterable[str], upgrade: bool = False) -> None:
         """Runs these servers. One that fails stays as its last review left it."""
         claim, launches = self.draft.claim, {}
         for name in names:
@@ -66,11 +68,12 @@ class Review:
                 raise Problem(
                     f"The claim has no server {brief(name)}.", suggestion(name, claim.servers)
                 )
-            earlier = self._kept[name].launch if name in self._kept else None
+            earlier = self._kept[name].launch if name in self._kept and not upgrade else None
             try:
                 launches[name] = plan_launch(self.instance, name, claim.servers[name], earlier)
             except Problem as problem:
-                self.failures[name] = Failure(problem.cause, problem.fix, "")
+                said = problem.output if isinstance(problem, StepFailed) else ""
+                self.failures[name] = Failure(problem.cause, problem.fix, said)
         running = [each for name, each in launches.items() if not claim.servers[name].scopes]
         surveys = survey_all(self.instance, running, claim.limits)
         for name, launch in launches.items():
@@ -116,6 +119,8 @@ class Review:
         self._in_force = set(lock.servers)
 
     def _tidy(self) -> None:
+        if lock := lock_in_force(self.instance):
+            remove_unused(self.instance, lock.launches())
         for name in {*self.seen, *self.failures, *self._kept} - self._in_force:
             with contextlib.suppress(Problem):  # its server may still be ending
                 forget_unused_account(self.instance, name)

@@ -44,14 +44,19 @@ def hidden_folders(instance: Instance) -> list[str]:
     return hidden
 
 
+def out_of_sight(instance: Instance, paths: set[str]) -> tuple[str, ...]:
+    """Those that a server sees only if it is given them, outermost only."""
+    hidden = hidden_folders(instance)
+    return tuple(sorted(p for p in paths if is_within(p, hidden) and not is_within(p, paths - {p})))
+
+
 def namespaces(launch: Launch) -> int:
     network = 0 if launch.network == "any" else linux.NEW_NETWORK
     return linux.NEW_MOUNTS | linux.NEW_PIDS | linux.NEW_IPC | network
 
 
-def gather(instance: Instance, launch: Launch, account: Account) -> Trees:
+def gather(instance: Instance, launch: Launch, account: Account, home: str) -> Trees:
     """Detached copies of all that the server is given, taken before anything is hidden."""
-    home = str(instance.server_homes / launch.name)
     as_agent = _id_map(instance.agent, account)
     trees = [(home, _tree(home, _INERT))]
     for path in launch.code:

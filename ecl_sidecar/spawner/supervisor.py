@@ -21,7 +21,7 @@ from ecl_sidecar.claim.instance import Account, Instance
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.spawner import sandbox
+from ecl_sidecar.spawner import measuring, sandbox
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
 PATIENCE_SECONDS = 1.0
@@ -33,9 +33,9 @@ def report(leash: socket.socket, **news: object) -> None:
 
 
 def supervise(
-    instance: Instance, launch: Launch, stdio: list[int], leash: socket.socket
+    instance: Instance, launch: Launch, stdio: list[int], leash: socket.socket, home: str = ""
 ) -> NoReturn:
-    """Runs in a fresh fork of the spawner."""
+    """Runs in a fresh fork of the spawner. `home` takes the place of the server's own."""
     try:
         os.setsid()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -46,12 +46,14 @@ def supervise(
         if launch.account is None:  # a remote server: there is nothing to start
             report(leash, secrets=secrets)
             os._exit(0)
+        home = home or str(instance.server_homes / launch.name)
+        if launch.package:
+            measuring.check_and_hold(instance, launch.name, launch.package)
         if instance.same_account:
             linux.adopt_orphans()
         else:
-            _confine(instance, launch, launch.account, stdio)
+            _confine(instance, launch, launch.account, home, stdio)
         children_changed = _wake_on_child_exit()
-        home = str(instance.server_homes / launch.name)
         server = _start(launch, launch.account.name, home, secrets, stdio)
         report(leash, secrets=secrets)
         _watch(server.pid, leash, children_changed)
@@ -64,9 +66,12 @@ def supervise(
         os._exit(0)
 
 
-def _confine(instance: Instance, launch: Launch, account: Account, stdio: list[int]) -> None:
+def _confine(
+    instance: Instance, launch: Launch, account: Account, home: str, stdio: list[int]
+) -> None:
     """Returns in a process that is the first of its PID namespace, so the tree dies with it."""
-    hidden, trees = sandbox.hidden_folders(instance), sandbox.gather(instance, launch, account)
+    hidden = sandbox.hidden_folders(instance)
+    trees = sandbox.gather(instance, launch, account, home)
     linux.unshare(sandbox.namespaces(launch))
     if os.fork():
         os._exit(0)
@@ -87,6 +92,8 @@ def _start(
     launch: Launch, name: str, home: str, secrets: dict[str, str], stdio: list[int]
 ) -> subprocess.Popen[bytes]:
     basics = {"PATH": PATH, "HOME": home, "USER": name, "LOGNAME": name, "LANG": "C.UTF-8"}
+    if launch.package:
+        basics |= {"PATH": f"{launch.package.folder}/bin:{PATH}", "PYTHONDONTWRITEBYTECODE": "1"}
     try:
         return subprocess.Popen(
             launch.command,

@@ -1,0 +1,122 @@
+"""The operator's settings for npm and PyPI, in the form that a sandboxed download needs.
+
+They come from this process's environment, this account's files and the machine's. Under sudo that
+leaves out the agent's own files, through which it could choose the code that gets the secrets.
+"""
+
+import configparser
+import os
+import pwd
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ecl_sidecar.errors import Problem
+
+_PROXIES = r"(?i:(https?|all|no)_proxy)"
+_ANCHORS = ("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
+_UV = (
+    r"UV_(DEFAULT_INDEX|(EXTRA_)?INDEX(_\w+)?|FIND_LINKS|INSECURE_HOST|EXCLUDE_NEWER|HTTP_\w+"
+    r"|NATIVE_TLS|SYSTEM_CERTS|TLS_CA_STORE)|SSL_CLIENT_CERT"
+)
+_UV_OF_PIP = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+    "client-cert": "SSL_CLIENT_CERT",
+    "proxy": "ALL_PROXY",
+}
+USER_IN_URL = re.compile(r"(?<=://)[^/\s]+@")
+_LOCAL_PATH = re.compile(r"""(?:^|[\s,="']|file://)(/[^/\s,"'][^\s,"']*)""")
+
+
+class Settings(NamedTuple):
+    env: dict[str, str]
+    files: dict[str, str]
+    """By their name in the download's home."""
+
+    def _texts(self) -> list[str]:
+        return [*self.env.values(), *self.files.values()]
+
+    def paths(self) -> set[str]:
+        """The certificates and local indexes that the settings name."""
+        named = (path for text in self._texts() for path in _LOCAL_PATH.findall(text))
+        return {os.path.normpath(path) for path in named if os.path.exists(path)}
+
+    def hold_credentials(self) -> bool:
+        named = r"UV_INDEX_\w+_(USERNAME|PASSWORD)|SSL_CLIENT_CERT"
+        return (
+            ".netrc" in self.files
+            or any(re.fullmatch(named, name) for name in self.env)
+            or any(map(USER_IN_URL.search, self._texts()))
+        )
+
+
+def for_scripts() -> Settings:
+    """Trust anchors, and proxies that take no password."""
+    proxies = {k: v for k, v in _variables(_PROXIES).items() if "@" not in v}
+    return Settings(_variables("|".join(_ANCHORS)) | proxies, {})
+
+
+def for_npm() -> Settings:
+    env = _variables("|".join((_PROXIES, *_ANCHORS, "(?i:npm_config_.+)")))
+    named = {name.lower().removeprefix("npm_config_"): name for name in env}
+    places = {key: env.pop(named[key]) for key in ("userconfig", "globalconfig") if key in named}
+    for key in ("cache", "prefix"):
+        env.pop(named.get(key, ""), None)
+    own = places.get("userconfig") or _home() / ".npmrc"
+    text = "\n".join(map(_text, (places.get("globalconfig") or "/etc/npmrc", own)))
+    for name in re.findall(r"\$\{(\w+)\??\}", text):
+        env |= _variables(name)
+    return Settings(env, {".npmrc": text})
+
+
+def for_pypi() -> Settings:
+    """uv reads none of pip's settings, so they are translated. Its own come first."""
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or _home() / ".config")
+    files = {
+        ".config/uv/uv.toml": _text(os.environ.get("UV_CONFIG_FILE") or config / "uv/uv.toml"),
+        ".netrc": _text(os.environ.get("NETRC") or _home() / ".netrc"),
+    }
+    env = {"UV_SYSTEM_CERTS": "1"}
+    for key, value in _pip_settings(config).items():
+        if key in _UV_OF_PIP and value.strip():
+            env[_UV_OF_PIP[key]] = ("," if key == "find-links" else " ").join(value.split())
+    env |= _variables("|".join((_PROXIES, *_ANCHORS, _UV)))
+    return Settings(env, {name: text for name, text in files.items() if text.strip()})
+
+
+def _pip_settings(config: Path) -> dict[str, str]:
+    chosen = os.environ.get("PIP_CONFIG_FILE", os.devnull)
+    usual = ("/etc/xdg/pip/pip.conf", "/etc/pip.conf", _home() / ".pip/pip.conf")
+    parser = configparser.RawConfigParser(strict=False)
+    ignored = os.environ.get("PIP_CONFIG_FILE") == os.devnull
+    for path in () if ignored else (*usual, config / "pip/pip.conf", chosen):
+        try:
+            parser.read_string(_text(path))
+        except configparser.Error:  # its message would quote the line, and so perhaps a password
+            raise Problem(f"{path} is not a pip configuration.", "Correct it.") from None
+    pairs = [
+        pair for each in ("global", "install") if each in parser for pair in parser.items(each)
+    ]
+    pairs += [(name.removeprefix("PIP_"), value) for name, value in _variables("PIP_.+").items()]
+    return {name.lower().replace("_", "-"): value for name, value in pairs}
+
+
+def _variables(pattern: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if re.fullmatch(pattern, name)}
+
+
+def _home() -> Path:
+    return Path(pwd.getpwuid(0).pw_dir) if "SUDO_USER" in os.environ else Path.home()
+
+
+def _text(path: Path | str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except FileNotFoundError:
+        return ""
+    except UnicodeDecodeError:
+        raise Problem(f"{path} is not UTF-8.", "Save it as UTF-8.") from None
