@@ -85,6 +85,12 @@ class Instance:
         """What follows the `@` in the names of its systemd units."""
         return self.agent.name + (f"-{self.identity.id[:8]}" if self.home_options else "")
 
+    @property
+    def credentials(self) -> Path | None:
+        """Where a review, which runs outside the service, finds the service's credentials."""
+        service = f"ecl-sidecar@{self.unit_instance}.service"
+        return None if self.same_account else Path("/run/credentials", service)
+
     def require_owner(self, doing: str) -> None:
         """Changes are root's to make, or in a trial the one account's."""
         owner = self.agent if self.same_account else Account("root", 0, 0)

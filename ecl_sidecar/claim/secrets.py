@@ -67,7 +67,7 @@ class Secrets:
                 return self._cipher().decrypt(nonce, sealed, _FORMAT + path.name.encode()).decode()
             except (InvalidTag, ValueError):
                 raise Problem(f"The secret {variable} of {server} is damaged.", fix) from None
-        credentials = os.environ.get("CREDENTIALS_DIRECTORY")
+        credentials = os.environ.get("CREDENTIALS_DIRECTORY") or self._instance.credentials
         if credentials and Path(credentials, path.name).exists():
             return as_secret(Path(credentials, path.name).read_bytes(), variable)
         raise Problem(f"The secret {variable} of {server} is not set.", fix)
