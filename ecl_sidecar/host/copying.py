@@ -230,5 +230,6 @@ def _run(*command: str | Path) -> str:
     done = subprocess.run(command, capture_output=True, cwd="/", env={}, check=False)
     if done.returncode:
         said = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
-        raise Problem(f"The copy of ecl-sidecar does not work: {brief(said, 300)}", _ANOTHER_PYTHON)
+        cause = f"The copy of ecl-sidecar does not work: {brief(said, 300)}."
+        raise Problem(cause, "Nothing was changed. Install it afresh with pipx, and try again.")
     return os.fsdecode(done.stdout)
