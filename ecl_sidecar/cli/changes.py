@@ -7,16 +7,18 @@ from typing import Any
 import click
 import msgspec
 
+from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.ecl.canonical import parse, verbatim
+from ecl_sidecar.host.launches import launch_cautions
 from ecl_sidecar.host.vetting import cautions
 from ecl_sidecar.text import visible, visible_lines
 
 _GRANT_COLOURS = {"allow": "green", "ask": "yellow", "deny": "red"}
 
 
-def changes(before: Lock | None, after: Lock) -> list[str]:
+def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
     """Styled lines, in which no text of a server's can hide. Empty if nothing would change."""
     lines = _section("Settings", _settings(before), _settings(after))
     old = before.servers if before else {}
@@ -24,9 +26,11 @@ def changes(before: Lock | None, after: Lock) -> list[str]:
         lines.append(click.style(f"Server {name}: removed", bold=True))
     for name, server in after.servers.items():
         was = old.get(name)
-        about = _about(before, was) if before and was else []
+        about = _about(instance, before, was) if before and was else []
         state = "changed" if was else "new"
-        lines += _section(f"Server {name}: {state}", about, _about(after, server))
+        if section := _section(f"Server {name}: {state}", about, _about(instance, after, server)):
+            notes = launch_cautions(instance, server.launch)
+            lines += [*section, *(click.style(f"    {visible(n)}", fg="yellow") for n in notes)]
         lines += _tools(name, was.tools | was.methods if was else {}, server.tools | server.methods)
     return lines
 
@@ -66,12 +70,15 @@ def _settings(lock: Lock | None) -> list[str]:
     return lines + (visible_lines(lock.rules, "rule | ").split("\n") if lock.rules else [])
 
 
-def _about(lock: Lock, server: LockedServer) -> list[str]:
+def _about(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
     launch, declared = msgspec.to_builtins(server.launch), lock.claim.servers[server.launch.name]
     launch |= {"name": None, "account": server.launch.account and server.launch.account.name}
     launch |= {"require_read_back": declared.require_read_back, "features": server.features}
     if not server.launch.command:
         launch["network"] = None
+    elif instance.same_account:  # nothing confines it, so no limit is shown as if it held
+        for key in ("network", "hosts", "share", "code"):
+            launch[f"{key} (not enforced)"] = launch.pop(key)
     launch["calls_per_minute"] = declared.calls_per_minute
     identity = f"{server.identity['name']} {server.identity['version']}"
     lines = [visible(f"It calls itself {identity}, and speaks {server.era} MCP.")]

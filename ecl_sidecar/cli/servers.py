@@ -168,7 +168,7 @@ def _report_failures(opened: Review, outcome: str) -> None:
 def conclude(opened: Review, yes: bool) -> None:
     """Shows what would change, and signs it if the reviewer agrees."""
     lock = opened.proposal()
-    lines = changes(opened.before, lock)
+    lines = changes(opened.instance, opened.before, lock)
     if not lines and not opened.differs(lock):
         click.echo("Nothing has changed since the last review.")
         return

@@ -15,9 +15,10 @@ from anyio.abc import TaskGroup
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.archive import Archive
+from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.store import Store
+from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.gateway.doors import AgentDoor, attend_operator
 from ecl_sidecar.gateway.policy import Policies
 from ecl_sidecar.gateway.shared import Gateway
@@ -73,11 +74,14 @@ async def open_gateway(
 ) -> Gateway:
     """Settles what an earlier run left before anything else is done (MG1-016)."""
     policies = Policies(instance, clock)
-    archive = Archive(instance.evidence)
-    store = Store(lock, instance.evidence, disk, archive, policies.current().signer, clock)
+    store = Store(lock, instance.evidence, disk, Archive, policies.current().signer, clock)
     await store.maintain()
     secrets = functools.partial(fetch_secrets, spawner)
-    return Gateway(instance, policies, store, clock, connector(instance, spawner), secrets)
+
+    def refused(server: str, why: str) -> None:
+        store.queue(Item(control("egress-refused", why, clock.wall(), server=server), b"{}"))
+
+    return Gateway(instance, policies, store, clock, connector(instance, spawner, refused), secrets)
 
 
 class _Service:

@@ -2,11 +2,15 @@
 
 import os
 import ssl
+from collections.abc import Iterator
 from pathlib import Path
 
+from ecl_sidecar.claim.hosts import check_hosts
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch, Remote
 from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
+from ecl_sidecar.ecl.canonical import digest
+from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.access import first_changeable
 from ecl_sidecar.host.accounts import server_account
@@ -30,6 +34,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         )
     for share in server.share:
         _check_share(instance, split_share(share)[0])
+    check_hosts(server.hosts)
     account, package = server_account(instance, name), None
     code = {os.path.realpath(path) for path in server.code}
     if server.command:
@@ -61,6 +66,22 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
     )
 
 
+def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
+    """What a reviewer might take for granted of a server, and should not."""
+    if not launch.command:
+        return
+    if instance.same_account:
+        yield "It runs as you, unconfined: it can use all your files and the whole network."
+    elif launch.network == "any":
+        yield "It can reach private networks and this machine's own services, unlogged."
+    if not launch.package:
+        yield "Its code is not pinned: a change is noticed only if its tools or version change."
+        own = () if instance.same_account else launch.code
+        for path in own:
+            if os.path.exists(path) and os.stat(path).st_uid == instance.agent.uid:
+                yield f"{instance.agent.name} can change its code in {path}."
+
+
 def plan_services(claim: Claim) -> dict[str, Launch]:
     """The decision service and the sources of proofs. Each gets its secret `TOKEN` as a bearer."""
     endpoints: dict[str, Endpoint] = {"decision": claim.decision} if claim.decision else {}
@@ -73,7 +94,9 @@ def plan_services(claim: Claim) -> dict[str, Launch]:
 
 def _service_name(key: str, claim: Claim) -> str:
     """No server's name can start with `_`, so no server can be given these secrets."""
-    return "_decision" if key == "decision" else f"_{claim.obligations[key].verifier}"
+    if key == "decision" or key in OBLIGATION_OF_VERIFIER.values():
+        return "_decision" if key == "decision" else f"_{claim.obligations[key].verifier}"
+    return f"_proof-{digest(key.encode())['value'][:12]}"  # no two sources share a credential
 
 
 def _remote(

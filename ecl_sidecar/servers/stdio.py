@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.servers.egress import Egress, Outlet
 from ecl_sidecar.servers.masking import Masker
 from ecl_sidecar.servers.transport import LastCheck, ServerFault
 from ecl_sidecar.wire.channel import Channel
@@ -27,13 +28,17 @@ class Leash:
     def __init__(self, spawner: socket.socket, launch: Launch, stdio: list[int]) -> None:
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.socket.setblocking(False)
+        self.network: list[socket.socket] = []
+        """Where the server's connections and lookups arrive, if they are to be relayed."""
         with theirs:
             socket.send_fds(spawner, [launch.fingerprint().encode()], [*stdio, theirs.fileno()])
 
     async def news(self) -> Json:
         """The supervisor's next report; empty once it has gone."""
         await anyio.wait_readable(self.socket)
-        news: Json = orjson.loads(self.socket.recv(1 << 20) or b"{}")
+        text, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 20, 2)
+        self.network += [socket.socket(fileno=each) for each in descriptors]
+        news: Json = orjson.loads(text or b"{}")
         return news
 
     async def started(self) -> dict[str, str]:
@@ -59,10 +64,16 @@ class Process:
         self.secrets = secrets
         self._stderr = b""
         self._stderr_done = anyio.Event()
+        self._relaying = anyio.CancelScope()
 
     @classmethod
     async def start(
-        cls, spawner: socket.socket, launch: Launch, max_bytes: int, tasks: TaskGroup
+        cls,
+        spawner: socket.socket,
+        launch: Launch,
+        max_bytes: int,
+        tasks: TaskGroup,
+        egress: Egress,
     ) -> "Process":
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             stdin, stdout, stderr = (os.pipe() for _ in range(3))
@@ -79,7 +90,14 @@ class Process:
             ours.pop_all()
         process = cls(Channel(stdout[0], stdin[1], max_bytes), leash, secrets)
         tasks.start_soon(process._drain, stderr[0])
+        if len(leash.network) == 2:
+            tasks.start_soon(process._relay, Outlet(egress, launch, secrets))
         return process
+
+    async def _relay(self, outlet: Outlet) -> None:
+        connections, lookups = self._leash.network
+        with connections, lookups, self._relaying:
+            await outlet.serve(connections, lookups)
 
     async def _drain(self, stderr: int) -> None:
         """A server freezes if its stderr fills. The pause keeps a flood from taking the CPU."""
@@ -112,6 +130,7 @@ class Process:
 
     def hang_up(self) -> None:
         self._channel.close()
+        self._relaying.cancel()
         with contextlib.suppress(OSError):
             self._leash.socket.shutdown(socket.SHUT_WR)
 

@@ -12,6 +12,7 @@ from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.places import CONFIG_ROOT, STATE_ROOT
+from ecl_sidecar.spawner import diverting
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _PRIVATE = ("/home", "/root", "/run", "/media", "/mnt", CONFIG_ROOT, STATE_ROOT)
@@ -117,8 +118,11 @@ def _id_map(owner: Account, server: Account) -> int:
         os.waitpid(holder, 0)
 
 
-def furnish(launch: Launch, hidden: list[str], trees: Trees) -> None:
-    """Builds the server's view. Runs as the first process of the new namespaces."""
+def furnish(launch: Launch, hidden: list[str], trees: Trees) -> list[int]:
+    """Builds the server's view. Runs as the first process of the new namespaces.
+
+    Returns the sockets at which its network ends, if the launcher is to relay that.
+    """
     os.umask(0o022)
     root = os.open("/", os.O_PATH)
     linux.restrict_tree(root, linux.READ_ONLY | linux.NO_SUID)
@@ -126,7 +130,8 @@ def furnish(launch: Launch, hidden: list[str], trees: Trees) -> None:
     linux.mount("proc", "/proc", flags=_INERT | linux.NO_EXEC)
     for folder in hidden:
         linux.mount("tmpfs", folder, "mode=1777" if folder in _SCRATCH else "mode=755")
-    for path, tree in trees:
+    relayed = launch.network in ("public", "hosts")
+    for path, tree in trees + (_stand_ins(diverting.FILES) if relayed else []):
         if not os.path.lexists(path):
             is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
             os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
@@ -136,3 +141,16 @@ def furnish(launch: Launch, hidden: list[str], trees: Trees) -> None:
         os.close(tree)
     if launch.network != "any":
         linux.raise_loopback()
+    return diverting.divert() if relayed else []
+
+
+def _stand_ins(files: dict[str, str]) -> Trees:
+    """Text to show in place of some of the machine's files."""
+    trees = []
+    for path, text in files.items():
+        if os.path.lexists(path):
+            draft = f"/run/.{os.path.basename(path)}"
+            with open(draft, "x") as file:
+                file.write(text)
+            trees.append((os.path.realpath(path), _tree(draft, _INERT | linux.READ_ONLY)))
+    return trees

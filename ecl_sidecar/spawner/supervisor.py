@@ -27,9 +27,11 @@ PATH = "/usr/local/bin:/usr/bin:/bin"
 PATIENCE_SECONDS = 1.0
 
 
-def report(leash: socket.socket, **news: object) -> None:
+def report(leash: socket.socket, *descriptors: int, **news: object) -> None:
     with contextlib.suppress(OSError):
-        leash.send(orjson.dumps(news))
+        socket.send_fds(leash, [orjson.dumps(news)], descriptors)
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def supervise(
@@ -49,13 +51,14 @@ def supervise(
         home = home or str(instance.server_homes / launch.name)
         if launch.package:
             measuring.check_and_hold(instance, launch.name, launch.package)
+        network: list[int] = []
         if instance.same_account:
             linux.adopt_orphans()
         else:
-            _confine(instance, launch, launch.account, home, stdio)
+            network = _confine(instance, launch, launch.account, home, stdio)
         children_changed = _wake_on_child_exit()
         server = _start(launch, launch.account.name, home, secrets, stdio)
-        report(leash, secrets=secrets)
+        report(leash, *network, secrets=secrets)
         _watch(server.pid, leash, children_changed)
     except Problem as problem:
         report(leash, cause=problem.cause, fix=problem.fix)
@@ -68,17 +71,18 @@ def supervise(
 
 def _confine(
     instance: Instance, launch: Launch, account: Account, home: str, stdio: list[int]
-) -> None:
+) -> list[int]:
     """Returns in a process that is the first of its PID namespace, so the tree dies with it."""
     hidden = sandbox.hidden_folders(instance)
     trees = sandbox.gather(instance, launch, account, home)
     linux.unshare(sandbox.namespaces(launch))
     if os.fork():
         os._exit(0)
-    sandbox.furnish(launch, hidden, trees)
+    network = sandbox.furnish(launch, hidden, trees)
     for pipe in stdio:  # so that the server can open /dev/stderr
         os.fchown(pipe, account.uid, account.gid)
     linux.become(account.uid, account.gid)
+    return network
 
 
 def _wake_on_child_exit() -> int:
