@@ -22,6 +22,9 @@ class Disk:
     def make_folder(self, folder: Path) -> None:
         make_folder(folder, 0o700)
 
+    def read_file(self, path: Path) -> bytes:
+        return path.read_bytes()
+
     def write_all(self, descriptor: int, data: bytes, offset: int) -> None:
         done = self.write(descriptor, data, offset)
         while done < len(data):
@@ -31,6 +34,9 @@ class Disk:
         """The bytes free, and the size, of the filesystem."""
         usage = os.fstatvfs(descriptor)
         return usage.f_bavail * usage.f_frsize, usage.f_blocks * usage.f_frsize
+
+    def is_read_only(self, descriptor: int) -> bool:
+        return bool(os.fstatvfs(descriptor).f_flag & os.ST_RDONLY)
 
 
 def lock_folder(folder: Path) -> int:

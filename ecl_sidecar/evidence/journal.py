@@ -9,12 +9,12 @@ import errno
 import os
 import secrets
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 
 from ecl_sidecar.evidence.disk import Disk
 
-BLANK_BYTES = 16 << 10
+BLANK_BYTES = 32 << 10
+"""A forwarded call with short arguments takes 19 KB."""
 SUFFIX = ".journal"
 _FEWEST_BLANKS, _MOST_BLANKS = 64, 512
 
@@ -26,8 +26,8 @@ def new_id() -> str:
 class Journal:
     """Not safe for two threads at once; one exchange does one thing at a time."""
 
-    def __init__(self, disk: Disk, folder: str, exchange: str) -> None:
-        self._disk, self._folder = disk, folder
+    def __init__(self, disk: Disk, folder: str, exchange: str, *, blank: bool = False) -> None:
+        self._disk, self._folder, self._blank = disk, folder, blank
         self.id = exchange
         self.path = f"{folder}/{exchange}{SUFFIX}"
         self.lines: list[bytes] = []
@@ -41,6 +41,17 @@ class Journal:
         """Takes up a journal that an earlier process left, with whatever followed these lines."""
         self.lines, self._durable, self.size = lines, len(lines), sum(map(len, lines))
         self.owns_file = self.torn = True
+
+    def check_unused(self) -> None:
+        """Raises if the exchange already has a journal."""
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = self._disk.open(self.path, os.O_RDONLY)
+            try:
+                if self._disk.read(descriptor, 1, 0).strip(b"\0"):
+                    raise FileExistsError(errno.EEXIST, "the exchange already has a journal")
+                self.owns_file = self._blank
+            finally:
+                self._disk.close(descriptor)
 
     def unflushed_bytes(self) -> int:
         return sum(map(len, self.lines[self._durable :]))
@@ -69,88 +80,102 @@ class Journal:
                 self._disk.truncate(descriptor, self.size)
             raise
         finally:
-            self._disk.close(descriptor)
+            # MG1-017: what is durable stays so, whatever closing the file reports.
+            with contextlib.suppress(Exception):
+                self._disk.close(descriptor)
 
     def _open(self) -> int:
         """By name each time, so that a journal that has gone missing is noticed."""
-        if self.owns_file:
-            return self._disk.open(self.path, os.O_WRONLY)
-        try:
-            descriptor, made = self._disk.open(self.path, os.O_RDWR), False
-        except FileNotFoundError:
-            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-            descriptor, made = self._disk.open(self.path, flags, 0o600), True
-        try:
-            if self._disk.read(descriptor, 1, 0).strip(b"\0"):
-                raise FileExistsError(errno.EEXIST, "the exchange already has a journal")
-            if made:
-                self._disk.flush_folder(self._folder)
-        except Exception:
-            if made:  # or a second try would take its name for durable
-                with contextlib.suppress(Exception):
-                    self._disk.remove(self.path)
-            self._disk.close(descriptor)
-            raise
-        self.owns_file = True
-        return descriptor
+        if not self.owns_file:
+            self.check_unused()
+        if not self.owns_file:  # only the opening entry may create it
+            self._blank = False
+            self._disk.close(self._disk.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
+            self._disk.flush_folder(self._folder)
+            self.owns_file = True
+        return self._disk.open(self.path, os.O_WRONLY)
 
 
 class Journals:
     """The folder of journals. `begin` may run beside the other methods, which block."""
 
     def __init__(self, disk: Disk, evidence: Path) -> None:
-        self._disk = disk
+        self._disk, self._evidence = disk, evidence
         self.folder, self.settled = evidence / "journals", evidence / "settled"
         self._folder = str(self.folder)
         self._blanks: deque[str] = deque()
-        disk.make_folder(self.folder)
-        disk.make_folder(self.settled)
+        self._spent: deque[Journal] = deque()
+        self._fresh: list[str] = []
+        """Blanks whose names are not yet durable."""
 
     def begin(self) -> Journal:
-        return Journal(self._disk, self._folder, self._blanks.pop() if self._blanks else new_id())
+        if self._blanks:
+            return Journal(self._disk, self._folder, self._blanks.pop(), blank=True)
+        return Journal(self._disk, self._folder, new_id())
 
-    def leftovers(self) -> Iterator[tuple[Journal, bytes]]:
-        """What earlier processes left, oldest first. Only for use before the first `replenish`."""
-        for path in sorted(self.folder.glob(f"*{SUFFIX}"), key=os.path.getmtime):
-            data = path.read_bytes()
-            if data.strip(b"\0"):
-                yield Journal(self._disk, self._folder, path.stem), data
-            else:
-                self._disk.remove(path)
+    def leftovers(self) -> list[Journal]:
+        """The files that earlier processes left. Only for use before the first `replenish`."""
+        self._disk.make_folder(self.folder)
+        self._disk.make_folder(self.settled)
+        self._disk.flush_folder(self._evidence)  # whoever made them may have died before it could
+        paths = sorted(self.folder.glob(f"*{SUFFIX}"))
+        return [Journal(self._disk, self._folder, path.stem) for path in paths]
 
-    def keep_settled(self, journal: Journal) -> None:
-        """Recovery deletes no journal; this only spares the next start from reading it."""
-        self._disk.rename(journal.path, self.settled / f"{journal.id}{SUFFIX}")
+    def read(self, leftover: Journal) -> bytes:
+        return self._disk.read_file(Path(leftover.path))
+
+    def discard_blank(self, leftover: Journal) -> None:
+        """It is not used again, since its zeros or its name may never have been flushed."""
+        self._disk.remove(leftover.path)
+
+    def keep_settled(self, journals: list[Journal]) -> None:
+        """Recovery deletes no journal; this only spares the next start from reading them."""
+        for journal in journals:
+            self._disk.rename(journal.path, self.settled / f"{journal.id}{SUFFIX}")
+        if journals:
+            self._disk.flush_folder(self.settled)
+            self._disk.flush_folder(self.folder)
 
     def replenish(self, archived: list[Journal]) -> None:
-        """Turns journals that the archive now holds into blanks, and makes more if few are left."""
-        fresh: list[str] = []
-        for journal in archived:
-            if not journal.owns_file:
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                crowded = len(self._blanks) + len(fresh) >= _MOST_BLANKS
-                if crowded or journal.torn or journal.size > BLANK_BYTES:
-                    self._disk.remove(journal.path)
-                    continue
-                self._blank(journal.path, 0)
-                fresh.append(new_id())
-                self._disk.rename(journal.path, f"{self._folder}/{fresh[-1]}{SUFFIX}")
-        while len(self._blanks) + len(fresh) < _FEWEST_BLANKS:
-            fresh.append(new_id())
-            self._blank(f"{self._folder}/{fresh[-1]}{SUFFIX}", os.O_CREAT | os.O_EXCL)
-        if fresh:
-            self._disk.flush_folder(self._folder)
-            self._blanks.extend(fresh)
+        """Turns journals that the archive now holds into blanks, and makes more if few are left.
 
-    def _blank(self, path: str, flags: int) -> None:
+        After a failure, the next call goes on from the same place.
+        """
+        self._spent.extend(journal for journal in archived if journal.owns_file)
+        while self._spent:
+            with contextlib.suppress(FileNotFoundError):
+                self._recycle(self._spent[0])
+            self._spent.popleft()
+        while len(self._blanks) + len(self._fresh) < _FEWEST_BLANKS:
+            self._make_blank()
+        if self._fresh:
+            self._disk.flush_folder(self._folder)
+            self._blanks.extend(self._fresh)
+            self._fresh.clear()
+
+    def _recycle(self, journal: Journal) -> None:
+        crowded = len(self._blanks) + len(self._fresh) >= _MOST_BLANKS
+        if crowded or journal.torn or journal.size > BLANK_BYTES:
+            return self._disk.remove(journal.path)
+        journal.torn = True  # a file that fails here is removed next time
+        self._fill(journal.path, 0)
+        self._disk.rename(journal.path, f"{self._folder}/{(name := new_id())}{SUFFIX}")
+        return self._fresh.append(name)
+
+    def _make_blank(self) -> None:
+        blank = Journal(self._disk, self._folder, new_id())
+        try:
+            self._fill(blank.path, os.O_CREAT | os.O_EXCL)
+        except Exception:
+            with contextlib.suppress(Exception):
+                self._disk.remove(blank.path)
+            raise
+        self._fresh.append(blank.id)
+
+    def _fill(self, path: str, flags: int) -> None:
         descriptor = self._disk.open(path, os.O_WRONLY | flags, 0o600)
         try:
             self._disk.write_all(descriptor, bytes(BLANK_BYTES), 0)
             self._disk.flush(descriptor)
-        except Exception:
-            if flags:
-                self._disk.remove(path)
-            raise
         finally:
             self._disk.close(descriptor)

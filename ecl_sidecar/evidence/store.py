@@ -1,5 +1,6 @@
 """The evidence folder of a running gateway: journals on a call's path, the archive behind it."""
 
+import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.archive import Archive, Item
+from ecl_sidecar.evidence.archive import FILE_NAME, Archive, Item
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.journal import Journal, Journals
 from ecl_sidecar.evidence.queries import Queries
@@ -33,17 +34,36 @@ class Unavailable(Exception):
     """An entry could not be made durable (MG1-017)."""
 
 
+def _unavailable(journal: Journal, error: Exception) -> Unavailable:
+    """MG1-017: every error of the sink becomes this one."""
+    log.error("exchange %s: the journal failed: %s", journal.id, error)
+    return Unavailable(getattr(error, "strerror", None) or str(error))
+
+
 class Store:
     """`lock` is the descriptor that `lock_folder` gave. Call `maintain` once, then run `keep`."""
 
     def __init__(
-        self, lock: int, folder: Path, disk: Disk, archive: Archive, signer: Signer, clock: Clock
+        self,
+        lock: int,
+        folder: Path,
+        disk: Disk,
+        open_archive: Callable[[Path], Archive],
+        signer: Signer,
+        clock: Clock,
     ) -> None:
-        self._lock, self._disk, self._archive, self._clock = lock, disk, archive, clock
+        self._lock, self._disk, self._clock = lock, disk, clock
+        self._open_archive = functools.partial(open_archive, folder)
+        self._opened: Archive | None = None
         self.signer = signer
         self.journals = Journals(disk, folder)
-        self.queries = Queries(archive.path)
-        self.state = archive.state()
+        self.queries = Queries(folder / FILE_NAME)
+        self.state: dict[str, Json] = {}
+        try:
+            self.state = self._archive.state()
+        except (Problem, OSError):
+            if not self._lack():  # which may pass, so the gateway starts and refuses calls
+                raise
         self.recovery: Report | None = None
         self.trouble: str | None = None
         self._open = self._backlog_bytes = 0
@@ -51,13 +71,32 @@ class Store:
         self._writer = anyio.Lock(fast_acquire=True)
         self._has_work, self._batch_full = anyio.Event(), anyio.Event()
 
+    @property
+    def _archive(self) -> Archive:
+        self._opened = self._opened or self._open_archive()
+        return self._opened
+
     def space(self) -> tuple[int, int]:
         return self._disk.space(self._lock)
+
+    def _lack(self) -> str | None:
+        if self._disk.is_read_only(self._lock):
+            return "its disk is read-only"
+        return "its disk is full" if self.space()[0] < RESERVE_BYTES else None
 
     def begin(self) -> Journal:
         """Every journal begun is given to `finish`."""
         self._open += 1
         return self.journals.begin()
+
+    def check_can_open(self, journal: Journal) -> None:
+        """What can be known before a use is consumed (MG1-016). It flushes nothing."""
+        if not journal.owns_file:
+            try:
+                self._check_room()
+                journal.check_unused()
+            except Exception as error:
+                raise _unavailable(journal, error) from error
 
     async def flush(self, journal: Journal) -> None:
         try:
@@ -68,15 +107,14 @@ class Store:
                 journal.flush()
             else:
                 await anyio.to_thread.run_sync(journal.flush)
-        except Exception as error:  # MG1-017: every error of the sink
-            log.error("exchange %s: the journal failed: %s", journal.id, error)
-            raise Unavailable(getattr(error, "strerror", None) or str(error)) from error
+        except Exception as error:
+            raise _unavailable(journal, error) from error
 
     def _check_room(self) -> None:
         if self.space()[0] < RESERVE_BYTES:
             raise Unavailable("its disk is full")
         if self.recovery is None or (self.trouble and self._behind()):
-            raise Unavailable(f"the archive cannot be written: {self.trouble}")
+            raise Unavailable(self._lack() or "its archive cannot be written")
 
     def _behind(self) -> bool:
         return len(self._finished) > _BACKLOG or self._backlog_bytes > _BACKLOG_BYTES
@@ -134,9 +172,10 @@ class Store:
                         await self._recover()
                     await self._archive_finished()
                 except Exception as error:
+                    trouble = self._lack() or str(error) or type(error).__name__
                     if self.trouble is None:
-                        log.error("the archive cannot be written: %s", error)
-                    self.trouble = str(error) or type(error).__name__
+                        log.error("the archive cannot be written: %s", trouble)
+                    self.trouble = trouble
                     self._has_work.set()
                 else:
                     if self.trouble:
@@ -169,7 +208,8 @@ class Store:
 
     async def close(self) -> None:
         await self.maintain()
-        self._archive.close()
+        if self._opened:
+            self._opened.close()
 
     async def keep(self) -> None:
         """Archives in batches until cancelled, and sleeps when there is nothing to do."""

@@ -103,6 +103,10 @@ class Exchange:
         about |= {"digest": response.digest["value"], "bytes": len(response.canonical)}
         self.note.setdefault("sets", {})[QUARANTINED + self.id] = about
 
+    def check_can_open(self) -> None:
+        """Raises `Unavailable`."""
+        self._store.check_can_open(self._journal)
+
     async def commit(self, kind: str, *, or_forget: bool = False) -> None:
         """Raises `Unavailable`. The entry then goes with the next one, unless `or_forget`."""
         lines = self._journal.lines
@@ -162,11 +166,14 @@ class Exchange:
             self.record["returned"] = content(response if exact else response | {"id": None}).held()
         self.record["returned_at"] = timestamp(self.clock.wall())
         self.note["ms"] = (self.clock.monotonic() - self._began) // MILLISECOND
-        # MG1-017: the answer goes back all the same, and the archive gets the entry from memory.
-        with contextlib.suppress(Unavailable):
+        journaled = False
+        with contextlib.suppress(Unavailable):  # MG1-017: the answer goes back all the same
             await self.commit("terminal")
+            journaled = True
         line = summary(self.id, self._noted)
         self._store.finish(self._journal, line)
+        if not (journaled or self._store.trouble):  # MG1-016: from memory, before the answer
+            await self._store.maintain()
         if "code" in line:
             log.info("exchange %s: %s (%d)", self.id, line["outcome"], line["code"])
         return response

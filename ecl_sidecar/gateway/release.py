@@ -78,8 +78,9 @@ class Release:
         try:
             await self._steps()
         except Unavailable as error:  # MG1-017
-            with self._uses.lock:
-                self._uses.restore(self._authorization)
+            if self._attempt.authority:
+                with self._uses.lock:
+                    self._uses.restore(self._authorization)
             raise self._first_cause(unrecorded(error)) from None
         except Refusal as refusal:
             raise self._first_cause(refusal) from None
@@ -90,14 +91,14 @@ class Release:
     async def _steps(self) -> None:
         exchange, attempt = self._exchange, self._attempt
         exchange.record["release_guard_milliseconds"] = self._guard_ms
+        exchange.check_can_open()
 
         # 1. Consume one use.
-        with self._uses.lock:
-            first = self._read_clocks()
-            prior = exchange.record["prior_uses"] = self._uses.count(self._authorization)
-            self._check_window(first.wall)
-            if not self._uses.consume(self._authorization, first.wall, self._valid_until):
-                raise unusable("The call's authorization was already used.", REPLAY)
+        try:
+            first, prior = self._consume()
+        except Refusal:
+            await exchange.commit("decided")  # MG1-006: a journal that fails is the earlier cause
+            raise
 
         # 2 and 3. Record the consumption and the attempt.
         exchange.add("consumed", attempt.consumed(first.wall, prior + 1))
@@ -125,13 +126,23 @@ class Release:
             attempt.last = prepared
             raise
 
+    def _consume(self) -> tuple[Reading, int]:
+        """The first reading of the clocks, and the uses before this one."""
+        with self._uses.lock:
+            first = self._read_clocks()
+            prior = self._exchange.record["prior_uses"] = self._uses.count(self._authorization)
+            self._check_window(first.wall)
+            if not self._uses.consume(self._authorization, first.wall, self._valid_until):
+                raise unusable("The call's authorization was already used.", REPLAY)
+        return first, prior
+
     async def _discharge(self) -> Json:
         entries = await self._prover.discharge(self._undischarged, self._exchange)
         ends = [instant(each["fresh_until"]) for each in entries if "fresh_until" in each]
         self._fresh_until = min(ends, default=math.inf)
         self._exchange.record["obligation_discharge"] = discharge = {"obligations": entries}
-        await self._exchange.commit("discharged")
         self._undischarged = []
+        await self._exchange.commit("discharged")
         return discharge
 
     def _last_check(self) -> None:
