@@ -21,7 +21,7 @@ CHAIN, POLICY, EARLIER, REPORT = (
 )
 RECORDS, OTHER_RECORDS, BUNDLES = FOLDERS = "records", "other-records", "bundles"
 MOST_BYTES = 1 << 30
-"""Of one file, or one line of the chain. It is above what the largest `message_bytes` gives."""
+"""Of one line of the chain. It is above what the largest `message_bytes` gives."""
 
 
 class Header(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -51,11 +51,14 @@ def is_withheld(summary: Summary) -> bool:
     return summary.kind == "call" and QUARANTINED + summary.id in summary.sets
 
 
-def files_of(trail: Trail) -> tuple[str, bytes, bytes]:
-    """The folder that an exchange's record goes in, the record, and the bundle."""
+def files_of(trail: Trail) -> tuple[Json, bytes, bytes]:
+    """An exchange's record, then the text of the record and of the bundle."""
     record = trail.record()
-    folder = RECORDS if record["schema_version"] == RECORD_VERSION else OTHER_RECORDS
-    return folder, orjson.dumps(record), orjson.dumps(trail.bundle())
+    return record, orjson.dumps(record), orjson.dumps(trail.bundle())
+
+
+def folder_of(record: Json) -> str:
+    return RECORDS if record["schema_version"] == RECORD_VERSION else OTHER_RECORDS
 
 
 def line_of(entry: Entry) -> bytes:

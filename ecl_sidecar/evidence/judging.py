@@ -10,10 +10,11 @@ import orjson
 from ecl_sidecar.claim.register import server_uri
 from ecl_sidecar.ecl.bundle import verify_bundle
 from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.ecl.findings import LIMIT_EXCEEDED, SCHEMA_INVALID, Finding, Invalid
+from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Finding, Invalid
 from ecl_sidecar.ecl.messages import binding_of
 from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Report
+from ecl_sidecar.ecl.strict import MAX_BYTES
 from ecl_sidecar.ecl.verification import verify_exchange
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.auditing import (
@@ -24,7 +25,7 @@ from ecl_sidecar.evidence.auditing import (
     Trust,
 )
 from ecl_sidecar.evidence.chain import Summary
-from ecl_sidecar.evidence.exported import BUNDLES, MOST_BYTES, OTHER_RECORDS, RECORDS, files_of
+from ecl_sidecar.evidence.exported import BUNDLES, OTHER_RECORDS, RECORDS, files_of
 from ecl_sidecar.evidence.trail import OWN_RECORD_VERSION, RECORD_VERSION, Damaged, Trail
 
 BODY_DIGEST = "chain-body-digest"
@@ -68,13 +69,12 @@ class Chained(NamedTuple):
     def _derived(self, body: bytes) -> tuple[bytes, bytes, Json | None]:
         """Files that differ are judged first, since a registered finding says more than ours."""
         try:
-            trail = Trail.of(self.summary.id, body)
-            _, record, bundle = files_of(trail)
+            members, record, bundle = files_of(Trail.of(self.summary.id, body))
         except (Damaged, KeyError, TypeError, AttributeError, ValueError) as damage:
             raise Invalid(BODY_EDITED, f"The body is not this exchange's: {damage}.") from None
         if self.export and (held := self._files()) != (record, bundle):
             return *held, None
-        return record, bundle, trail.record()
+        return record, bundle, members
 
     def _files(self) -> tuple[bytes, bytes]:
         name, folder = f"{self.summary.id}.json", self.export
@@ -135,16 +135,12 @@ def failed(finding: Finding) -> Report:
 
 
 def read_input(path: Path | str) -> bytes:
-    with open(path, "rb") as file:
-        data = file.read(1 << 16)
-        if len(data) == 1 << 16:  # asking for the limit at once would allocate that much
-            parts = [data]
-            while len(parts) <= MOST_BYTES >> 20 and (part := file.read(1 << 20)):
-                parts.append(part)
-            if len(parts) > MOST_BYTES >> 20:
-                raise Invalid(LIMIT_EXCEEDED, "The file is larger than 1 GiB.")
-            data = b"".join(parts)
-    return data
+    """Stops once past the limit, which the strict reader then reports (TP1-007)."""
+    data = bytearray()
+    with open(path, "rb", buffering=0) as file:
+        while len(data) <= MAX_BYTES and (part := file.read(1 << 16)):
+            data += part
+    return bytes(data)
 
 
 def _is_shape(report: Report) -> bool:

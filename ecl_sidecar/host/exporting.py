@@ -67,8 +67,8 @@ def _write_files(entry: Entry, header: Header, inner: dict[str, PrivateFolder]) 
         return "damaged", False
     if summary.kind != "call":
         return "control", True
-    kind, record, bundle = exported.files_of(Trail.of(summary.id, entry.body))
-    inner[kind].write(f"{summary.id}.json", record)
+    members, record, bundle = exported.files_of(Trail.of(summary.id, entry.body))
+    inner[exported.folder_of(members)].write(f"{summary.id}.json", record)
     inner[BUNDLES].write(f"{summary.id}.json", bundle)
     return "exported", not exported.is_withheld(summary)
 

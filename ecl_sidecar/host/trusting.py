@@ -4,6 +4,7 @@ Each step leaves a policy, a lock and keys that work together, so a crash can co
 """
 
 import contextlib
+import re
 from collections.abc import Sequence
 
 from ecl_sidecar.claim import keys
@@ -28,6 +29,8 @@ PURPOSES = {
 """What another party can be trusted for, and the registered purposes that its key must hold."""
 
 _MOST_KEYS = 128
+_KEY_FILE = re.compile(rf"\.?({'|'.join(role.name for role in keys.ROLES)})-[0-9]+\.pem(\..*)?")
+"""Also the temporary file that a crash can leave."""
 _CLOCK_ALLOWANCE = 86_400 * SECOND
 
 
@@ -178,8 +181,9 @@ def _put_away(instance: Instance, retired: Sequence[keys.Role], revocation: Json
         revoked[revocation["key_id"]] = revocation
     _publish(instance, trust, entries, list(revoked.values()))
     needed = {keys.key_file(instance, key_id) for key_id in used}
-    for path in set(instance.keys.glob("*.pem")) - needed:
-        path.unlink()
+    for path in set(instance.keys.iterdir()) - needed:
+        if _KEY_FILE.fullmatch(path.name):
+            path.unlink()
     flush_folder(instance.keys)
 
 
