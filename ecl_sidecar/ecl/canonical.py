@@ -181,6 +181,11 @@ def content(value: Any) -> Content:
 
 
 def canonical(value: Any) -> bytes:
+    try:  # nearly every value is ASCII, with no number to rewrite
+        if (text := orjson.dumps(value, option=_SORTED)).isascii():
+            return text
+    except orjson.JSONEncodeError:
+        pass
     return content(value).canonical
 
 

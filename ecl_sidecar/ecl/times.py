@@ -24,6 +24,7 @@ def timestamp(at: int) -> str:
     return f"{_second_text(second)}.{rest // 1000:06}Z"
 
 
+@lru_cache(maxsize=256)
 def instant(text: str) -> int:
     """The instant of a timestamp of the ECL form. Raises ValueError if the date does not exist."""
     return _second_of(text[:19]) * SECOND + int(text[20:-1].ljust(9, "0"))
