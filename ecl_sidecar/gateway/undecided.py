@@ -21,8 +21,6 @@ LISTS = {
 LISTEN = "subscriptions/listen"
 UNDECIDED = (*FROM_THE_LOCK, *LISTS, LISTEN)
 
-_CACHING = {"ttlMs": 0, "cacheScope": "private"}
-
 
 def is_muted(server: LockedServer) -> bool:
     """Text outside an answer belongs to no one tool, so any tool's output control stops it all."""
@@ -39,7 +37,7 @@ def from_the_lock(method: str, server: LockedServer) -> Json:
     """The agent sees only reviewed text, and need not wait for the server to start."""
     if method == "tools/list":
         granted = (each for each in server.tools.values() if each.controls.grant != "deny")
-        return own_result(server, tools=list(map(output.listed, granted)), **_CACHING)
+        return own_result(server, tools=list(map(output.listed, granted)), **mcp.NOT_CACHED)
     features = server.features
     capabilities: Json = {"tools": {"listChanged": True}}
     capabilities |= {name: {} for name in ("completions", "logging") if name in features}
@@ -51,7 +49,9 @@ def from_the_lock(method: str, server: LockedServer) -> Json:
         capabilities["extensions"] = {mcp.TASKS: {}}
     result = own_result(server, supportedVersions=[mcp.REVISION], capabilities=capabilities)
     return (
-        result | _CACHING | ({"instructions": server.instructions} if server.instructions else {})
+        result
+        | mcp.NOT_CACHED
+        | ({"instructions": server.instructions} if server.instructions else {})
     )
 
 
@@ -61,14 +61,14 @@ async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: 
     if feature not in server.features:
         return rpc.error(call.id, mcp.METHOD_NOT_FOUND, f"The server has no {feature}.")
     if is_muted(server):
-        return rpc.result(call.id, own_result(server, **{member: []}, **_CACHING))
+        return rpc.result(call.id, own_result(server, **{member: []}, **mcp.NOT_CACHED))
     cursor = call.params.get("cursor")
     why = "The server gave no answer in time."
     try:
         with call.waiting(limits.call_seconds):
             peer, _ = upstream.current(server) or await upstream.look(server, limits)
             result = await peer.ask(call.method, {"cursor": cursor} if type(cursor) is str else {})
-            return rpc.result(call.id, _CACHING | result)
+            return rpc.result(call.id, mcp.NOT_CACHED | result)
     except Refused as refused:
         return as_returned({"jsonrpc": "2.0", "id": call.id, "error": refused.error})
     except ServerFault as fault:

@@ -69,6 +69,8 @@ class LegacyPeer(Peer):
 
     def _complete(self, result: Json) -> Json:
         result["resultType"] = "complete"
+        if "contents" in result:  # the answer to resources/read must now say how to cache it
+            result |= mcp.NOT_CACHED
         if "serverInfo" in self._hello:
             info = self._hello["serverInfo"]
             add_meta(result, mcp.SERVER_INFO, {n: rpc.member(info, n) for n in ("name", "version")})

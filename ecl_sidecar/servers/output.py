@@ -139,7 +139,7 @@ class Stage:
             result = {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
         else:
             item = {"uri": self._call["params"].get("uri"), "mimeType": "text/plain", "text": text}
-            result = {"contents": [item], "ttlMs": 0, "cacheScope": "private"}
+            result = {"contents": [item], **mcp.NOT_CACHED}
         return rpc.result(identifier, result | {"resultType": "complete"})
 
 

@@ -12,6 +12,8 @@ LOG_LEVEL = "io.modelcontextprotocol/logLevel"
 TASKS = "io.modelcontextprotocol/tasks"
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
+NOT_CACHED = {"ttlMs": 0, "cacheScope": "private"}
+
 ROOTS = "ecl-sidecar/roots"
 """In the `_meta` of a request for roots: the only ones that the gateway will let through."""
 ORIGINAL_DIGEST = "ecl-sidecar/originalDigest"

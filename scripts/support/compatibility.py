@@ -148,6 +148,8 @@ def comparable(value):
             del kept["_meta"]
     if "blob" in kept and "dynamic" in kept.get("uri", ""):  # the time of day, in base64
         kept["blob"] = "…"
+    if "progress" in kept:  # a client may drop the last, which arrives with the result
+        kept["progress"] = kept["progress"][:1]
     return kept
 
 
@@ -161,6 +163,16 @@ def explanation(params, direct, ours):
         return "Invalid arguments"
     if params.get("name") == "get-env" and "result" in ours:
         return "Environment"
+    if "result" not in direct or "result" not in ours:
+        return None
+    if "elicitation" in params.get("name", "") or "sampling" in params.get("name", ""):
+        return "Input rounds" if direct["result"] == ours["result"] else None
+    if "tools" in direct["result"]:
+        tools = [
+            {n: v for n, v in each.items() if n != "execution"}
+            for each in direct["result"]["tools"]
+        ]
+        return "Older tasks" if tools == ours["result"]["tools"] else None
     return None
 
 

@@ -1,9 +1,11 @@
 """The walk-through that `scripts/demo` runs."""
 
+import functools
 import os
 import shlex
 import shutil
 import subprocess
+import sys
 
 import anyio
 import anyio.to_thread
@@ -35,23 +37,27 @@ def client(gateway, name):
     return Client(StdioServerParameters(command=command, args=arguments))
 
 
-async def call(session, tool, expected, **arguments):
+async def call(session, tool, expected, meanwhile=None, **arguments):
     """`expected` is the error code, or None for a result."""
     click.secho(f"agent> {tool}", fg="cyan")
-    try:
-        result = await session.call_tool(tool, arguments)
-        code, text = "an error" if result.is_error else None, result.content[0].text
-    except MCPError as error:
-        code, text = error.code, f"error {error.code}: {error.message}"
+    async with anyio.create_task_group() as tasks:
+        if meanwhile:
+            tasks.start_soon(anyio.to_thread.run_sync, meanwhile)
+        try:
+            result = await session.call_tool(tool, arguments)
+            code, text = "an error" if result.is_error else None, result.content[0].text
+        except MCPError as error:
+            code, text = error.code, f"error {error.code}: {error.message}"
     click.echo("\n".join(line for line in text.splitlines() if line))
     if code != expected:
         raise SystemExit(f"The demo expected {expected or 'a result'}.")
 
 
 def approve_next(gateway):
-    while not (waiting := gateway.json("pending")):
-        pass
-    operator(gateway, "approve", waiting[0]["id"][:8])
+    for _ in range(100):
+        for waiting in gateway.json("pending"):
+            return operator(gateway, "approve", waiting["id"][:8])
+    raise SystemExit("The demo expected a call to wait for approval.")
 
 
 async def use_git(gateway, project):
@@ -61,9 +67,8 @@ async def use_git(gateway, project):
         say("3. A denied call")
         await call(git, "git_reset", -31001, repo_path=project)
         say("4. A call that waits for the operator")
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(anyio.to_thread.run_sync, approve_next, gateway)
-            await call(git, "git_add", None, repo_path=project, files=["notes.txt"])
+        approve = functools.partial(approve_next, gateway)
+        await call(git, "git_add", None, approve, repo_path=project, files=["notes.txt"])
 
 
 async def use_time(gateway):
@@ -73,8 +78,8 @@ async def use_time(gateway):
 
 def walk_through(gateway):
     project = str(gateway.agent_home / "project")
-    make = f"git init -q -b main {shlex.quote(project)} && echo hello > {shlex.quote(project)}/notes.txt"
-    subprocess.run([*gateway.as_agent, "sh", "-c", make], check=True, cwd="/")
+    make = 'git init -q -b main "$0" && echo hello > "$0/notes.txt"'
+    subprocess.run([*gateway.as_agent, "sh", "-c", make, project], check=True, cwd="/")
 
     say("1. Review mcp-server-git, and grant its tools")
     signed = slice(-3, -2)
@@ -98,15 +103,9 @@ def walk_through(gateway):
 
     say("5. A tool that changes behind the operator's back")
     click.echo("mcp-server-time writes its time zone into its tools. It is reviewed, then moved.")
-    start = (
-        f'exec {shlex.quote(str(BIN))}/mcp-server-time --local-timezone "$(cat zone || echo UTC)"'
-    )
-    code = [
-        "--code",
-        BIN.parent,
-        "--code",
-        os.path.dirname(os.path.dirname(os.path.realpath(BIN / "python"))),
-    ]
+    server = shlex.quote(str(BIN / "mcp-server-time"))
+    start = f'exec {server} --local-timezone "$(cat zone || echo UTC)"'
+    code = ["--code", sys.prefix, "--code", sys.base_prefix]
     gateway.run("add", "time", "--grant", "allow", *code, "--yes", "--", "sh", "-c", start)
     (gateway.home / "servers/time/zone").write_text("Asia/Tokyo")
     anyio.run(use_time, gateway)

@@ -37,7 +37,9 @@ def test_lists_pass_and_reads_are_governed(gateway, era, server):
     listed = client.request("resources/list")["result"]
     assert (listed["resources"][0]["uri"], listed["ttlMs"]) == ("a:b", 0)
     assert "smuggled" not in client.request("prompts/list", smuggled=1)["result"]["asked"]
-    assert client.request("resources/read", uri="a:b")["result"]["contents"][0]["text"] == "read"
+    read = client.request("resources/read", uri="a:b")["result"]
+    assert read["contents"][0]["text"] == "read"
+    assert server == "modern" or (read["ttlMs"], read["cacheScope"]) == (0, "private")
     assert code_of(client.request("prompts/get", name="x")) == -31001
     assert [(row["method"], row["outcome"]) for row in gateway.calls()[before:]] == [
         ("resources/read", "succeeded"),
