@@ -118,6 +118,7 @@ class Tool(Controls, frozen=True):
     read_back: ReadBack | None = None
     output_schema: Word | None = None
     witness: Uri | None = None
+    approver: Uri | None = None
     action_class: RegistryId = "ecl.action.ai-proposed-operation.v1"
     risk_class: RegistryId = "ecl.risk.high.v1"
     target_argument: Name | None = None
@@ -191,6 +192,11 @@ class Obligation(Endpoint, frozen=True, kw_only=True):
     issuers: tuple[Uri, ...] = ()
     """Without `url`, approvals come from the operator and this may stay empty."""
     max_age_seconds: Seconds = 60
+    timeout_seconds: Seconds = 5
+    witnesses: tuple[Uri, ...] = ()
+    """If any are listed, the source is asked about no other."""
+    approvers: dict[Uri, Name] = {}
+    """Without `url`: each approver that a decision may name, and the operator who it is."""
 
 
 class Evidence(Table, frozen=True):

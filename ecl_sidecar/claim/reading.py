@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from ecl_sidecar.claim.model import Claim, Endpoint, Grant, Server, Table, Tool
+from ecl_sidecar.claim.model import Claim, Endpoint, Grant, Obligation, Server, Table, Tool
+from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.shapes import is_uri
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
@@ -130,12 +131,42 @@ def _check(claim: Claim) -> None:
             _check_endpoint(obligation, key)
             if not obligation.issuers:
                 raise Mistake((*key, "issuers"), "is missing", "List who may sign these proofs.")
+        _check_obligation(kind, obligation, key)
     for name, server in claim.servers.items():
         key = ("servers", name)
         _check_server(server, key)
         for table, tools in ("tools", server.tools), ("methods", server.methods):
             for tool_name, tool in tools.items():
                 _check_tool(tool, (*key, table, tool_name))
+                _check_proofs(claim, tool, (*key, table, tool_name))
+
+
+def _check_obligation(kind: str, obligation: Obligation, key: Key) -> None:
+    for verifier, registered in OBLIGATION_OF_VERIFIER.items():
+        if kind == registered and obligation.verifier != verifier:
+            raise Mistake((*key, "verifier"), "cannot prove this type", f'Write "{verifier}".')
+    if bool(obligation.url) == bool(obligation.approvers):
+        fix = 'Give a `url`, or for the operator approvers = { "urn:example:alice" = "alice" }.'
+        raise Mistake(key, "needs one source of proofs", fix)
+    if obligation.issuers and not obligation.url:
+        raise Mistake((*key, "issuers"), "has no effect without `url`", "Remove it.")
+    for name in ("issuers", "witnesses", "approvers"):
+        if not all(map(is_uri, getattr(obligation, name))):
+            raise Mistake((*key, name), "must list URIs", "Write each as in urn:example:alice.")
+
+
+def _check_proofs(claim: Claim, tool: Tool, key: Key) -> None:
+    for name, verifier in ("witness", "witness"), ("approver", "approval"):
+        if (uri := getattr(tool, name)) is None:
+            continue
+        kind = OBLIGATION_OF_VERIFIER[verifier]
+        if claim.decision:
+            fix = "Only a decision can carry an obligation, so set it in the service's claim."
+            raise Mistake((*key, name), "cannot go with `decision`", fix)
+        if (declared := claim.obligations.get(kind)) is None:
+            raise Mistake((*key, name), "could never be proven", f'Add [obligations."{kind}"].')
+        if (listed := declared.witnesses or declared.approvers) and uri not in listed:
+            raise Mistake((*key, name), "is not listed in `obligations`", suggestion(uri, listed))
 
 
 def _check_endpoint(endpoint: Endpoint | Server, key: Key) -> None:
@@ -174,7 +205,7 @@ def _check_server(server: Server, key: Key) -> None:
 def _check_tool(tool: Tool, key: Key) -> None:
     if tool.target_uri and tool.target_argument:
         raise Mistake((*key, "target_uri"), "cannot go with `target_argument`", "Keep one of them.")
-    for name in ("target_uri", "witness"):
+    for name in ("target_uri", "witness", "approver"):
         if (uri := getattr(tool, name)) is not None and not is_uri(uri):
             raise Mistake((*key, name), "is not a URI", "Write one such as file:///srv/data.")
     if tool.read_back and not tool.read_back.match:

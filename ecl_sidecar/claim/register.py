@@ -14,6 +14,8 @@ from ecl_sidecar.ecl.times import SECOND, timestamp
 EVIDENCE_PROFILE = "ecl.evidence.standard.v1"
 DISCLOSURE_LIFETIME = 365 * 86_400 * SECOND
 _YEAR_SECONDS = 31_622_400
+_RISK = "Root and the host's kernel can go round the gateway, and so can each path in the annex."
+_TRIAL_RISK = "The gateway runs under the agent's own account, so the agent can go round it."
 
 
 class DecisionInput(NamedTuple):
@@ -22,21 +24,25 @@ class DecisionInput(NamedTuple):
     name: str
     source: str
     required: bool
+    kind: str = "verifiable"
 
     def declaration(self) -> Json:
         return {
             "input": f"urn:ecl-sidecar:input:{self.name}",
-            "class": "verifiable",
+            "class": self.kind,
             "required": self.required,
             "source": f"urn:ecl-sidecar:source:{self.source}",
         }
 
 
 GRANT = DecisionInput("grant", "lock", required=True)
-CALLER = DecisionInput("caller", "kernel", required=True)
+CALLER = DecisionInput("caller", "authentication", required=True)
 CONTROLS = DecisionInput("controls", "gateway", required=True)
 APPROVAL = DecisionInput("approval", "operator", required=False)
-DECISION_INPUTS = (GRANT, CALLER, CONTROLS, APPROVAL)
+ARGUMENTS = DecisionInput("arguments", "agent", required=False, kind="actor_supplied")
+RULES = DecisionInput("rules", "agent", required=False, kind="actor_supplied")
+"""What the reviewed rules make of the arguments, which the agent chose."""
+DECISION_INPUTS = (GRANT, CALLER, CONTROLS, APPROVAL, ARGUMENTS, RULES)
 
 
 def uri_part(text: str) -> str:
@@ -103,7 +109,7 @@ def register(
         "negative_boundary_annex": [
             {
                 "path_id": f"{instance.urn}:open-path:{uri_part(path)}",
-                "exclusion_predicates": [f"What happens through {path[:900]} is not governed."],
+                "exclusion_predicates": [f"What happens through `{path[:900]}` is not governed."],
                 "rationale": rationale[:8192] or "None given.",
                 "evidence": [reviewed],
                 "reviewer": operator,
@@ -130,7 +136,8 @@ def _entry(
         "affected_resources": [server.identity["id"] for server in servers.values()],
         "actor_subject_classes": [instance.actor["id"], operator],
         "data_classes": [],
-        "enforcement_class": "soft" if instance.same_account else "hard",
+        # Hard enforcement needs a trust root of its own, and the gateway shares the host's kernel.
+        "enforcement_class": "soft",
         "evidence_profile": EVIDENCE_PROFILE,
         "decision_inputs": [
             each.declaration() | {"maximum_age_seconds": _YEAR_SECONDS} for each in DECISION_INPUTS
@@ -144,6 +151,7 @@ def _entry(
                 # A review sees the server; only `verify-claim` probes for ways round the gateway.
                 "interception_result": "indeterminate",
                 "last_tested_at": timestamp(at),
+                "residual_bypass_risk": _TRIAL_RISK if instance.same_account else _RISK,
                 "evidence": [
                     {"uri": server.identity["id"], "digest": digest_of(msgspec.to_builtins(server))}
                 ],

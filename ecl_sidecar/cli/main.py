@@ -14,9 +14,13 @@ SECTIONS = {
         "install": ("install", "Run it as a system service. Does `init` first if need be."),
         "uninstall": ("install", "Remove the service, and keep the evidence."),
         "add": ("servers", "Declare a server and review it."),
+        "wrap": ("wrap", "Move the servers in your agents' configs behind the gateway."),
+        "unwrap": ("wrap", "Put those configs' entries back as they were."),
         "remove": ("servers", "Drop a server."),
         "review": ("servers", "Show what has changed, and sign it."),
+        "dry-run": ("dry_run", "List the recorded calls that an edit would decide differently."),
         "secret": ("secret", "Store the credentials that servers get."),
+        "verify-claim": ("verify_claim", "Check the claim and this host before relying on them."),
     },
     "Run": {
         "serve": ("setup", "Run the gateway."),
@@ -32,6 +36,10 @@ SECTIONS = {
         "resume": ("controls", "Lift a halt."),
         "acknowledge": ("controls", "Mark an unknown outcome as looked into."),
         "quarantine": ("controls", "Read and release quarantined results."),
+    },
+    "For a team": {
+        "serve-decisions": ("decisions", "Decide for other desktops, over HTTPS."),
+        "desktops": ("decisions", "Enrol the desktops that may ask."),
     },
     "Evidence": {
         "log": ("log", "List calls and control changes."),

@@ -18,6 +18,7 @@ from ecl_sidecar.cli.common import (
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.host.pinning import rules_news
 from ecl_sidecar.host.reviewing import lock_in_force
 
 _LOW_SHARE, _LOW_BYTES, _PLENTY_BYTES = 0.1, 1024 * MIB, 20 * 1024 * MIB
@@ -65,6 +66,8 @@ def _of_the_claim(instance: Instance) -> Iterator[str]:
     except (Problem, OSError) as problem:
         yield str(problem)
         return
+    if lock:
+        yield from rules_news(instance, lock)
     if lock and claim != lock.claim:
         yield f"The claim has edits that are not in force. Run `{instance.command('review')}`."
 

@@ -29,9 +29,11 @@ class Pending:
     about: Json
     request: Signed
     response: Signed
-    terminal: Signed
+    terminal: Signed | None
     deadline: int
     answer: Signed | None = None
+    approver: tuple[str, str] | None = None
+    """For an obligation: the approver that it names, and the one operator who is that person."""
     answering: bool = False
     waiters: int = 0
     announced: bool = False
@@ -100,6 +102,12 @@ def signed_answer(
 ) -> Signed:
     """The human intervention event, bound to the request and to the text shown (EBMP2-016, 017)."""
     identifier = f"{pending.request.id}:{operation}"
+    if pending.approver:
+        approver, entitled = pending.approver
+        if operation == "approve" and operator != entitled:
+            raise Problem(f"Only {entitled.rpartition(':')[2]} can approve this call.", "Ask them.")
+        identifier += f":{pending.id}"
+        operator = approver if operator == entitled else operator
     event = {
         "kind": "intervention",
         "intervention_id": f"{identifier}:intervention",

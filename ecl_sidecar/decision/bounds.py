@@ -1,6 +1,7 @@
 """The bounds on arguments that a claim states without Cedar: `inside` and `one_of`."""
 
 import posixpath
+from collections.abc import Collection
 from typing import Any
 
 from ecl_sidecar.claim.model import Tool
@@ -9,15 +10,25 @@ from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.text import brief
 
 
-def out_of_bounds(controls: Tool, arguments: Json) -> Verdict | None:
+def out_of_bounds(controls: Tool, arguments: Json, declared: Collection[str]) -> Verdict | None:
     """A bounded argument must be given, since the server's default for it could be anything."""
     for name, folder in controls.inside.items():
-        if name not in arguments or not all(_inside(v, folder) for v in _each(arguments[name])):
+        within = _parts(posixpath.normpath(folder))
+        if name not in arguments or not all(_inside(v, within) for v in _each(arguments[name])):
             return deny(POLICY, f"`inside` holds `{brief(name)}` to {brief(folder, 200)}")
     for name, choices in controls.one_of.items():
         allowed = set(map(canonical, choices))
-        if name not in arguments or not allowed >= set(map(canonical, _each(arguments[name]))):
+        if name not in arguments or not allowed.issuperset(map(canonical, _each(arguments[name]))):
             return deny(POLICY, f"`one_of` holds `{brief(name)}` to its list")
+    return misspelt({*controls.inside, *controls.one_of}, arguments, declared)
+
+
+def misspelt(guarded: set[str], arguments: Json, declared: Collection[str]) -> Verdict | None:
+    """Some servers, such as those written in Go, read `PATH` as the argument `path`."""
+    folded = {name.casefold(): name for name in guarded}
+    for name in arguments if guarded else ():
+        if name.casefold() in folded and name not in guarded and name not in declared:
+            return deny(POLICY, f"an argument is `{brief(folded[name.casefold()])}` in other case")
     return None
 
 
@@ -27,11 +38,12 @@ def _each(value: Any) -> list[Any]:
 
 
 def _parts(path: str) -> list[str]:
-    return [part for part in posixpath.normpath(path).split("/") if part]
+    return [part for part in path.split("/") if part not in ("", ".")]
 
 
-def _inside(path: Any, folder: str) -> bool:
+def _inside(path: Any, within: list[str]) -> bool:
+    """No `..` is resolved, because after a symbolic link it leads where the text does not say."""
     if not isinstance(path, str) or not path.startswith("/") or "\0" in path:
         return False
-    within = _parts(folder)
-    return _parts(path)[: len(within)] == within
+    parts = _parts(path)
+    return parts[: len(within)] == within and ".." not in parts

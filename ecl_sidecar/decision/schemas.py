@@ -4,28 +4,18 @@ A plain schema costs at most its size times the value's, and is checked in place
 references or patterns can cost anything, so it goes to a child process that can be killed.
 """
 
-import gc
-import os
 import re
-import resource
-import signal
-import socket
-import warnings
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
-import anyio
 import jsonschema_rs
 import orjson
 
-from ecl_sidecar.linux import close_all_but
+from ecl_sidecar.decision.child import Child, Unfinished
 from ecl_sidecar.text import brief
-from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
 
-CHECK_SECONDS = 2
 _PLAIN_WORK = 200_000_000
 _PLAIN_SCHEMA_BYTES = 64 << 10
-_CHILD_MEMORY = 1 << 30
 _COSTLY = re.compile(
     rb'"(\$ref|\$dynamicRef|\$recursiveRef|pattern|format|contentMediaType)":"'
     rb'|"(patternProperties|unevaluatedProperties|unevaluatedItems|uniqueItems|multipleOf)":'
@@ -70,63 +60,17 @@ class SchemaChecker:
     """One for each server, so that a slow schema holds up no other server's calls."""
 
     def __init__(self) -> None:
-        self._child: tuple[int, Channel] | None = None
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._child = Child(_mismatch)
 
     async def mismatch(self, schema: bytes, value: bytes) -> str | None:
         """Both are canonical JSON. None means that the value is valid."""
         if _is_plain(schema) and len(schema) * len(value) < _PLAIN_WORK:
             return _mismatch(schema, value)
-        async with self._turn:
-            answer = None
-            try:
-                with anyio.move_on_after(CHECK_SECONDS):
-                    self._child = self._child or _fork()
-                    await self._child[1].send(schema + b"\n" + value)
-                    answer = await self._child[1].receive()
-            except (EOFError, NotWritten, PartlyWritten, OSError):
-                pass
-            finally:
-                if not isinstance(answer, bytes):
-                    self.close()
-        if not isinstance(answer, bytes):
-            return f"the check did not finish within {CHECK_SECONDS} s and its memory limit"
-        mismatch: str | None = orjson.loads(answer)
+        try:
+            mismatch: str | None = await self._child.ask(schema, value)
+        except Unfinished as error:
+            return f"the check {error}"
         return mismatch
 
     def close(self) -> None:
-        if self._child:
-            (pid, channel), self._child = self._child, None
-            channel.close()
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-
-
-def _fork() -> tuple[int, Channel]:
-    """Not a new interpreter: the gateway's account may be unable to run one."""
-    ours, theirs = socket.socketpair()
-    with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        pid = os.fork()  # the child takes no lock that another thread could hold
-        if pid == 0:
-            _check_for_ever(theirs.fileno())
-    descriptor = ours.detach()
-    return pid, Channel(descriptor, descriptor, 1 << 16)
-
-
-def _check_for_ever(parent: int) -> NoReturn:
-    try:
-        gc.disable()  # finalizers would close descriptors that are no longer theirs
-        signal.set_wakeup_fd(-1)
-        close_all_but(parent)
-        with open("/proc/self/statm") as usage:
-            limit = int(usage.read().split()[0]) * resource.getpagesize() + _CHILD_MEMORY
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with open(parent, "rb") as lines:
-            while schema := lines.readline():
-                signal.alarm(2 * CHECK_SECONDS)  # in case the launcher is gone
-                answer = _mismatch(schema, lines.readline())
-                signal.alarm(0)
-                os.write(parent, orjson.dumps(answer) + b"\n")
-    finally:
-        os._exit(0)
+        self._child.close()

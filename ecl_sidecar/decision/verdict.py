@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from ecl_sidecar.claim.register import DecisionInput
+
 POLICY = "ecl.reason.native-policy-disposition.v1"
 NO_AUTHORITY = "ecl.error.no-authority.v1"
 SCHEMA_INVALID = "ecl.error.schema-invalid.v1"
@@ -18,6 +20,9 @@ class Verdict(NamedTuple):
     outcome: Literal["admit", "challenge", "deny"]
     reason: str
     detail: str
+    restricted_by: DecisionInput | None = None
+    alone: str = ""
+    """What the verifiable inputs alone would give, if an input that is not made it stricter."""
 
 
 def deny(reason: str, detail: str) -> Verdict:

@@ -25,6 +25,7 @@ from ecl_sidecar.ecl.trust import DECISION_RESPONSE, TrustPolicy
 RESPONDS_TO = "ecl.relation.responds-to.v1"
 APPROVAL_OBLIGATION = "ecl.obligation.approval-record.v1"
 WITNESS_OBLIGATION = "ecl.obligation.verify-witness.v1"
+OBLIGATION_OF_VERIFIER = {"approval": APPROVAL_OBLIGATION, "witness": WITNESS_OBLIGATION}
 
 _INTEGRITY = (INTEGRITY_INVALID, SIGNATURE_POLICY_INVALID, THRESHOLD_NOT_MET, REVOKED, EXPIRED)
 

@@ -38,7 +38,7 @@ class Attempt:
     """One decision request and what came of it. Identifiers derive from the request's (MG1-016)."""
 
     def __init__(self, signer: Signer, request: Signed) -> None:
-        self._signer = signer
+        self.signer = signer
         self.request = self.last = request
         self.response: Signed | None = None
         self.authority: Json | None = None
@@ -69,7 +69,8 @@ class Attempt:
 
     def released(self, at: int, guard_ms: int, discharge: Json | None) -> Signed:
         event = self._execution("released") | {"release_guard_ms": guard_ms}
-        proofs = [extension("ecl.ext.obligation-discharge.v1", discharge)] if discharge else []
+        name = "ecl.ext.obligation-discharge.v1"
+        proofs = [extension(name, discharge, critical=True)] if discharge else []
         return self._sign("execution_released", "released", event, at, proofs)
 
     def terminal(
@@ -108,5 +109,5 @@ class Attempt:
 
     def _sign(self, event_type: str, name: str, event: Json, at: int, more: list[Json]) -> Signed:
         identifier, workflow = f"{self.request.id}:{name}", workflow_after(self.last)
-        self.last = event_record(self._signer, identifier, workflow, event_type, event, at, more)
+        self.last = event_record(self.signer, identifier, workflow, event_type, event, at, more)
         return self.last

@@ -3,6 +3,7 @@
 import anyio
 
 from ecl_sidecar.decision.approvals import Pending
+from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.events import Attempt
 from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
@@ -53,16 +54,10 @@ async def ask_operator(
         raise Refusal(Cause.CHALLENGED, told, "Tell the user.", reason) from None
     pending = gateway.approvals.of_call(bound.fingerprint, gateway.clock.wall())
     if pending is None:
-        about = {
-            "server": session.server,
-            "method": call.method,
-            "mapping": bound.mapped.mapping,
-            "params": {name: value for name, value in call.params.items() if name != "_meta"},
-            "why": why,
-        }
+        shown = about(session, exchange, bound, why)
         deadline = instant(challenge.payload["expires_at"])
         objects = attempt.request, challenge, terminal
-        pending = Pending(exchange.id, bound.fingerprint, about, *objects, deadline)
+        pending = Pending(exchange.id, bound.fingerprint, shown, *objects, deadline)
         gateway.approvals.add(pending)
     await wait_for_answer(session, exchange, pending)
     if call.withdrawn or session.gone():
@@ -79,6 +74,17 @@ async def ask_operator(
             reason,
             f"{why}, and no answer came in time",
         )
+
+
+def about(session: Session, exchange: Exchange, bound: Bound, why: str) -> Json:
+    """What the operator is shown."""
+    return {
+        "server": session.server,
+        "method": exchange.call.method,
+        "mapping": bound.mapped.mapping,
+        "params": {name: value for name, value in exchange.call.params.items() if name != "_meta"},
+        "why": why,
+    }
 
 
 async def wait_for_answer(session: Session, exchange: Exchange, pending: Pending) -> None:

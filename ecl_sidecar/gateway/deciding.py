@@ -1,21 +1,29 @@
 """Getting a verified decision on one bound call (MG1-005, MG1-007)."""
 
+from ecl_sidecar.claim.model import DecisionService
+from ecl_sidecar.claim.register import APPROVAL, CONTROLS
 from ecl_sidecar.decision import verdict as reasons
 from ecl_sidecar.decision.approvals import Pending
+from ecl_sidecar.decision.binding import catch_up, with_approval
 from ecl_sidecar.decision.point import Circumstances
 from ecl_sidecar.decision.verdict import Verdict, deny
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import verify_response
 from ecl_sidecar.ecl.events import Attempt
-from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.extensions import DECISION_BASIS, extension
+from ecl_sidecar.ecl.findings import RESPONSE_INVALID, Invalid
 from ecl_sidecar.ecl.messages import continuation
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.evidence.store import Unavailable
 from ecl_sidecar.evidence.summary import HALT, STANDING, UNCERTAIN
 from ecl_sidecar.gateway.exchange import Exchange
 from ecl_sidecar.gateway.mapping import Bound
+from ecl_sidecar.gateway.release import unrecorded
+from ecl_sidecar.gateway.services import NoAnswer, link_to
 from ecl_sidecar.gateway.shared import Gateway, Session
+from ecl_sidecar.text import brief
 
 _ENVELOPE_OVERHEAD = 6000
 _LATER = "Wait a minute before the next call."
@@ -43,10 +51,14 @@ async def decide(
         why = "The arguments are too large for a decision (the limit `decision_bytes`)."
         raise Refusal(Cause.DECISION_UNAVAILABLE, why, "Send the content in smaller parts.")
     request = exchange.request(bound.action, bound.constraints, bound.binding)
+    service = None if bound.mapped.builtin else policy.lock.claim.decision
     if answered and answered.answer:
-        for earlier in (answered.request, answered.response, answered.terminal, answered.answer):
+        history = (answered.request, answered.response, answered.terminal, answered.answer)
+        for earlier in filter(None, history):
             exchange.add("earlier", earlier)
         request = continuation(request, answered.request, answered.response, answered.answer)
+        if service and answered.approved:
+            request = with_approval(request, answered.request, answered.answer)
     attempt = exchange.begin_attempt(request)
 
     state = gateway.store.state
@@ -59,29 +71,89 @@ async def decide(
         answer=answered.answer if answered else None,
     )
     verdict = await policy.point.judge(request, known)
-    if (
-        verdict.outcome == "challenge"
-        and not gateway.approvals.of_call(bound.fingerprint, now)
-        and len(gateway.approvals.current(now)) >= policy.limits.pending_approvals
+    if service and verdict.outcome == "admit":  # so a service can never widen the local claim
+        return attempt, await _from_service(gateway, exchange, attempt, service)
+    if verdict.outcome == "challenge" and not _has_room(gateway, exchange, bound):
+        why = "`pending_approvals` calls already wait"
+        verdict = Verdict("deny", reasons.QUOTA_EXHAUSTED, why, CONTROLS)
+    envelope = policy.point.respond(attempt.request, known, verdict).envelope()
+    return attempt, accept(exchange, attempt, envelope, policy.point.principal)
+
+
+async def _from_service(
+    gateway: Gateway, exchange: Exchange, attempt: Attempt, service: DecisionService
+) -> Signed:
+    """DHB1-007. The request is on disk before it leaves."""
+    try:
+        await exchange.commit("asking")
+    except Unavailable as error:
+        raise unrecorded(error) from None
+    link = link_to(gateway.links, exchange.policy.lock.services["decision"], gateway.fetch_secrets)
+    try:
+        question = attempt.request.envelope()
+        envelope = await link.ask(exchange.call, question, service.timeout_seconds)
+    except NoAnswer as error:
+        exchange.record["decision"] = {"status": "unavailable"}
+        raise Refusal(
+            Cause.DECISION_UNAVAILABLE,
+            "The decision service gave no decision.",
+            "Try again later, and tell the user if it lasts.",
+            detail=f"The decision service {error}.",
+        ) from None
+    except Invalid as invalid:
+        raise _invalid(exchange, Invalid(RESPONSE_INVALID, invalid.detail)) from None
+    response = _verified(exchange, attempt, envelope, service.principal)
+    await catch_up(gateway.clock, issued := instant(response.payload["issued_at"]))
+    # Either would leave a bundle that does not verify.
+    if issued > gateway.clock.wall():
+        raise _invalid(exchange, Invalid(RESPONSE_INVALID, "The service's clock is ahead."))
+    if response.id.startswith(gateway.instance.urn) and response.id != (
+        f"{attempt.request.id}:response"
     ):
-        verdict = deny(reasons.QUOTA_EXHAUSTED, "`pending_approvals` calls already wait")
-    response = policy.point.respond(attempt.request, known, verdict)
-    return attempt, accept(exchange, attempt, response.envelope(), policy.point.principal)
+        raise _invalid(exchange, Invalid(RESPONSE_INVALID, "Its id is one of the gateway's own."))
+    return _recorded(exchange, attempt, response)
 
 
 def accept(exchange: Exchange, attempt: Attempt, envelope: Json, issuer: str) -> Signed:
     """The embedded point's answer gets no more trust than any other."""
+    return _recorded(exchange, attempt, _verified(exchange, attempt, envelope, issuer))
+
+
+def _verified(exchange: Exchange, attempt: Attempt, envelope: Json, issuer: str) -> Signed:
     trust, now = exchange.policy.trust, exchange.clock.wall()
     try:
-        response = verify_response(envelope, attempt.request, trust, issuer=issuer, at=now)
+        return verify_response(envelope, attempt.request, trust, issuer=issuer, at=now)
     except Invalid as invalid:
-        exchange.record["decision"] = {"status": "invalid", "error": invalid.id}
-        why = "The decision on this call failed verification."
-        detail = f"{why} {invalid.detail}"
-        raise Refusal(Cause.DECISION_INVALID, why, "Tell the user.", invalid.id, detail) from None
+        raise _invalid(exchange, invalid) from None
+
+
+def _recorded(exchange: Exchange, attempt: Attempt, response: Signed) -> Signed:
     attempt.answered(response)
     exchange.add("decision_response", response)
     return response
+
+
+def _invalid(exchange: Exchange, invalid: Invalid) -> Refusal:
+    """DHB1-008: the answer itself stays out of the evidence."""
+    exchange.record["decision"] = {"status": "invalid", "error": invalid.id}
+    why = "The decision on this call failed verification."
+    detail = f"{why} {brief(invalid.detail, 400)}"
+    return Refusal(Cause.DECISION_INVALID, why, "Tell the user.", invalid.id, detail)
+
+
+def is_for_operator(gateway: Gateway, exchange: Exchange, bound: Bound, response: Signed) -> bool:
+    """Whether it is a challenge from a decision point that takes this operator's approval."""
+    payload = response.payload
+    if payload["outcome"] != "challenge" or not (payload["reasons"] and "expires_at" in payload):
+        return False
+    inputs = {each["input"] for each in extension(payload, DECISION_BASIS)["inputs"]}
+    return APPROVAL.declaration()["input"] in inputs and _has_room(gateway, exchange, bound)
+
+
+def _has_room(gateway: Gateway, exchange: Exchange, bound: Bound) -> bool:
+    approvals, now = gateway.approvals, gateway.clock.wall()
+    room = len(approvals.current(now)) < exchange.policy.limits.pending_approvals
+    return room or approvals.of_call(bound.fingerprint, now) is not None
 
 
 def _stop(gateway: Gateway) -> Verdict | None:
@@ -115,6 +187,6 @@ def refusal_for(response: Signed, embedded: bool) -> Refusal:
         place = f": {grounds(response)}" if embedded else ""
         why = f"The arguments do not fit the tool's input schema{place}."
         advice = "Correct them, then call again."
-    elif reason in _TOLD:
+    elif reason in _TOLD and embedded:
         why, advice = _TOLD[reason]
     return Refusal(CAUSE_OF_OUTCOME[outcome], why, advice, reason, grounds(response))

@@ -91,7 +91,7 @@ class _Passage:
             if outcome == "admit":
                 return bound, callee, attempt, response
             embedded = response.payload["issuer"]["id"] == exchange.policy.point.principal
-            if not (outcome == "challenge" and embedded and may_wait):
+            if not (may_wait and deciding.is_for_operator(gateway, exchange, bound, response)):
                 break
             await asking.ask_operator(gateway, session, exchange, bound, attempt, response)
             exchange.policy = gateway.policies.current()
@@ -156,7 +156,8 @@ class _Passage:
         self, bound: Bound, callee: Callee, attempt: Attempt, admit: Signed
     ) -> tuple[Release, Reply]:
         call, gateway = self._call, self._gateway
-        release = Release(self._exchange, attempt, admit, gateway.uses, Proofs(), self._veto)
+        proofs = Proofs(gateway, self._session, self._exchange, bound, attempt, admit)
+        release = Release(self._exchange, attempt, admit, gateway.uses, proofs, self._veto)
         reply = Reply(call.id)
         may_ask = not (output.is_guarded(bound.mapped.controls) or self._on_behalf)
 
@@ -190,6 +191,7 @@ class _Passage:
         with call.waiting(self._seconds(bound)):
             await reply.done.wait()
         call.may_report = False
+        attempt.signer = self._gateway.store.signer  # its key may have been revoked meanwhile
         failure = reply.failure
         if not reply.done.is_set():
             failure = call.withdrawn or f"The server gave no answer in {self._seconds(bound)} s."

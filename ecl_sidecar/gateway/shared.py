@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.approvals import Approvals
+from ecl_sidecar.decision.once import Once
 from ecl_sidecar.decision.rates import Rates
 from ecl_sidecar.decision.uses import Uses
 from ecl_sidecar.ecl.canonical import Json
@@ -13,6 +14,7 @@ from ecl_sidecar.evidence.store import Store
 from ecl_sidecar.gateway.mapping import Task
 from ecl_sidecar.gateway.policy import Policies, Policy
 from ecl_sidecar.gateway.pruning import Pruner
+from ecl_sidecar.gateway.services import Link
 from ecl_sidecar.gateway.throttle import Allowance
 from ecl_sidecar.servers.transport import Connect, FetchSecrets
 from ecl_sidecar.servers.upstream import Upstream
@@ -46,6 +48,8 @@ class Gateway:
     fetch_secrets: FetchSecrets
     sessions: set[Session] = field(default_factory=set)
     uses: Uses = field(default_factory=Uses)
+    used_proofs: Once = field(default_factory=Once)
+    links: dict[str, Link] = field(default_factory=dict)
     rates: Rates = field(default_factory=Rates)
     approvals: Approvals = field(default_factory=Approvals)
     refusals: Allowance = field(default_factory=lambda: Allowance(60))

@@ -18,6 +18,7 @@ from ecl_sidecar.files import taking_turns
 from ecl_sidecar.host.accounts import forget_unused_account
 from ecl_sidecar.host.launches import plan_launch, plan_services
 from ecl_sidecar.host.packages import remove_unused
+from ecl_sidecar.host.pinning import check_parties, pinned_rules
 from ecl_sidecar.host.surveying import survey_all
 from ecl_sidecar.host.vetting import vet
 from ecl_sidecar.host.workshop import StepFailed
@@ -93,7 +94,9 @@ class Review:
             elif self.before and name in self._kept:
                 servers[name], declared[name] = self._kept[name], self.before.claim.servers[name]
         claim = replace(claim, servers=declared)
-        services, rules = plan_services(claim), None
+        check_parties(self.instance, claim)
+        services = plan_services(claim)
+        rules = pinned_rules(self.instance, claim, servers, self.draft.claim.servers)
         return next_lock(
             self.instance, self.before, claim, servers, services, rules, person(), Clock().wall()
         )

@@ -1,0 +1,36 @@
+"""`dry-run`."""
+
+import anyio
+import click
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json, print_table
+from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.host.replaying import both_locks, replay
+
+
+@click.command("dry-run")
+@click.option("--server", metavar="NAME")
+@click.option("--tool", metavar="NAME")
+@click.option("--last", "-n", type=click.IntRange(0, 2**62), default=1000, help="[1000; 0 is all]")
+@json_option
+@on_instance
+def dry_run(instance: Instance, last: int, as_json: bool, **wanted: str | None) -> None:
+    """Replay recorded calls against the edited claim and rules, and list what would change.
+
+    Nothing is signed, and no server runs.
+    """
+    before, draft = both_locks(instance)
+    with line_to(instance) as line:
+        found = anyio.run(replay, line, before, draft, {**wanted, "last": last or 2**62})
+    if as_json:
+        return print_json(found._asdict())
+    rows = [
+        [each["id"][:8], local_time(each["at"])]
+        + [each[name] for name in ("server", "tool", "now", "draft", "why")]
+        for each in found.changes
+    ]
+    if rows:
+        print_table([("ID", "TIME", "SERVER", "TOOL", "NOW", "DRAFT", "BECAUSE"), *rows])
+    skipped = f" Not replayed: {found.skipped}." if found.skipped else ""
+    return click.echo(f"Of {found.replayed} recorded calls, {len(rows)} would change.{skipped}")

@@ -1,0 +1,91 @@
+"""A child process that can be killed, for a check that could otherwise stall the launcher."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import anyio
+import orjson
+
+from ecl_sidecar.linux import close_all_but
+from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
+
+CHECK_SECONDS = 2
+_MEMORY = 1 << 30
+
+Check = Callable[[bytes, bytes], Any]
+"""Takes two lines of JSON, and gives a short value that JSON can hold."""
+
+
+class Unfinished(Exception):
+    def __str__(self) -> str:
+        return f"did not finish within {CHECK_SECONDS} s and its memory limit"
+
+
+class Child:
+    """It starts when it is first needed, and makes one check at a time."""
+
+    def __init__(self, check: Check) -> None:
+        self._check = check
+        self._process: tuple[int, Channel] | None = None
+        self._turn = anyio.Lock(fast_acquire=True)
+
+    async def ask(self, first: bytes, second: bytes) -> Any:
+        """Raises `Unfinished`."""
+        async with self._turn:
+            answer = None
+            try:
+                with anyio.move_on_after(CHECK_SECONDS):
+                    _, channel = self._process = self._process or _fork(self._check)
+                    await channel.send(first + b"\n" + second)
+                    answer = await channel.receive()
+            except (EOFError, NotWritten, PartlyWritten, OSError):
+                pass
+            finally:
+                if not isinstance(answer, bytes):
+                    self.close()
+        if not isinstance(answer, bytes):
+            raise Unfinished
+        return orjson.loads(answer)
+
+    def close(self) -> None:
+        if self._process:
+            (pid, channel), self._process = self._process, None
+            channel.close()
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _fork(check: Check) -> tuple[int, Channel]:
+    """Not a new interpreter: the gateway's account may be unable to run one."""
+    ours, theirs = socket.socketpair()
+    with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()  # the child takes no lock that another thread could hold
+        if pid == 0:
+            _check_for_ever(theirs.fileno(), check)
+    descriptor = ours.detach()
+    return pid, Channel(descriptor, descriptor, 1 << 16)
+
+
+def _check_for_ever(parent: int, check: Check) -> NoReturn:
+    try:
+        gc.disable()  # finalizers would close descriptors that are no longer theirs
+        signal.set_wakeup_fd(-1)
+        close_all_but(parent)
+        with open("/proc/self/statm") as usage:
+            limit = int(usage.read().split()[0]) * resource.getpagesize() + _MEMORY
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with open(parent, "rb") as lines:
+            while first := lines.readline():
+                signal.alarm(2 * CHECK_SECONDS)  # in case the launcher is gone
+                answer = check(first, lines.readline())
+                signal.alarm(0)
+                os.write(parent, orjson.dumps(answer) + b"\n")
+    finally:
+        os._exit(0)

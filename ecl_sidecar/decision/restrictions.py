@@ -1,0 +1,80 @@
+"""The checks that read what the agent supplied. They can only make a grant stricter."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
+from ecl_sidecar.claim.register import ARGUMENTS, RULES
+from ecl_sidecar.decision.bounds import out_of_bounds
+from ecl_sidecar.decision.schemas import SchemaChecker
+from ecl_sidecar.decision.verdict import POLICY, SCHEMA_INVALID, Verdict, deny
+from ecl_sidecar.ecl.canonical import Json, canonical, parse
+from ecl_sidecar.wire import rpc
+
+LOCAL = "local"
+"""The desktop that rules see when the decision point is embedded."""
+
+
+class Entry(NamedTuple):
+    """A mapped tool, or a mapped method, which has no schema."""
+
+    server: LockedServer
+    mapped: Mapped
+    schema: bytes | None
+    declared: frozenset[str]
+
+
+class Restrictions:
+    def __init__(self, lock: Lock) -> None:
+        self.entries = {
+            mapped.mapping["mapping_id"]: _entry(server, mapped)
+            for server in lock.servers.values()
+            for mapped in (*server.tools.values(), *server.methods.values())
+        }
+        self.checkers: defaultdict[str, SchemaChecker] = defaultdict(SchemaChecker)
+        self._claim, self._rules = lock.claim, None
+        if lock.rules:
+            from ecl_sidecar.decision.rules import Rules
+
+            self._rules = Rules(lock.rules)
+
+    async def check(self, entry: Entry, arguments: Json, desktop: str, at: int) -> Verdict | None:
+        if verdict := await self._on_arguments(entry, arguments):
+            return verdict._replace(restricted_by=ARGUMENTS)
+        if self._rules is None:
+            return None
+        server, tool = entry.server.launch.name, entry.mapped.mapping["tool"]
+        verdict = await self._rules.check(desktop, server, tool, arguments, entry.declared, at)
+        return verdict and verdict._replace(restricted_by=RULES)
+
+    async def _on_arguments(self, entry: Entry, arguments: Json) -> Verdict | None:
+        if entry.schema:
+            checker = self.checkers[entry.server.launch.name]
+            if mismatch := await checker.mismatch(entry.schema, canonical(arguments)):
+                return deny(SCHEMA_INVALID, mismatch)
+        return out_of_bounds(entry.mapped.controls, arguments, entry.declared)
+
+    def forbidden(self, entry: Entry) -> Verdict | None:
+        """What the lock denies whatever the arguments."""
+        controls = entry.mapped.controls
+        if controls.grant == "deny":
+            return deny(POLICY, "the grant is `deny`")
+        confirms = self._claim.servers[entry.server.launch.name].require_read_back
+        if confirms and entry.schema and not (controls.read_only or controls.read_back):
+            return deny(POLICY, "`require_read_back` is set, and the tool has no `read_back`")
+        return None
+
+    def close(self) -> None:
+        for checker in self.checkers.values():
+            checker.close()
+        if self._rules:
+            self._rules.close()
+
+
+def _entry(server: LockedServer, mapped: Mapped) -> Entry:
+    if server.tools.get(mapped.mapping["tool"]) is not mapped:
+        return Entry(server, mapped, None, frozenset())
+    schema = parse(mapped.definition.encode()).get("inputSchema", {})
+    members = rpc.member(schema, "properties")
+    declared = frozenset(members if isinstance(members, dict) else ())
+    return Entry(server, mapped, canonical(schema), declared)

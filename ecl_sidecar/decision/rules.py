@@ -1,0 +1,145 @@
+"""Evaluating the reviewed Cedar rules. Whatever cannot be evaluated is denied."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import cedarpy
+import orjson
+
+from ecl_sidecar.decision.bounds import misspelt
+from ecl_sidecar.decision.child import Child, Unfinished
+from ecl_sidecar.decision.rulebook import Rule, read_rules
+from ecl_sidecar.decision.verdict import POLICY, Verdict, deny
+from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.times import SECOND, timestamp
+
+_IN_PLACE_BYTES = 2048
+_MOST_DEPTH = 32
+_ESCAPES = {"__entity", "__extn", "__expr"}
+_NO_ENTITIES = cedarpy.Entities.from_json_str("[]")
+
+
+class _Unfit(Exception):
+    """A value that Cedar would refuse, or would read as something else."""
+
+
+class _Selection:
+    """The rules that cover one tool."""
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules = rules
+        self.policies = cedarpy.PolicySet.from_str("\n".join(rule.text for rule in rules))
+        self.read = {name for rule in rules for name in rule.read}
+        self.named = self.read.union(*(rule.tested for rule in rules))
+        self.reads_all = any(rule.reads_all for rule in rules)
+
+    def shown(self, arguments: Json) -> Json:
+        """Only what the rules look at, so that a large argument costs nothing unless it is read."""
+        if self.reads_all:
+            return arguments
+        given = (name for name in self.named if arguments.get(name) is not None)
+        return {name: arguments[name] if name in self.read else True for name in given}
+
+
+class Rules:
+    def __init__(self, text: str) -> None:
+        self._rules = read_rules(text)
+        self._by_tool: dict[tuple[str, str], _Selection] = {}
+        self._by_rules: dict[tuple[Rule, ...], _Selection] = {}
+        self._children: defaultdict[str, Child] = defaultdict(lambda: Child(self._evaluate))
+
+    async def check(
+        self,
+        desktop: str,
+        server: str,
+        tool: str,
+        arguments: Json,
+        declared: Collection[str],
+        at: int,
+    ) -> Verdict | None:
+        """`declared` names the arguments of the tool's schema."""
+        selection = self._select(server, tool)
+        if not selection.rules:
+            return None
+        if verdict := misspelt(selection.named, arguments, declared):
+            return verdict
+        about = orjson.dumps([desktop, server, tool, _times(at)])
+        shown = canonical(selection.shown(arguments))
+        try:
+            if len(shown) <= _IN_PLACE_BYTES:
+                found = self._evaluate(about, shown)
+            else:  # Cedar holds the interpreter's lock for as long as it runs
+                found = await self._children[server].ask(about, shown)
+        except Unfinished as error:
+            return deny(POLICY, f"the rules {error}")
+        return Verdict(found[0], POLICY, found[1]) if found else None
+
+    def _select(self, server: str, tool: str) -> _Selection:
+        if (selection := self._by_tool.get((server, tool))) is None:
+            rules = tuple(rule for rule in self._rules if rule.covers(server, tool))
+            selection = self._by_rules.get(rules) or _Selection(rules)
+            self._by_tool[server, tool] = self._by_rules[rules] = selection
+        return selection
+
+    def _evaluate(self, about: bytes, arguments: bytes) -> tuple[Any, str] | None:
+        """An outcome and its detail. Cedar's own errors quote values, so none is passed on."""
+        desktop, server, tool, context = orjson.loads(about)
+        selection = self._select(server, tool)
+        try:
+            context["arguments"] = _for_cedar(orjson.loads(arguments), _MOST_DEPTH)
+        except _Unfit as unfit:
+            return "deny", f"an argument that the rules read {unfit}"
+        request = {
+            "principal": {"type": "Desktop", "id": desktop},
+            "action": {"type": "Action", "id": tool},
+            "resource": {"type": "Server", "id": server},
+            "context": orjson.dumps(context).decode(),
+        }
+        result = cedarpy.is_authorized(request, selection.policies, _NO_ENTITIES)
+        # With no `permit` the decision is always Deny. What counts is what matched or failed.
+        matched = [selection.rules[n] for n in sorted(map(_number, result.diagnostics.reasons))]
+        if forbidding := next((rule for rule in matched if not rule.asks), None):
+            return "deny", f"the rule {forbidding.name} forbids it"
+        if result.diagnostics.errors or result.decision is not cedarpy.Decision.Deny:
+            return "deny", f"{_failed(selection, result.diagnostics.errors)} could not be evaluated"
+        return ("challenge", f"the rule {matched[0].name} asks") if matched else None
+
+    def close(self) -> None:
+        for child in self._children.values():
+            child.close()
+
+
+def _number(policy_id: str) -> int:
+    return int(policy_id.removeprefix("policy"))
+
+
+def _failed(selection: _Selection, errors: list[str]) -> str:
+    start = "error while evaluating policy `"
+    numbers = [_number(error.split("`")[1]) for error in errors if error.startswith(start)]
+    return f"the rule {selection.rules[min(numbers)].name}" if numbers else "the rules"
+
+
+def _times(at: int) -> Json:
+    local = time.localtime(at // SECOND)
+    return {
+        "time": {"__extn": {"fn": "datetime", "arg": f"{timestamp(at)[:19]}Z"}},
+        "hour": local.tm_hour,
+        "weekday": local.tm_wday + 1,
+    }
+
+
+def _for_cedar(value: Any, depth: int) -> Any:
+    """A member that is null counts as left out."""
+    if value is None:
+        raise _Unfit("has a null in a list")
+    if not isinstance(value, dict | list):
+        return value
+    if depth == 0:
+        raise _Unfit(f"nests deeper than {_MOST_DEPTH} levels")
+    if isinstance(value, list):
+        return [_for_cedar(item, depth - 1) for item in value]
+    if not _ESCAPES.isdisjoint(value):
+        raise _Unfit("has a member whose name Cedar reserves")
+    return {name: _for_cedar(item, depth - 1) for name, item in value.items() if item is not None}
