@@ -14,6 +14,8 @@ EMPTY = """\
 # What the agent may use. The gateway obeys this file only once `ecl-sidecar review` has signed it.
 format = 1
 """
+NETWORK_PATH = "network"
+"""The disclosure for what both a server and the agent's own account can reach over a network."""
 
 
 class Draft:
@@ -54,10 +56,14 @@ class Draft:
 
 
 def declare_server(draft: Draft, name: str, settings: dict[str, Any]) -> None:
-    """A shared folder is a path round the gateway, so it is disclosed too (MG1-001)."""
+    """A shared folder or a network is a path round the gateway, so it is disclosed (MG1-001)."""
     for key, value in settings.items():
         draft.set("servers", name, key, value=value)
     for folder, _ in map(split_share, settings.get("share", ())):
         if folder not in draft.claim.disclosures:
             why = "The agent's account can use this folder directly, as well as through a server."
             draft.set("disclosures", folder, value=why)
+    online = settings.get("url") or settings.get("network", "none") != "none"
+    if online and NETWORK_PATH not in draft.claim.disclosures:
+        why = "The agent's account has a network of its own, without the servers' credentials."
+        draft.set("disclosures", NETWORK_PATH, value=why)
