@@ -1,0 +1,137 @@
+"""`verify-claim`."""
+
+import shutil
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.assessment.documents import CONFORMANCE_CLAIM, REGISTER, documents
+from ecl_sidecar.host.assessment.report import Report, assess
+from ecl_sidecar.host.assessment.requirements import UNCHECKED, Row
+from ecl_sidecar.host.assessment.subject import Subject, Unchecked
+from ecl_sidecar.host.private import PrivateFolder
+from ecl_sidecar.places import person
+from ecl_sidecar.text import visible
+
+_COLOURS = {"pass": "green", "fail": "red", UNCHECKED: "yellow"}
+
+
+@click.command("verify-claim")
+@click.argument("claim", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--verbose", "-v", is_flag=True, help="List each check, and what it does not show.")
+@click.option(
+    "--write",
+    "folder",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write the action register and an assessment-only conformance claim.",
+)
+@json_option
+@home_option
+def verify_claim(
+    claim: Path | None, verbose: bool, folder: Path | None, as_json: bool, home: str | None
+) -> None:
+    """Check the claim, this host and each server against MG1-001 to MG1-017.
+
+    With CLAIM, check only that file, which needs no gateway and no root.
+    """
+    if claim and folder:
+        raise click.UsageError("--write describes a deployment, so leave out CLAIM.")
+    if claim:
+        subject = Subject(claim, None, Clock().wall())
+    else:
+        instance = chosen_instance(home)
+        instance.require_owner("probe this host; anyone can check a claim file by naming it")
+        subject = Subject(instance.claim_file, instance, Clock().wall())
+    report = assess(subject)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report, verbose)
+    if folder:
+        _write(folder, subject, report)
+    sys.exit(report.failed)
+
+
+def _write(path: Path, subject: Subject, report: Report) -> None:
+    try:
+        files = documents(subject.instance, subject.lock, report, person())
+    except Unchecked as why:
+        raise Problem(f"Nothing was written. {why}", subject.fix_by("review")) from None
+    with PrivateFolder.opened(path) as folder:
+        for earlier in {CONFORMANCE_CLAIM, REGISTER} - files.keys():
+            folder.remove(earlier)
+        for name, data in files.items():
+            folder.write(name, data)
+    withheld = " A deployment that fails gets no conformance claim." * report.failed
+    click.echo(visible(f"Wrote {', '.join(files)} to {path}.{withheld}"), err=True)
+
+
+def _say(text: str, depth: int) -> None:
+    width, indent = min(shutil.get_terminal_size((100, 0)).columns, 120), "  " * depth
+    wrapper = textwrap.TextWrapper(
+        width, indent, indent + "    ", break_long_words=False, break_on_hyphens=False
+    )
+    click.echo(wrapper.fill(visible(text)))
+
+
+def _print_tree(table: dict[str, Any], depth: int) -> None:
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            _say(f"{key}:", depth)
+            _print_tree(value, depth + 1)
+        elif isinstance(value, list | dict):
+            _say(f"{key}: {', '.join(value) or 'none'}", depth)
+        else:
+            _say(f"{key}: {value}", depth)
+
+
+def _print(report: Report, verbose: bool) -> None:
+    """The rows come last, so that they are what stays on the screen."""
+    if report.declarations:
+        source = (
+            f"version {report.lock_version} of the lock" if report.lock_version else "the claim"
+        )
+        click.secho(f"Declared by {source}", bold=True)
+        _print_tree(report.declarations, 1)
+        click.secho("\nDecisions where the profile is silent", bold=True)
+        for decision in report.decisions:
+            _say(f"{decision.number}. {decision.text}", 1)
+    if report.controls:
+        click.secho("\nControls beyond the profile", bold=True)
+        for each in report.controls:
+            _say(f"{each.control}: {'; '.join(each.used_by)}", 1)
+            _say(f"Does not cover: {each.does_not_cover}", 2)
+    click.secho("\nRequirements", bold=True)
+    for row in report.rows:
+        _print_row(row, verbose, alone=report.instance is None)
+    counts = Counter[str](row.status for row in report.rows)
+    click.echo(f"\n{', '.join(f'{counts[status]} {status}' for status in _COLOURS)}.")
+    if report.instance is None:
+        click.echo("Only the file was checked. On its host, run `sudo ecl-sidecar verify-claim`.")
+    elif not verbose:
+        click.echo("--verbose lists each check, and what a pass does not show.")
+
+
+def _print_row(row: Row, verbose: bool, alone: bool) -> None:
+    status = click.style(row.status.ljust(len(UNCHECKED)), fg=_COLOURS[row.status])
+    click.echo(f"{row.requirement}  {status}  {row.title}")
+    for outcome in row.checks:
+        if verbose:
+            _say(f"{outcome.status}: {outcome.statement} {outcome.why_unchecked or ''}", 2)
+        for fault in outcome.faults:
+            click.echo(f"    {visible(fault.cause)}")
+            if fault.fix:  # on one line, so that a command in it can be copied
+                click.echo(f"      Fix: {visible(fault.fix)}")
+    if verbose:
+        _say(f"Not shown: {row.not_shown}", 2)
+    elif not alone:
+        for why in dict.fromkeys(filter(None, (each.why_unchecked for each in row.checks))):
+            _say(f"Not checked: {why}", 2)

@@ -1,0 +1,1 @@
+"""`verify-claim`: checking a claim, and the host that it is deployed on, against the profile."""

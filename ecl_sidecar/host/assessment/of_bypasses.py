@@ -1,0 +1,144 @@
+"""Ways round the gateway that the agent already has: servers of its own, and copies of secrets."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from ecl_sidecar.claim.model import split_share
+from ecl_sidecar.claim.secrets import Secrets
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.agents import Entry, config_texts, configured_servers
+from ecl_sidecar.host.assessment.of_claim import disclosed, to_disclose
+from ecl_sidecar.host.assessment.of_powers import processes_of
+from ecl_sidecar.host.assessment.subject import Faults, Subject, Unchecked
+from ecl_sidecar.places import Places
+from ecl_sidecar.servers.masking import Masker
+from ecl_sidecar.text import brief
+
+_RUNNER = re.compile(
+    r"python[\d.]*|node(js)?|deno|bunx?|p?npx|p?npm|yarn|uvx?|pipx|java|ruby|perl|(ba|da)?sh|env"
+    r"|exec|dlx|tool|run|-.*|\w+=.*"
+)
+_ANYONES_NAME = re.compile(r"(index|main|__main__|server|cli|app)(\.\w+)?")
+_PACKAGE = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
+
+
+def direct_path(name: str) -> str:
+    """The disclosure for a server that the agent reaches without the gateway."""
+    return f"direct:{name}"
+
+
+def _entries(subject: Subject) -> Iterator[Entry]:
+    """Ends in `Unchecked` if a config could not be read."""
+    entries = configured_servers(subject.agent, _projects(subject))
+    yield from (entry for entry in entries if not entry.problem)
+    if unread := [str(entry.problem) for entry in entries if entry.problem]:
+        raise Unchecked(" ".join(unread))
+
+
+def _projects(subject: Subject) -> list[Path]:
+    shares = (share for server in subject.claim.servers.values() for share in server.share)
+    return [Path.cwd(), *(Path(split_share(share)[0]) for share in shares)]
+
+
+def configs_are_wrapped(subject: Subject) -> Faults:
+    """A disabled entry counts, since the agent can switch it on."""
+    for entry in _entries(subject):
+        path, where = direct_path(entry.name), f"{entry.path} ({entry.client})"
+        if not (_leads_here(subject, entry) or disclosed(subject.claim, path)):
+            yield Problem(
+                f"{where} reaches {brief(entry.name)} without this gateway.",
+                f"Run `{subject.instance.command('wrap')}`, remove it, or {to_disclose(path)}.",
+            )
+
+
+def _leads_here(subject: Subject, entry: Entry) -> bool:
+    """`connect` to another gateway, such as a trial, is a way round this one."""
+    words = [part for word in entry.args for part in word.split("=", 1)]
+    home = dict(pairwise(words)).get("--home") or entry.env.get("ECL_SIDECAR_HOME")
+    places = Places.under(home) if home else Places.of_system(subject.agent.name)
+    return entry.wrapped and places.config == subject.instance.places.config
+
+
+def configs_hold_no_secret(subject: Subject) -> Faults:
+    texts, secrets = config_texts(subject.agent, _projects(subject)), _brokered(subject)
+    for path, text in texts.items():
+        for name in (name for name, masker in secrets.items() if masker.text(text) != text):
+            yield Problem(
+                f"{path} holds the secret {name}.",
+                "Delete it there. Then replace the secret, since the agent could read it.",
+            )
+    if secrets:
+        list(_entries(subject))  # a config that could not be read may hold one too
+
+
+def what_runs(command: Sequence[str], folder: str = "/") -> str | None:
+    """The package, module or script behind a command, whichever runner starts it."""
+    word = next((each for each in command if not _RUNNER.fullmatch(os.path.basename(each))), None)
+    if not word:
+        return None
+    if not os.path.isfile(path := os.path.realpath(os.path.join(folder, word))):
+        return _plain(os.path.basename(word) if word.startswith("/") else word)
+    if package := _PACKAGE.match(path):
+        return _plain(package[1])
+    return path if _ANYONES_NAME.fullmatch(name := os.path.basename(path)) else _plain(name)
+
+
+def _plain(name: str) -> str:
+    """Without a version or extras, and spelt one way."""
+    return re.split(r"(?<=.)[@=<>~\[]", name)[0].lower().replace("_", "-")
+
+
+def no_copy_runs(subject: Subject) -> Faults:
+    agent, lock, served = subject.agent, subject.lock, {}
+    for name, server in lock.claim.servers.items():
+        if not disclosed(subject.claim, direct_path(name)):
+            package = server.npm or server.pypi
+            served[what_runs(lock.servers[name].launch.command)] = name
+            served[_plain(package) if package else None] = name
+    served.pop(None, None)
+    copies = {}
+    for process in processes_of(agent):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            try:
+                runs = what_runs(process.cmdline(), process.cwd())
+            except psutil.AccessDenied:
+                raise Unchecked(f"The process {process.pid} cannot be looked into.") from None
+            if runs in served:
+                copies[served[runs]] = process.pid
+    for name, pid in copies.items():
+        yield Problem(
+            f"A copy of {name} runs as {agent.name}, as process {pid}.",
+            f"Restart the agent once its config is wrapped, or {to_disclose(direct_path(name))}.",
+        )
+
+
+def _brokered(subject: Subject) -> dict[str, Masker]:
+    """For each secret, what finds it in any spelling that masking knows."""
+    store, found = Secrets(subject.instance), {}
+    declared = [(each.name, name) for each in subject.lock.launches() for name in each.secrets]
+    for server, variable in dict.fromkeys((*declared, *store.names())):
+        with contextlib.suppress(Problem):  # reported as a secret that is not set
+            found[f"{variable} of {server}"] = Masker({"": store.get(server, variable)})
+    return found
+
+
+def no_process_holds_a_secret(subject: Subject) -> Faults:
+    agent, secrets, holders = subject.agent, _brokered(subject), dict[str, int]()
+    for process in processes_of(agent) if secrets else ():
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            try:
+                text = "\0".join((*process.cmdline(), *process.environ().values()))
+            except psutil.AccessDenied:
+                raise Unchecked(f"The process {process.pid} cannot be looked into.") from None
+            holders |= {name: process.pid for name, m in secrets.items() if m.text(text) != text}
+    for name, pid in holders.items():
+        yield Problem(
+            f"The secret {name} is in the environment or command of {agent.name}'s process {pid}.",
+            "Remove it from where it is set, such as a shell profile. Then replace the secret.",
+        )

@@ -1,0 +1,49 @@
+"""One assessment: its rows, and what the claim declares."""
+
+import contextlib
+from typing import Literal
+
+import msgspec
+
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.host.assessment.controls import OUTPUT_CONTROLS, Control, controls_in_use
+from ecl_sidecar.host.assessment.declarations import Decision, decisions, declarations
+from ecl_sidecar.host.assessment.requirements import Row, rows
+from ecl_sidecar.host.assessment.subject import Subject, Unchecked
+
+
+class Report(msgspec.Struct, kw_only=True):
+    format: Literal[1] = 1
+    claim: str
+    instance: str | None
+    lock_version: int | None
+    """With a lock, what is declared is what is in force, whatever the claim file now says."""
+    assessed_at: str
+    failed: bool
+    rows: list[Row]
+    declarations: Json = {}
+    decisions: list[Decision] = []
+    controls: list[Control] = []
+
+
+def assess(subject: Subject) -> Report:
+    found, claim, lock = rows(subject), None, None
+    with contextlib.suppress(Unchecked):
+        claim = subject.claim
+    with contextlib.suppress(Unchecked):
+        lock = subject.lock
+        claim = lock.claim
+    report = Report(
+        claim=str(subject.claim_file).encode(errors="replace").decode(),
+        instance=subject.deployed.urn if subject.deployed else None,
+        lock_version=lock.version if lock else None,
+        assessed_at=timestamp(subject.at),
+        failed=any(row.status == "fail" for row in found),
+        rows=found,
+    )
+    if claim:
+        report.declarations, report.controls = declarations(claim, lock), controls_in_use(claim)
+        controlled = any(each.control in OUTPUT_CONTROLS for each in report.controls)
+        report.decisions = list(decisions(claim, lock, controlled))
+    return report
