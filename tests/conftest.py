@@ -1,6 +1,8 @@
 import contextlib
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -55,3 +57,11 @@ def deploy(private_machine):
 @pytest.fixture(scope="module")
 def deploy_for_module(private_machine):
     yield from _deployments(private_machine)
+
+
+@pytest.fixture
+def open_folder():
+    """Like `tmp_path`, but other accounts can enter it."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
