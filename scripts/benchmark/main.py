@@ -60,12 +60,16 @@ def sustained(separate, options):
             began, rates = time.monotonic(), []
             while len(rates) < 10 or time.monotonic() - began < 60:
                 rates.append(drive.calls_per_second(client, "echo", 10_000))
-                print(f"{len(rates) * 10_000:8} calls {rates[-1]:7.0f}/s {resident_mib(gateway):6.1f} MiB")
+                print(
+                    f"{len(rates) * 10_000:8} calls {rates[-1]:7.0f}/s {resident_mib(gateway):6.1f} MiB"
+                )
             behind = sum(
                 path.read_bytes()[:1] == b"{" for path in gateway.home.glob("evidence/journals/*")
             )
             print(f"Journals not yet archived at the end: {behind}")
-            print(f"connect: {psutil.Process(client.process.pid).memory_info().rss / 2**20:.1f} MiB")
+            print(
+                f"connect: {psutil.Process(client.process.pid).memory_info().rss / 2**20:.1f} MiB"
+            )
             time.sleep(2)
             processes = (*own_processes(gateway), psutil.Process(client.process.pid))
             before = sum(sum(each.cpu_times()[:2]) for each in processes)
@@ -80,7 +84,9 @@ def sustained(separate, options):
 def main():
     parts = {"peers": peers, "sustained": sustained, "features": features.run}
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default"
+    )
     parser.add_argument("--peers", default=",".join(compare.PEERS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--calls", type=int, default=300)

@@ -50,7 +50,9 @@ async def main(era, command, *arguments):
         StdioServerParameters(command=command, args=list(arguments)),
         mode="legacy" if era == "legacy" else "auto",
         list_roots_callback=answering(types.ListRootsResult(roots=roots)),
-        elicitation_callback=answering(types.ElicitResult(action="accept", content={"name": "Ada"})),
+        elicitation_callback=answering(
+            types.ElicitResult(action="accept", content={"name": "Ada"})
+        ),
         sampling_callback=answering(
             types.CreateMessageResult(role="assistant", model="none", content=text)
         ),

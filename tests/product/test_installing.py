@@ -40,6 +40,9 @@ def test_from_a_wheel_and_from_a_git_url(private_machine, open_folder, way):
 
     with Gateway(private_machine, venv / "bin/ecl-sidecar") as gateway:
         gateway.declare(puppet())
-        assert text_of(gateway.serve().client(era="legacy").call("echo", text="installed")) == "installed"
+        assert (
+            text_of(gateway.serve().client(era="legacy").call("echo", text="installed"))
+            == "installed"
+        )
         assert "Verdict: verified" in gateway.run("verify").stdout
         gateway.run("export", open_folder / "export", "--html")
