@@ -1,10 +1,12 @@
 """The Linux system calls that Python 3.11 does not wrap."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
 import socket
 import struct
+from collections.abc import Iterator
 
 NEW_MOUNTS, NEW_IPC, NEW_USER = 0x00020000, 0x08000000, 0x10000000
 NEW_PIDS, NEW_NETWORK = 0x20000000, 0x40000000
@@ -45,15 +47,21 @@ def mount(kind: str, target: str, options: str = "", flags: int = NO_SUID | NO_D
     _call("mount", name, os.fsencode(target), name, flags, os.fsencode(options), about=target)
 
 
-def clone_tree(path: str) -> int:
-    """A detached copy of the mounts at `path`, which must not lead through a symbolic link."""
+@contextlib.contextmanager
+def _through_no_link(path: str) -> Iterator[int]:
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, 0x04)  # RESOLVE_NO_SYMLINKS
     found = _call("syscall", _OPENAT2, _CWD, os.fsencode(path), how, len(how), about=path)
     try:
-        flags = 0x1 | os.O_CLOEXEC | _EMPTY_PATH | _RECURSIVE  # OPEN_TREE_CLONE
-        return _call("syscall", _OPEN_TREE, found, b"", flags, about=path)
+        yield found
     finally:
         os.close(found)
+
+
+def clone_tree(path: str) -> int:
+    """A detached copy of the mounts at `path`, which must not lead through a symbolic link."""
+    with _through_no_link(path) as found:
+        flags = 0x1 | os.O_CLOEXEC | _EMPTY_PATH | _RECURSIVE  # OPEN_TREE_CLONE
+        return _call("syscall", _OPEN_TREE, found, b"", flags, about=path)
 
 
 def restrict_tree(tree: int, flags: int, id_map: int | None = None) -> None:
@@ -63,7 +71,9 @@ def restrict_tree(tree: int, flags: int, id_map: int | None = None) -> None:
 
 
 def attach_tree(tree: int, target: str) -> None:
-    _call("syscall", _MOVE_MOUNT, tree, b"", _CWD, os.fsencode(target), 0x4, about=target)
+    """A link in `target` would let its owner lay the tree over anything, such as `/usr/lib`."""
+    with _through_no_link(target) as found:
+        _call("syscall", _MOVE_MOUNT, tree, b"", found, b"", 0x4 | 0x40, about=target)
 
 
 def raise_loopback() -> None:
@@ -90,6 +100,15 @@ def watch_folder(folder: str) -> int:
     events = _call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
     _call("inotify_add_watch", events, os.fsencode(folder), 0x80)  # IN_MOVED_TO
     return events
+
+
+def exchange(one: str, other: str) -> bool:
+    """Swaps two files' names in one step. False where the system cannot."""
+    try:
+        _call("renameat2", _CWD, os.fsencode(one), _CWD, os.fsencode(other), 0x2)
+    except (OSError, AttributeError):
+        return False
+    return True
 
 
 def adopt_orphans() -> None:

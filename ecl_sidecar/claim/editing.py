@@ -6,7 +6,7 @@ import tomlkit
 from tomlkit.items import InlineTable
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.model import Claim, split_share
+from ecl_sidecar.claim.model import Claim, Server, split_share
 from ecl_sidecar.claim.reading import parse_claim, read_text
 from ecl_sidecar.files import replace_file
 
@@ -59,11 +59,16 @@ def declare_server(draft: Draft, name: str, settings: dict[str, Any]) -> None:
     """A shared folder or a network is a path round the gateway, so it is disclosed (MG1-001)."""
     for key, value in settings.items():
         draft.set("servers", name, key, value=value)
-    for folder, _ in map(split_share, settings.get("share", ())):
-        if folder not in draft.claim.disclosures:
-            why = "The agent's account can use this folder directly, as well as through a server."
-            draft.set("disclosures", folder, value=why)
-    online = settings.get("url") or settings.get("network", "none") != "none"
-    if online and NETWORK_PATH not in draft.claim.disclosures:
+    claim = draft.claim
+    for path, why in open_paths(claim.servers[name]).items():
+        if path not in claim.disclosures:
+            draft.set("disclosures", path, value=why)
+
+
+def open_paths(server: Server) -> dict[str, str]:
+    why = "The agent's account can use this folder directly, as well as through a server."
+    paths = {folder: why for folder, _ in map(split_share, server.share)}
+    if server.url or server.network != "none":
         why = "The agent's account has a network of its own, without the servers' credentials."
-        draft.set("disclosures", NETWORK_PATH, value=why)
+        paths[NETWORK_PATH] = why
+    return paths

@@ -46,6 +46,7 @@ class Instance:
         self.keys = self.config / "keys"
         self.secrets = self.config / "secrets"
         self.evidence = self.state / "evidence"
+        self.sign_ins = self.state / "sign-ins"
         self.server_homes = self.state / "servers"
         self.packages = self.state / "packages"
 

@@ -9,10 +9,11 @@ from ecl_sidecar.claim.model import Claim, Server, Tool
 from ecl_sidecar.claim.reading import suggestion
 from ecl_sidecar.claim.register import mapping, register, server_uri
 from ecl_sidecar.claim.survey import Survey
-from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.canonical import Json, canonical, parse
 from ecl_sidecar.ecl.times import timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
+from ecl_sidecar.wire import mirrors
 
 METHODS_OF_FEATURE = {
     "resources": "resources/read",
@@ -34,8 +35,14 @@ def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
         declared = mapping(identity, kind, name, definition.encode(), controls)
         return Mapped(definition, declared, controls, own)
 
+    def controls_of(name: str, definition: str) -> Tool:
+        """MCP has an HTTP client leave out a tool whose `x-mcp-header` is invalid."""
+        controls, mirrored = server.controls("tools/call", name), server.url and seen.era == "modern"
+        invalid = mirrored and mirrors.flaw(parse(definition.encode()))
+        return replace(controls, grant="deny") if invalid else controls
+
     tools = {
-        name: mapped("tool", name, text, server.controls("tools/call", name), bool(server.scopes))
+        name: mapped("tool", name, text, controls_of(name, text), bool(server.scopes))
         for name, text in seen.tools.items()
     }
     offered = [method for feature, method in METHODS_OF_FEATURE.items() if feature in seen.features]

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from ecl_sidecar.claim import headers
 from ecl_sidecar.claim.model import Claim, Endpoint, Grant, Obligation, Server, Table, Tool
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.shapes import is_uri
@@ -190,7 +191,13 @@ def _check_server(server: Server, key: Key) -> None:
     if len(kinds) > 1:
         raise Mistake((*key, kinds[0]), f"cannot go with `{kinds[1]}`", "Keep one of them.")
     if server.url:
-        _check_endpoint(server, key)
+        url = headers.fill(server.url, lambda _: "$")
+        _check_endpoint(msgspec.structs.replace(server, url=url), key)
+        for place, wrong, fix in headers.faults(server):
+            raise Mistake((*key, *place), wrong, fix)
+    for name in () if server.oauth else ("oauth_client_id", "oauth_scopes", "oauth_port"):
+        if getattr(server, name):
+            raise Mistake((*key, name), "has no effect without `oauth`", "Add oauth = true.")
     elsewhere = ("env", "share", "code", "hosts") if server.url or server.scopes else ()
     package = () if server.npm or server.pypi else ("program", "args")
     for name in elsewhere + package + (() if server.url else ("headers", "oauth", "ca_file")):

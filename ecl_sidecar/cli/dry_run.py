@@ -22,7 +22,7 @@ def dry_run(instance: Instance, last: int, as_json: bool, **wanted: str | None) 
     """
     before, draft = both_locks(instance)
     with line_to(instance) as line:
-        found = anyio.run(replay, line, before, draft, {**wanted, "last": last or 2**62})
+        found = anyio.run(replay, line, before, draft, wanted, last or 2**62)
     if as_json:
         return print_json(found._asdict())
     rows = [

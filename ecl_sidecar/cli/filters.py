@@ -25,12 +25,22 @@ def moment(context: click.Context, option: click.Parameter, text: str | None) ->
     return utc.replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"
 
 
+def _name(text: str) -> str:
+    """Raises ValueError, which click reports, for bytes that are not UTF-8."""
+    if not 0 < len(text.encode()) <= 512:
+        raise ValueError("give a name of 1 to 512 bytes.")
+    return text
+
+
 def filter_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
-        click.option("--server", metavar="NAME"),
-        click.option("--tool", metavar="NAME"),
+        click.option("--server", metavar="NAME", type=_name),
+        click.option("--tool", metavar="NAME", type=_name),
         click.option(
-            "--outcome", metavar="WORD", type=str.lower, help="succeeded, failed, denied, unknown…"
+            "--outcome",
+            metavar="WORD",
+            type=lambda text: _name(text).lower(),
+            help="succeeded, failed, denied, unknown…",
         ),
         click.option(
             "--since", metavar="TIME", callback=moment, help="Such as 2h or 2027-01-31T14:00."

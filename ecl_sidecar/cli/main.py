@@ -19,6 +19,7 @@ SECTIONS = {
         "remove": ("servers", "Drop a server."),
         "review": ("servers", "Show what has changed, and sign it."),
         "dry-run": ("dry_run", "List the recorded calls that an edit would decide differently."),
+        "sign-in": ("remote", "Sign in to a remote server with OAuth."),
         "secret": ("secret", "Store the credentials that servers get."),
         "verify-claim": ("verify_claim", "Check the claim and this host before relying on them."),
     },

@@ -13,11 +13,13 @@ from ecl_sidecar.claim.editing import declare_server
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.model import Grant, Output, Scope, split_share
 from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.changes import changes
 from ecl_sidecar.cli.common import on_instance, yes_option
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.programs import connect_command, locate_program, refuse_downloader
 from ecl_sidecar.host.reviewing import Review
+from ecl_sidecar.host.signing_in import sign_in_to
 from ecl_sidecar.text import brief, visible, visible_lines
 from ecl_sidecar.wire import mcp, rpc
 
@@ -41,13 +43,17 @@ def _choice(kind: Any) -> click.Choice[str]:
 @click.option("--env", multiple=True, metavar="VAR=VALUE", help="A setting that is no secret.")
 @click.option("--network", metavar="none|any|public|HOST,…", help="What it may reach. [none]")
 @click.option("--output", type=_choice(Output), help="What the agent gets of its results. [pass]")
+@click.option("--token", is_flag=True, help="With --url: ask for a bearer token, or read stdin.")
 @click.option("--header", multiple=True, metavar="NAME:VALUE", help="With --url. May hold ${VAR}.")
 @click.option("--oauth", is_flag=True, help="With --url: sign in now, and refresh from then on.")
+@click.option("--oauth-client-id", metavar="ID", help="A client that you registered beforehand.")
+@click.option("--oauth-scope", "oauth_scopes", multiple=True, help="In place of the server's own.")
+@click.option("--oauth-port", type=int, metavar="PORT", help="Where the browser comes back to.")
 @click.option("--ca-file", metavar="PEM", help="With --url: trust only these certificates.")
 @click.option("--plain-http-for-testing", is_flag=True, help="With --url: allow http on loopback.")
 @yes_option
 @on_instance
-def add(instance: Instance, name: str, yes: bool, **options: Any) -> None:
+def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -> None:
     """Declare the server NAME, run it, and review what it offers.
 
     After --npm or --pypi, the words that follow -- are the server's arguments.
@@ -55,6 +61,7 @@ def add(instance: Instance, name: str, yes: bool, **options: Any) -> None:
     if not re.fullmatch(mcp.SERVER_NAME, name):
         raise click.BadParameter("use up to 64 letters, digits, - and _.", param_hint="NAME")
     settings = _settings(**options)
+    remote.complete(settings, token)
     with Review.opened(instance) as opened:
         if name in opened.draft.claim.servers:
             raise Problem(
@@ -62,7 +69,12 @@ def add(instance: Instance, name: str, yes: bool, **options: Any) -> None:
                 f"Edit {instance.claim_file} and run `review`, or `remove` it first.",
             )
         declare_server(opened.draft, name, settings)
+        declared = opened.draft.claim.servers[name]
+        if token:
+            remote.store_token(instance, name)
         _ask_for_secrets(instance, name, settings.get("secrets", []), yes)
+        if declared.oauth and not sign_in_to(instance, name, declared):
+            raise Problem("Nothing was added.")
         opened.examine([name])
         _report_failures(opened, "Nothing was added.")
         conclude(opened, yes)
@@ -85,25 +97,27 @@ def _settings(**options: Any) -> dict[str, Any]:
         command[1:2] = [
             os.path.abspath(word) if os.path.isfile(word) else word for word in command[1:2]
         ]
-    hosts = {}
-    if network and network.lower() not in ("none", "any", "public"):
-        network, hosts = "hosts", dict.fromkeys(network.replace(",", " ").split(), 600)
     settings = {
         "args" if installed else "command": command,
         "scopes": list(options.pop("scope")),
         "secrets": list(options.pop("secret")),
-        "share": [_share(each) for each in options.pop("share")],
+        "share": [share_setting(each) for each in options.pop("share")],
         "code": [os.path.realpath(each) for each in options.pop("code")],
-        "network": network and network.lower(),
+        **network_settings(network or ""),
         "ca_file": (ca_file := options.pop("ca_file")) and os.path.abspath(ca_file),
         "env": _pairs(options.pop("env"), "=", "--env"),
         "headers": _pairs(options.pop("header"), ":", "--header"),
-        "hosts": hosts,
     }
     return {key: value for key, value in (options | settings).items() if value}
 
 
-def _share(text: str) -> str:
+def network_settings(text: str) -> dict[str, Any]:
+    if text.lower() in ("", "none", "any", "public"):
+        return {"network": text.lower()}
+    return {"network": "hosts", "hosts": dict.fromkeys(text.replace(",", " ").split(), 600)}
+
+
+def share_setting(text: str) -> str:
     folder, read_only = split_share(text)
     return os.path.realpath(folder) + (":ro" if read_only else "")
 

@@ -12,6 +12,7 @@ from ecl_sidecar.cli.filters import moment
 from ecl_sidecar.cli.progress import progress
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.report import NEVER_ESTABLISHED
 from ecl_sidecar.ecl.times import instant
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.auditing import Trust
@@ -43,6 +44,7 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
     "--head", "kept", metavar="HEAD", callback=_head, help="An earlier head that must be there."
 )
 @click.option(_ACCEPT, "accept", is_flag=True, help="Pass what a key signed before it was ended.")
+@click.option("--accept-partial", is_flag=True, help="Pass an export that was made with filters.")
 @json_option
 @home_option
 def verify(
@@ -51,6 +53,7 @@ def verify(
     at: str | None,
     kept: tuple[int, str] | None,
     accept: bool,
+    accept_partial: bool,
     as_json: bool,
     home: str | None,
 ) -> None:
@@ -80,30 +83,20 @@ def verify(
         trust = trust_in(path) if (path := trust_policy or own) else None
         with progress("Verifying", verifying.size_of(paths)) as advance:
             tally.watch = lambda result: advance()
-            _check_paths(paths, export, trust, kept, tally)
+            if export is None:
+                verifying.check_files(paths, trust, tally)
+            elif not (export / CHAIN).is_file():
+                verifying.check_chainless(export, trust, tally)
+            elif trust is None:
+                raise Problem(f"{export} has no {POLICY}.", "Name one with --trust-policy FILE.")
+            else:
+                verifying.check_export(export, trust, kept, tally, accept_partial=accept_partial)
     found = verifying.outcome(tally, trust, from_export=bool(export and not trust_policy))
-    print_json(found) if as_json else print_outcome(tally, found)
-    sys.exit(tally.verdict != "verified")
+    print_json(found) if as_json else _print_outcome(tally, found)
+    sys.exit(0 if tally.verdict == "verified" else 1)
 
 
-def _check_paths(
-    paths: tuple[Path, ...],
-    export: Path | None,
-    trust: Trust | None,
-    kept: tuple[int, str] | None,
-    tally: Tally,
-) -> None:
-    if export is None:
-        verifying.check_files(paths, trust, tally)
-    elif not (export / CHAIN).is_file():
-        verifying.check_chainless(export, trust, tally)
-    elif trust is None:
-        raise Problem(f"{export} has no {POLICY}.", "Name one with --trust-policy FILE.")
-    else:
-        verifying.check_export(export, trust, kept, tally)
-
-
-def print_outcome(tally: Tally, found: Json) -> None:
+def _print_outcome(tally: Tally, found: Json) -> None:
     shown = tally.listed
     if len(shown) > _MOST_SHOWN:
         failures = [each for each in shown if each.status != "verified"]
@@ -124,8 +117,8 @@ def print_outcome(tally: Tally, found: Json) -> None:
             _field("Head", chain["head"])
     if policy := found["trust_policy"]:
         _field("Policy", f"version {policy['version']}, {policy['digest']['value']}")
-    if unchecked := verifying.counted(tally.unchecked, tally.judged):
-        _field("Unchecked", ", ".join(unchecked))
+    unchecked = verifying.counted(tally.unchecked, tally.judged) or NEVER_ESTABLISHED
+    _field("Unchecked", ", ".join(unchecked))
     for note in [*verifying.counted(tally.notes, tally.judged)[:_MOST_SHOWN], *found["limits"]]:
         _field("Note", note)
     if tally.totals["current-trust-failed"]:

@@ -17,6 +17,9 @@ _TOKEN = re.compile(r'//[^\r\n]*|"(?:[^"\\]|\\.)*+"?|&&|\|\||\w+|\S', re.DOTALL)
 _OPERATORS = {"&&", "||", "if", "when", "unless", "has", ".", "[", "+", "-", "*", "!"}
 _EXAMPLE = 'A rule reads: forbid (principal, action == Action::"TOOL", resource) when { … };'
 
+Path = tuple[str, ...]
+"""A place in the context, such as ("arguments", "path")."""
+
 
 class Rule(NamedTuple):
     name: str
@@ -26,11 +29,8 @@ class Rule(NamedTuple):
     servers: frozenset[str] | None
     """None stands for all, here and in `tools`."""
     tools: frozenset[str] | None
-    tested: frozenset[str]
-    """The arguments whose presence it tests."""
-    read: frozenset[str]
-    """The arguments whose value it uses."""
-    reads_all: bool
+    tested: frozenset[Path]
+    read: frozenset[Path]
     entities: frozenset[tuple[str, str]]
 
     def covers(self, server: str, tool: str) -> bool:
@@ -95,17 +95,16 @@ def _rule(line: int, text: str) -> Rule:
             "Use @id to name a rule, @ask to make it ask, and // for a comment.",
         )
     name = f"`{brief(notes['id'])}` (line {line})" if notes.get("id") else f"at line {line}"
-    uses = _Uses(policy)
+    tested, read, entities = _references(policy)
     return Rule(
         name,
         text,
         "ask" in notes,
         _scope(policy["resource"]),
         _scope(policy["action"]),
-        frozenset(uses.tested),
-        frozenset(uses.read),
-        uses.reads_all,
-        frozenset(uses.entities),
+        frozenset(tested),
+        frozenset(read),
+        frozenset(entities),
     )
 
 
@@ -118,37 +117,34 @@ def _scope(constraint: Json) -> frozenset[str] | None:
     return None
 
 
-_CONTEXT = {"Var": "context"}
-_ARGUMENTS = {".": {"left": _CONTEXT, "attr": "arguments"}}
+def _path(node: Any) -> Path | None:
+    """The names by which an expression reaches into the context, if that is all it does."""
+    names: list[str] = []
+    while isinstance(node, dict) and len(node) == 1:
+        if node.get("Var") == "context":
+            return tuple(reversed(names))
+        access = node.get(".") or (None if names else node.get("has"))
+        if not (isinstance(access, dict) and isinstance(access.get("attr"), str)):
+            break
+        names.append(access["attr"])
+        node = access["left"]
+    return None
 
 
-class _Uses:
-    """What a rule refers to. Any use of the arguments but by name counts as reading them all."""
-
-    def __init__(self, policy: Json) -> None:
-        self.tested: set[str] = set()
-        self.read: set[str] = set()
-        self.entities: set[tuple[str, str]] = set()
-        self.reads_all = False
-        waiting: list[Any] = [policy]
-        while waiting:
-            node = waiting.pop()
-            if isinstance(node, list):
-                waiting += node
-            elif isinstance(node, dict) and not self._note(node):
-                waiting += node.values()
-
-    def _note(self, node: Json) -> bool:
-        """True if there is nothing more to find below the node."""
-        if node in (_CONTEXT, _ARGUMENTS):
-            self.reads_all = True
-            return True
-        if node.keys() == {"type", "id"} and isinstance(node["id"], str):
-            self.entities.add((node["type"], node["id"]))
-        for operator, names in (".", self.read), ("has", self.tested):
-            access = node.get(operator)
-            if isinstance(access, dict) and isinstance(access.get("attr"), str):
-                if access.get("left") == _ARGUMENTS:
-                    names.add(access["attr"])
-                return access.get("left") in (_CONTEXT, _ARGUMENTS)
-        return False
+def _references(policy: Json) -> tuple[set[Path], set[Path], set[tuple[str, str]]]:
+    """The paths that a rule tests with `has`, those whose value it uses, and its entities."""
+    tested: set[Path] = set()
+    read: set[Path] = set()
+    entities = set()
+    waiting: list[Any] = [policy]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif (path := _path(node)) is not None:
+            (tested if "has" in node else read).add(path)
+        elif isinstance(node, dict):
+            if node.keys() == {"type", "id"} and isinstance(node["id"], str):
+                entities.add((node["type"], node["id"]))
+            waiting += node.values()
+    return tested, read, entities

@@ -31,9 +31,13 @@ class _Selection:
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.rules = rules
         self.policies = cedarpy.PolicySet.from_str("\n".join(rule.text for rule in rules))
-        self.read = {name for rule in rules for name in rule.read}
-        self.named = self.read.union(*(rule.tested for rule in rules))
-        self.reads_all = any(rule.reads_all for rule in rules)
+        read = {path for rule in rules for path in rule.read}
+        paths = read.union(*(rule.tested for rule in rules))
+        within = [path for path in paths if path[:1] == ("arguments",) and len(path) > 1]
+        self.named = {path[1] for path in within}
+        self.read = {path[1] for path in within if path in read or len(path) > 2}
+        self.inner = {name for path in within for name in path[2:]}
+        self.reads_all = not read.isdisjoint([(), ("arguments",)])
 
     def shown(self, arguments: Json) -> Json:
         """Only what the rules look at, so that a large argument costs nothing unless it is read."""
@@ -88,7 +92,7 @@ class Rules:
         desktop, server, tool, context = orjson.loads(about)
         selection = self._select(server, tool)
         try:
-            context["arguments"] = _for_cedar(orjson.loads(arguments), _MOST_DEPTH)
+            context["arguments"] = _for_cedar(orjson.loads(arguments), selection.inner, 0)
         except _Unfit as unfit:
             return "deny", f"an argument that the rules read {unfit}"
         request = {
@@ -130,16 +134,20 @@ def _times(at: int) -> Json:
     }
 
 
-def _for_cedar(value: Any, depth: int) -> Any:
+def _for_cedar(value: Any, inner: set[str], depth: int) -> Any:
     """A member that is null counts as left out."""
     if value is None:
         raise _Unfit("has a null in a list")
     if not isinstance(value, dict | list):
         return value
-    if depth == 0:
+    if depth == _MOST_DEPTH:
         raise _Unfit(f"nests deeper than {_MOST_DEPTH} levels")
     if isinstance(value, list):
-        return [_for_cedar(item, depth - 1) for item in value]
+        return [_for_cedar(item, inner, depth + 1) for item in value]
     if not _ESCAPES.isdisjoint(value):
         raise _Unfit("has a member whose name Cedar reserves")
-    return {name: _for_cedar(item, depth - 1) for name, item in value.items() if item is not None}
+    if depth and misspelt(inner, value, ()):
+        raise _Unfit("has a member that a rule names, in other letter case")
+    return {
+        name: _for_cedar(item, inner, depth + 1) for name, item in value.items() if item is not None
+    }

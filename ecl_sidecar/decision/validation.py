@@ -9,7 +9,7 @@ import orjson
 
 from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.claim.reading import suggestion
-from ecl_sidecar.decision.rulebook import Rule, read_rules
+from ecl_sidecar.decision.rulebook import Path, Rule, read_rules
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
@@ -77,10 +77,45 @@ def _check_names(rule: Rule, schemas: dict[str, Json], claimed: Collection[str])
         for tool, schema in schemas[server].items()
         if rule.covers(server, tool)
     ]
-    if not any(rpc.member(schema, "additionalProperties") for schema in covered):
-        arguments = {name for schema in covered for name in _properties(schema)}
-        for name in sorted(rule.read | rule.tested):
-            require(name, arguments, "the argument `{}`, which none of its tools has")
+    for path in sorted(filter(None, rule.read | rule.tested)):
+        require(path[0], ("arguments", *_TIMES), "`context.{}`, which does not exist")
+        for end in range(1, len(path)) if path[0] == "arguments" else ():
+            members = [_members(schema, path[1:end]) for schema in covered]
+            if None not in members:
+                known = {name for each in members for name in each or ()}
+                require(path[end], known, "the argument `{}`, which none of its tools has")
+
+
+def _members(root: Any, path: Path) -> Collection[str] | None:
+    """The names that the object at `path` can have, or None if they could be any."""
+    schema = root
+    for name in path:
+        if name not in _properties(schema):
+            return None if rpc.member(schema, "additionalProperties") else ()
+        schema, _ = _resolved(root, _properties(schema)[name])
+        if not _properties(schema):
+            return None
+    return None if rpc.member(schema, "additionalProperties") else _properties(schema)
+
+
+def _resolved(root: Any, schema: Any) -> tuple[Json, bool]:
+    """The schema behind references and "or null", and whether the value may be null."""
+    nullable = False
+    for _ in range(_MOST_DEPTH):
+        if not isinstance(schema, dict):
+            break
+        kind, options = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
+        if isinstance(kind, list):
+            options = [schema | {"type": each} for each in kind]
+        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#/"):
+            schema = rpc.member(root, *reference.split("/")[1:])
+        elif isinstance(options, list) and not isinstance(kind, str):
+            others = [each for each in options if rpc.member(each, "type") != "null"]
+            nullable = nullable or len(others) < len(options)
+            schema = others[0] if len(others) == 1 else None
+        else:
+            return schema, nullable
+    return {}, True
 
 
 def _check_types(
@@ -125,21 +160,12 @@ class _Types:
     def _of(self, schema: Any, depth: int) -> tuple[Json | None, bool]:
         """The type, and whether the value may also be null."""
         self._left -= 1
-        if not isinstance(schema, dict) or depth <= 0 or self._left < 0:
+        schema, nullable = _resolved(self._root, schema)
+        if not isinstance(kind := schema.get("type"), str) or depth <= 0 or self._left < 0:
             return None, True
-        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#/"):
-            return self._of(rpc.member(self._root, *reference.split("/")[1:]), depth - 1)
-        kind, options = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
-        if isinstance(kind, list):
-            options = [schema | {"type": each} for each in kind]
-        if isinstance(options, list) and not isinstance(kind, str):
-            others = [each for each in options if rpc.member(each, "type") != "null"]
-            return (self._of(others[0], depth - 1)[0] if len(others) == 1 else None), True
         if kind == "object":
-            return self.record(schema, depth), False
+            return self.record(schema, depth), nullable
         if kind == "array":
             element, _ = self._of(schema.get("items"), depth - 1)
-            return ({"type": "Set", "element": element} if element else None), False
-        return (
-            {"type": _SIMPLE[kind]} if isinstance(kind, str) and kind in _SIMPLE else None
-        ), False
+            return ({"type": "Set", "element": element} if element else None), nullable
+        return ({"type": _SIMPLE[kind]} if kind in _SIMPLE else None), nullable

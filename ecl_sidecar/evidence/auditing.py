@@ -36,6 +36,7 @@ FILE_DIFFERS = "ecl-sidecar.chain.file-differs"
 HEAD_INVALID = "ecl-sidecar.chain.head-invalid"
 HEAD_DISTRUSTED = "ecl-sidecar.chain.head-no-longer-trusted"
 TRUNCATED = "ecl-sidecar.chain.kept-head-absent"
+PARTIAL = "ecl-sidecar.chain.exchanges-left-out"
 STATE_EDITED = "ecl-sidecar.chain.state-edited"
 
 

@@ -94,7 +94,7 @@ class Policies:
         """Costs two `stat` calls, so every request asks."""
         if (stamp := files_stamp(self._instance)) != self._stamp:
             self._stamp = stamp
-            self._policy.point.close()
+            checkers = self._policy.point.checkers  # a call may be waiting for one
             try:
                 self._policy = Policy(self._instance, self._clock)
             except Problem as problem:  # the old keys can still sign refusals
@@ -102,5 +102,6 @@ class Policies:
             except OSError as error:
                 self._stamp = ()
                 self._policy.obey_nothing(Problem(f"{error.filename}: {error.strerror}."))
+            self._policy.point.checkers = checkers
             self.on_change(self._policy)
         return self._policy

@@ -33,20 +33,19 @@ class Pruner:
     async def keep(self) -> None:
         """Looks once an hour, and whenever the lock changes, until cancelled."""
         while True:
+            days = self._policies.current().lock.claim.evidence.keep_days
             self._changed = anyio.Event()
             try:
-                done = await self.prune()
+                done = days is None or await self.prune(days)
             except Problem as problem:
                 log.error("nothing could be pruned: %s", problem.cause)
                 done = False
             with anyio.move_on_after(_PAUSE_SECONDS if done else _READER_SECONDS):
                 await self._changed.wait()
 
-    async def prune(self) -> bool:
+    async def prune(self, days: int) -> bool:
         """False if it must wait for a reader. A run that was cut short is finished by the next."""
         store, now = self._store, self._clock.wall()
-        if (days := self._policies.current().lock.claim.evidence.keep_days) is None:
-            return True
         before = timestamp(max(0, now - days * _DAY))
         await store.maintain()
         oldest = await store.write(lambda archive: archive.oldest_prunable())

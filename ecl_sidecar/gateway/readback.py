@@ -48,7 +48,7 @@ async def confirm(
             outcome = _compare(answer, expected)
     exchange.note["read_back"] = outcome
     rule = {"tool": contract.tool, "arguments": contract.arguments, "match": contract.match}
-    signer, identifier = exchange.policy.signer, f"{attempt.request.id}:read-back"
+    signer, identifier = attempt.signer, f"{attempt.request.id}:read-back"
     event = {
         "kind": "verification",
         "verifier": signer.principal,

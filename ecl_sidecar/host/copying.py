@@ -231,5 +231,5 @@ def _run(*command: str | Path) -> str:
     if done.returncode:
         said = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
         cause = f"The copy of ecl-sidecar does not work: {brief(said, 300)}."
-        raise Problem(cause, "Nothing was changed. Install it afresh with pipx, and try again.")
+        raise Problem(cause, "The service is as it was. Install ecl-sidecar afresh, and try again.")
     return os.fsdecode(done.stdout)

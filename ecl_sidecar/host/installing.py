@@ -52,7 +52,7 @@ def install(instance: Instance) -> bool:
         try:
             _switch_to(release)
             _systemctl("enable", *_unit_names(instance))
-            _start(instance, "start" if release == before else "restart")
+            _start(instance)
         except Problem as problem:
             if not was_installed:
                 _remove_units(instance)
@@ -60,11 +60,11 @@ def install(instance: Instance) -> bool:
                 raise
             _switch_to(before)
             if was_installed:
-                _start(instance, "restart")
+                _start(instance)
             raise Problem(problem.cause, f"The earlier code is back. {problem.fix}") from None
         _link_program()
-        if release != before:
-            _restart_others(instance)
+        if behind := [each for each in units.installed_services() if not _runs_current(each)]:
+            _systemctl("try-restart", *behind)
         _remove_unused_releases()
     return release != before
 
@@ -149,12 +149,12 @@ def _switch_to(release: Path) -> None:
     _systemctl("daemon-reload")
 
 
-def _start(instance: Instance, verb: str) -> None:
+def _start(instance: Instance) -> None:
     """Returns when the gateway takes calls. Its sockets stay open through a restart."""
     service = units.unit_name(instance)
     _forget_failures(instance)
     try:
-        _systemctl(verb, service)
+        _systemctl("start" if _runs_current(service) else "restart", service)
     except Problem:
         fix = f"Read why with `sudo journalctl -eu {service}`."
         raise Problem(f"The gateway for {instance.agent.name} did not start.", fix) from None
@@ -165,9 +165,17 @@ def _forget_failures(instance: Instance) -> None:
         _systemctl("reset-failed", *_unit_names(instance))
 
 
-def _restart_others(instance: Instance) -> None:
-    if others := set(units.installed_services()) - {units.unit_name(instance)}:
-        _systemctl("try-restart", *others)
+def _runs_current(service: str) -> bool:
+    pid = int(_systemctl("show", "--value", "--property=MainPID", service))
+    try:
+        return _release_of(psutil.Process(pid).cmdline()) == CURRENT.resolve()
+    except psutil.Error:
+        return False
+
+
+def _release_of(command: list[str] | None) -> Path | None:
+    """A release's command names its own interpreter, wherever `current` leads by now."""
+    return Path(command[0]).parent.parent if command else None
 
 
 def _is_our_program() -> bool:
@@ -192,14 +200,14 @@ def _replace_link(link: Path, target: Path) -> None:
 
 def _remove_unused_releases() -> None:
     """One that a command or a relay still runs from stays until the next `install`."""
-    commands = (process.info["cmdline"] for process in psutil.process_iter(["cmdline"]))
-    used = {Path(words[0]).parent.parent for words in commands if words}
+    used = {_release_of(process.info["cmdline"]) for process in psutil.process_iter(["cmdline"])}
     for release in set(CODE_ROOT.glob(f"{RELEASE_PREFIX}*")) - used - {CURRENT.resolve()}:
         shutil.rmtree(release)
 
 
-def _systemctl(*words: str) -> None:
+def _systemctl(*words: str) -> str:
     program = shutil.which("systemctl", path="/usr/bin:/bin") or "/usr/bin/systemctl"
     done = subprocess.run([program, *words], capture_output=True, text=True, check=False)
     if done.returncode:
         raise Problem(f"`systemctl {words[0]}` failed: {brief(done.stderr.strip(), 400)}")
+    return done.stdout

@@ -2,20 +2,22 @@
 
 import os
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from ecl_sidecar.claim.hosts import check_hosts
+from ecl_sidecar.claim.headers import SIGN_IN_KEY
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch, Remote
 from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
 from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.access import first_changeable
+from ecl_sidecar.host.access import as_account, first_changeable
 from ecl_sidecar.host.accounts import server_account
 from ecl_sidecar.host.packages import provide
-from ecl_sidecar.host.programs import code_of, locate_program, refuse_downloader
+from ecl_sidecar.host.programs import code_of, locate_program, program_files, refuse_downloader
 from ecl_sidecar.spawner.sandbox import is_within, out_of_sight
 from ecl_sidecar.spawner.supervisor import PATH
 
@@ -28,7 +30,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         return Launch(
             name=name,
             remote=_remote(server, server.headers, server.oauth),
-            secrets=server.secrets,
+            secrets=server.secrets + ((SIGN_IN_KEY,) if server.oauth else ()),
             roots=server.roots,
             sampling=server.sampling,
         )
@@ -36,11 +38,12 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         _check_share(instance, split_share(share)[0])
     check_hosts(server.hosts)
     account, package = server_account(instance, name), None
-    code = {os.path.realpath(path) for path in server.code}
+    code = _looked_up(instance, server.code, lambda: map(os.path.realpath, server.code))
     if server.command:
         refuse_downloader(server.command)
         command = (locate_program(server.command[0], PATH), *server.command[1:])
-        code |= code_of(command)
+        for file in program_files(command):
+            code |= _looked_up(instance, [file], partial(code_of, (file,)))
     else:
         package, program = provide(
             instance, name, server, account, before.package if before else None
@@ -64,6 +67,19 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         roots=server.roots,
         sampling=server.sampling,
     )
+
+
+def _looked_up(
+    instance: Instance, paths: Sequence[str], look: Callable[[], Iterable[str]]
+) -> set[str]:
+    """A link or a `#!` line that the agent can write is followed with the agent's rights."""
+    if instance.same_account or not paths or not first_changeable(instance.agent, paths):
+        return set(look())
+
+    def reachable() -> list[str]:
+        return [path for path in look() if os.stat(path)]
+
+    return set(as_account(instance.agent, reachable))
 
 
 def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:

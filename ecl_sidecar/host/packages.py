@@ -144,7 +144,16 @@ def _install_pypi(instance: Instance, shop: Workshop, spec: str) -> None:
     make = [uv, "venv", *common, "--no-project", "--allow-existing", "--python", python, "."]
     shop.run("Making a Python environment", "", make, plain, code)
     settings, fix = registries.for_pypi(), _CHECK_NAME
-    install = [uv, "pip", "install", *common, "--python", own, "--link-mode=copy"]
+    install = [
+        uv,
+        "pip",
+        "install",
+        *common,
+        "--python",
+        own,
+        "--link-mode=copy",
+        *settings.options,
+    ]
     if settings.hold_credentials():  # a build would run the package's code beside them
         install.append("--no-build")
         fix += " While those hold credentials, only wheels are installed."

@@ -11,12 +11,13 @@ from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host import units
 from ecl_sidecar.host.access import as_account
+from ecl_sidecar.spawner.sandbox import is_within
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".jar")
+SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".jar")
 _MOST_LINKS = 40
-_DOWNLOADERS = {
+DOWNLOADERS = {
     **dict.fromkeys(("npx", "npm exec", "pnpx", "pnpm dlx", "yarn dlx", "bunx"), "--npm"),
     **dict.fromkeys(("uvx", "uv tool run", "pipx run"), "--pypi"),
 }
@@ -36,7 +37,7 @@ def locate_program(word: str, path: str | None = None) -> str:
 def refuse_downloader(command: Sequence[str]) -> None:
     """Such a command would run whatever the registry holds on the day."""
     words = [os.path.basename(command[0]), *command[1:]]
-    for runner, option in _DOWNLOADERS.items():
+    for runner, option in DOWNLOADERS.items():
         if words[: len(runner.split())] == runner.split():
             rest = words[len(runner.split()) :]
             while rest[:1] in (["-y"], ["--yes"]):
@@ -50,13 +51,41 @@ def refuse_downloader(command: Sequence[str]) -> None:
             )
 
 
+def program_files(command: Sequence[str]) -> list[str]:
+    """The program and its script."""
+    scripts = [word for word in command[1:] if not word.startswith("-")][:1]
+    files = [command[0], *(word for word in scripts if word.endswith(SCRIPTS))]
+    return [file for file in files if os.path.isabs(file)]
+
+
+def _code_words(command: tuple[str, ...]) -> list[int]:
+    """Where the program and its script stand in a command."""
+    operands = [index for index, word in enumerate(command) if index and not word.startswith("-")]
+    scripts = [index for index in operands[:1] if command[index].endswith(_SCRIPTS)]
+    return [index for index in (0, *scripts) if os.path.isabs(command[index])]
+
+
+def past_hidden_links(command: tuple[str, ...], hidden: list[str]) -> tuple[str, ...]:
+    """A server sees no link in a home, such as those that pipx puts in `~/.local/bin`."""
+    words = list(command)
+    for index in _code_words(command):
+        file = Path(words[index])
+        for _ in range(_MOST_LINKS):
+            if not is_within(str(file), hidden):
+                break
+            file = Path(os.path.realpath(file.parent), file.name)
+            if not file.is_symlink() or _installation(file) != file:
+                break
+            file = next(_leads_to(file))
+        words[index] = str(file)
+    return tuple(words)
+
+
 def code_of(command: tuple[str, ...]) -> set[str]:
     """The installations that the program, its interpreter and its script are part of."""
-    scripts = [word for word in command[1:] if not word.startswith("-")][:1]
-    files = [command[0], *(word for word in scripts if word.endswith(_SCRIPTS))]
     found: set[str] = set()
     seen: set[Path] = set()
-    todo = [Path(file) for file in files if os.path.isabs(file)]
+    todo = [Path(file) for file in program_files(command)]
     while todo and len(seen) < _MOST_LINKS:
         file = todo.pop()
         if file in seen or not file.is_file():
@@ -86,6 +115,8 @@ def _installation(file: Path) -> Path:
         if folder.name == "node_modules":
             return folder
     prefix = file.parent.parent
+    if str(file.parent) in PATH.split(":"):  # the system's own, which is not one program's
+        return file
     self_contained = ("pyvenv.cfg", "include/node", "lib/pkgconfig/python3.pc", "conda-meta")
     if file.parent.name == "bin" and any((prefix / mark).exists() for mark in self_contained):
         return prefix

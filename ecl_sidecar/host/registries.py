@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     env: dict[str, str]
     files: dict[str, str]
     """By their name in the download's home."""
+    options: tuple[str, ...] = ()
 
     def _texts(self) -> list[str]:
         return [*self.env.values(), *self.files.values()]
@@ -50,6 +51,7 @@ class Settings(NamedTuple):
         return (
             ".netrc" in self.files
             or any(re.fullmatch(named, name) for name in self.env)
+            or any("@" in v for k, v in self.env.items() if re.fullmatch(_PROXIES, k))
             or any(map(USER_IN_URL.search, self._texts()))
         )
 
@@ -81,11 +83,17 @@ def for_pypi() -> Settings:
         ".netrc": _text(os.environ.get("NETRC") or _home() / ".netrc"),
     }
     env = {"UV_SYSTEM_CERTS": "1"}
-    for key, value in _pip_settings(config).items():
+    pip = _pip_settings(config)
+    own = files[".config/uv/uv.toml"] + _text("/etc/uv/uv.toml")
+    if "UV_DEFAULT_INDEX" in os.environ or re.search(r"(?m)^[^#\n]*index", own):
+        pip = {key: value for key, value in pip.items() if "index" not in key}
+    for key, value in pip.items():
         if key in _UV_OF_PIP and value.strip():
             env[_UV_OF_PIP[key]] = ("," if key == "find-links" else " ").join(value.split())
     env |= _variables("|".join((_PROXIES, *_ANCHORS, _UV)))
-    return Settings(env, {name: text for name, text in files.items() if text.strip()})
+    offline = pip.get("no-index", "").lower() in ("1", "true", "yes", "on")
+    files = {name: text for name, text in files.items() if text.strip()}
+    return Settings(env, files, ("--no-index",) if offline else ())
 
 
 def _pip_settings(config: Path) -> dict[str, str]:

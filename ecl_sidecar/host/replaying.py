@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import orjson
-
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Lock
 from ecl_sidecar.claim.survey import Survey
@@ -52,11 +50,11 @@ def both_locks(instance: Instance) -> tuple[Lock, Lock]:
     return review.before, review.proposal()
 
 
-async def replay(line: Line, before: Lock, draft: Lock, wanted: Json) -> Replay:
+async def replay(line: Line, before: Lock, draft: Lock, wanted: Json, last: int) -> Replay:
     old, new = Restrictions(before), Restrictions(draft)
     changes, replayed, skipped = [], 0, 0
     try:
-        for summary, request in _requests(line, wanted):
+        for summary, request in _requests(line, wanted, last):
             _, binding = (request and binding_of(request)) or ("", {})
             if request is None or binding["method"].startswith("tasks/"):
                 skipped += 1
@@ -75,14 +73,16 @@ async def replay(line: Line, before: Lock, draft: Lock, wanted: Json) -> Replay:
     return Replay(changes, replayed, skipped)
 
 
-def _requests(line: Line, wanted: Json) -> Iterator[tuple[Json, Json | None]]:
-    positions = {row["position"] for row in line.ask("log", wanted | {"kind": "call"})}
-    stored: Stored
-    for stored in line.entries(min(positions) - 1) if positions else ():
-        if stored.position in positions:
-            body = stored.body()
-            request = Trail.of(stored.id, body).signed("decision_request") if body else None
-            yield orjson.loads(stored.summary), request.payload if request else None
+def _requests(line: Line, wanted: Json, last: int) -> Iterator[tuple[Json, Json | None]]:
+    page: dict[int, Stored] = {}
+    for summary in line.summaries(wanted | {"kind": "call"}, last):
+        if (position := summary["position"]) not in page:
+            page = {
+                each.position: each for each in line.ask("page", position - 1, kind=list[Stored])
+            }
+        body = page[position].body() if position in page else None
+        request = Trail.of(summary["id"], body).signed("decision_request") if body else None
+        yield summary, request.payload if request else None
 
 
 async def _outcome(checks: Restrictions, mapping_id: str, request: Json) -> Outcome:

@@ -67,7 +67,7 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
         page.write(_PAGE.format(style=style, body=body, **hashes).encode())
         page.write(b'<script type="application/json" id="data">{"rows":[')
         tally = Tally(row)
-        verifying.check_export(export, trust, None, tally)
+        verifying.check_export(export, trust, None, tally, accept_partial=True)
         found = verifying.outcome(tally, trust, from_export=True)
         about = {name: found[name] for name in found.keys() - {"results"}} | {
             "agent": instance.agent.name,

@@ -110,8 +110,10 @@ def rotate(instance: Instance, retire: bool) -> list[str]:
 
 def revoke(instance: Instance, name: str, since: int | None, reason: str) -> tuple[Json, list[str]]:
     """A key in use is replaced first. Returns the revocation, and the ids of any new keys."""
-    if since is not None and since > Clock().wall():
-        raise Problem("That time is in the future.", "Give the earliest time of a compromise.")
+    if since is not None and not 0 <= since <= Clock().wall():
+        raise Problem(
+            "That time is in the future, or before 1970.", "Give the earliest time of a compromise."
+        )
     with changing(instance):
         trust = keys.read_trust_policy(instance)
         key_id = _named(trust, name)

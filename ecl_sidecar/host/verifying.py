@@ -70,7 +70,7 @@ class Tally:
     def add(self, result: Result) -> None:
         self.totals[result.status] += 1
         if report := result.report:
-            if report.verdict != "invalid" or self.lists_all:
+            if report.established or self.lists_all:
                 self.judged += 1
                 self.unchecked.update(report.unchecked)
                 self.notes.update(report.notes)
@@ -120,7 +120,10 @@ def check_archive(
     _conclude(walk, found, tally, {})
 
 
-def check_export(folder: Path, trust: Trust, kept: tuple[int, str] | None, tally: Tally) -> None:
+def check_export(
+    folder: Path, trust: Trust, kept: tuple[int, str] | None, tally: Tally, *, accept_partial: bool
+) -> None:
+    """Nobody signs an export's filter, so what it leaves out passes only if the caller agrees."""
     with (folder / CHAIN).open("rb") as chain:
         header = exported.read_header(chain)
         walk = Walk(header.head, trust, header.pruned_before, kept)
@@ -140,6 +143,10 @@ def check_export(folder: Path, trust: Trust, kept: tuple[int, str] | None, tally
     for name, files in unclaimed.items():
         for file in sorted(files):
             tally.add(Result(f"{name}/{file}", "invalid", stray))
+    if tally.totals[LEFT_OUT] and not accept_partial:
+        detail = "A filter has left exchanges out. If you expected that, add --accept-partial."
+        report = replace(failed(Finding(auditing.PARTIAL, detail)), verdict="incomplete")
+        tally.add(Result(CHAIN, report.verdict, report))
     _conclude(walk, list(walk.end()), tally, header.filter)  # type: ignore[arg-type]
 
 

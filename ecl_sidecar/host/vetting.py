@@ -12,6 +12,7 @@ from ecl_sidecar.ecl.canonical import Unreadable
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.servers import output, trimming
 from ecl_sidecar.text import brief
+from ecl_sidecar.wire import mirrors
 from ecl_sidecar.wire import rpc
 
 _NOTES = {"$schema", "title", "description", "default", "examples", "$comment"}
@@ -118,6 +119,8 @@ def cautions(mapped: Mapped) -> Iterator[str]:
     if fractional:
         names = ", ".join(f"`{brief(name)}`" for name in fractional)
         yield f"Only whole numbers can be passed for {names}: a signed decision holds no fractions."
+    if mapped.controls.grant == "deny" and (flaw := mirrors.flaw(orjson.loads(mapped.definition))):
+        yield f"Over HTTP it is denied whatever the claim says: an x-mcp-header in it {flaw}."
     schema = orjson.loads(mapped.definition).get("inputSchema", {})
     if flaw := flaw_in(orjson.dumps(schema)):
         yield f"Every call will be denied, because {flaw}."

@@ -78,10 +78,15 @@ class Workshop:
         news: dict[str, object] = {}
         output = b""
         with leash, open(readable, "rb", buffering=0) as pipe:
-            while chunk := pipe.read(_OUTPUT_KEPT):
-                output = output[-_OUTPUT_KEPT:] + chunk
-            while report := leash.recv(1 << 16):
-                news |= orjson.loads(report)
+            try:
+                while chunk := pipe.read(_OUTPUT_KEPT):
+                    output = output[-_OUTPUT_KEPT:] + chunk
+            except KeyboardInterrupt:
+                leash.shutdown(socket.SHUT_WR)
+                raise
+            finally:  # root must not touch the folder while a script still can
+                while report := leash.recv(1 << 16):
+                    news |= orjson.loads(report)
         os.waitpid(child, 0)
         return news, output
 
@@ -102,7 +107,7 @@ class Workshop:
 def remove_tree(path: Path) -> None:
     """Whatever a script has made of it."""
     if os.path.lexists(path):
-        for each, status in entries(str(path)):
+        for each, status in entries(str(path)) if os.geteuid() else ():
             if stat.S_ISDIR(status.st_mode):
                 os.chmod(each, 0o700)
         shutil.rmtree(path) if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()

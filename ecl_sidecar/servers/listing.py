@@ -63,6 +63,7 @@ async def list_tools(peer: Peer, before: Listing | None = None) -> Listing:
             break
         if not page.get("nextCursor"):
             tools = before.tools if before and before.text == text else _by_name(definitions)
+            peer.transport.tools = tools
             return Listing(*identities.pop(), tools, min(lifetimes), text)
         params = {"cursor": page["nextCursor"]}
     raise ServerFault(

@@ -19,6 +19,7 @@ from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 
 GATEWAY_INFO = {"name": "ecl-sidecar", "version": "1"}
 _MOST_ABANDONED = 10_000
+_RELISTEN_SECONDS = 2
 _ESCAPES = re.compile(
     rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE
 )
@@ -43,6 +44,7 @@ class Reply:
         self.response: Json | None = None
         self.failure = ""
         self.arrived = False
+        self.lost: Lost | None = None
         self.done = anyio.Event()
 
     def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
@@ -84,15 +86,18 @@ class Peer:
         """The server's `capabilities` and `instructions`. Only a review asks."""
         return await self.ask("server/discover", {})
 
-    async def ask(self, method: str, params: Json) -> Json:
-        """Makes a request of the gateway's own, and returns its result."""
+    async def ask(self, method: str, params: Json, first: bool = True) -> Json:
+        """Makes a request of the gateway's own, which is never a call, and returns its result."""
         reply = await self._request(method, params)
         try:
             await reply.done.wait()
         finally:
             self.abandon(reply, "The gateway stopped waiting.")
+        if first and reply.lost and reply.lost.may_recover:
+            return await self.ask(method, params, first=False)
         if reply.response is None:
-            raise ServerFault(reply.failure, detail=self.last_words)
+            detail = reply.lost.detail if reply.lost else self.last_words
+            raise ServerFault(reply.failure, detail=detail)
         if "error" in reply.response:
             raise Refused(method, reply.response["error"])
         result: Json = reply.response["result"]
@@ -175,7 +180,18 @@ class Peer:
         """Asks for these notifications, in place of any asked for before."""
         if self._listening:
             self.abandon(self._listening, "The subscription changed.")
+            self._listening.done.set()
         self._listening = await self._request("subscriptions/listen", {"notifications": wanted})
+        if self.launch.remote:
+            self._tasks.start_soon(self._listen_again, self._listening, wanted)
+
+    async def _listen_again(self, reply: Reply, wanted: Json) -> None:
+        """Over HTTP a subscription ends with its connection, while the server lives on."""
+        await reply.done.wait()
+        with anyio.move_on_after(_RELISTEN_SECONDS):
+            await self.ended.wait()
+        if self.usable and self._listening is reply and "error" not in (reply.response or {}):
+            await self.listen(wanted)
 
     def retire(self) -> None:
         """Lets the server go once it has answered the calls that it has."""
@@ -210,7 +226,7 @@ class Peer:
 
     async def _read(self, line: bytes | rpc.Oversize | Lost) -> None:
         if isinstance(line, Lost):
-            return self._fail(line.id, line.why, arrived=False)
+            return self._lost(line)
         try:
             if isinstance(line, rpc.Oversize):
                 raise Unreadable("it is larger than the limit `message_bytes`")
@@ -262,6 +278,12 @@ class Peer:
     def _complete(self, result: Json) -> Json:
         result.setdefault("resultType", "complete")
         return result
+
+    def _lost(self, lost: Lost) -> None:
+        if reply := self.pending.get(lost.id):
+            reply.lost = lost
+        self._fail(lost.id, lost.why, lost.arrived)
+        self._abandoned.discard(lost.id)
 
     def _fail(self, identifier: str | int, failure: str, arrived: bool = True) -> None:
         if reply := self.pending.pop(identifier, None):

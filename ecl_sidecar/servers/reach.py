@@ -1,5 +1,6 @@
 """Choosing the transport for a server."""
 
+import functools
 import socket
 
 from anyio.abc import TaskGroup
@@ -7,7 +8,7 @@ from anyio.abc import TaskGroup
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.servers.egress import Egress, OnRefusal
-from ecl_sidecar.servers.stdio import Process
+from ecl_sidecar.servers.stdio import Process, fetch_secrets
 from ecl_sidecar.servers.transport import Connect, Transport
 
 
@@ -17,6 +18,14 @@ def connector(
     egress = Egress(on_refusal)
 
     async def connect(launch: Launch, max_bytes: int, tasks: TaskGroup) -> Transport:
+        if launch.remote:
+            from ecl_sidecar.servers.remote.credentials import Credentials
+            from ecl_sidecar.servers.remote.streamable import Streamable
+
+            fetch = functools.partial(fetch_secrets, spawner)
+            credentials = Credentials(instance, launch, launch.remote, fetch)
+            await credentials.freshen()
+            return Streamable(credentials, launch.remote.anchors, max_bytes, tasks)
         return await Process.start(spawner, launch, max_bytes, tasks, egress)
 
     return connect

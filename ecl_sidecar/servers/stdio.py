@@ -11,7 +11,7 @@ import orjson
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.claim.lock import Launch
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.servers.egress import Egress, Outlet
 from ecl_sidecar.servers.masking import Masker
 from ecl_sidecar.servers.transport import LastCheck, ServerFault
@@ -62,6 +62,7 @@ class Process:
     def __init__(self, channel: Channel, leash: Leash, secrets: dict[str, str]) -> None:
         self._channel, self._leash = channel, leash
         self.secrets = secrets
+        self.tools: dict[str, Content] = {}
         self._stderr = b""
         self._stderr_done = anyio.Event()
         self._relaying = anyio.CancelScope()
@@ -137,7 +138,7 @@ class Process:
     async def ending(self) -> tuple[str, str]:
         self.hang_up()
         status = None
-        with self._leash.socket, anyio.move_on_after(0.3):
+        with self._leash.socket, anyio.move_on_after(1):
             status = (await self._leash.news()).get("status")
             await self._stderr_done.wait()
         masker = Masker(self.secrets)

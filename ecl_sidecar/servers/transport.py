@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.claim.lock import Launch
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.wire.rpc import Oversize
 
@@ -26,11 +26,19 @@ class Lost(NamedTuple):
 
     id: str | int
     why: str
+    arrived: bool = False
+    """The server did respond, with something that is no answer."""
+    detail: str = ""
+    """What it said, masked, for the operator."""
+    may_recover: bool = False
+    """The next request will carry a fresh credential."""
 
 
 class Transport(Protocol):
     secrets: dict[str, str]
     """Every credential that the server holds, by name."""
+    tools: dict[str, Content]
+    """The latest listing, from which HTTP learns which arguments go in headers too."""
 
     def is_ready(self) -> bool:
         """Whether a message could probably go at once."""

@@ -13,7 +13,7 @@ from ecl_sidecar.errors import Problem
 FILES = {"/etc/resolv.conf": "nameserver 127.0.0.1\n", "/etc/hosts": "127.0.0.1 localhost\n"}
 
 _OWN_ADDRESS = socket.inet_aton("192.0.0.8")  # the dummy address of RFC 7600
-_LOOPBACK, _DNS_PORT = 1, 53
+_LOOPBACK, _DNS_PORT, _CLOSED_PORT = 1, 53, 9
 _ROUTING, _NETFILTER = 0, 12
 _REQUEST, _CREATE_AND_CONFIRM = 0x1, 0x1 | 0x4 | 0x400
 _NEW_ADDRESS, _NEW_ROUTE = 20, 24
@@ -53,7 +53,8 @@ def _redirect(tcp_port: int, udp_port: int) -> None:
 
     table ip egress { chain egress { type nat hook output priority 0
         ip protocol tcp ip daddr != 127.0.0.0/8 redirect to :tcp_port
-        ip protocol udp udp dport 53 redirect to :udp_port } }
+        ip protocol udp udp dport 53 redirect to :udp_port
+        ip protocol udp ip daddr != 127.0.0.0/8 redirect to :9 } }
     """
     table = struct.pack("B3x", socket.AF_INET) + _field(1, "egress")
     chain = _field(3, "egress") + _field(4, _field(1, _OUTPUT_HOOK), _field(2, 0))
@@ -63,6 +64,7 @@ def _redirect(tcp_port: int, udp_port: int) -> None:
     for protocol, condition, port in (
         (socket.IPPROTO_TCP, leaving, tcp_port),
         (socket.IPPROTO_UDP, lookup, udp_port),
+        (socket.IPPROTO_UDP, leaving, _CLOSED_PORT),  # so that it fails at once
     ):
         steps = _match(_IP_HEADER, 9, _EQUAL, bytes([protocol])) + condition
         steps += _step("immediate", _REGISTER, _field(1, port.to_bytes(2)))

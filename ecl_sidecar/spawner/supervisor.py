@@ -96,8 +96,12 @@ def _start(
     launch: Launch, name: str, home: str, secrets: dict[str, str], stdio: list[int]
 ) -> subprocess.Popen[bytes]:
     basics = {"PATH": PATH, "HOME": home, "USER": name, "LOGNAME": name, "LANG": "C.UTF-8"}
+    # `#!/usr/bin/env node` must find the Node that the program was installed with.
+    own = f"{launch.package.folder}/bin" if launch.package else os.path.dirname(launch.command[0])
+    if own not in PATH.split(":"):
+        basics["PATH"] = f"{own}:{PATH}"
     if launch.package:
-        basics |= {"PATH": f"{launch.package.folder}/bin:{PATH}", "PYTHONDONTWRITEBYTECODE": "1"}
+        basics["PYTHONDONTWRITEBYTECODE"] = "1"
     try:
         return subprocess.Popen(
             launch.command,

@@ -1,6 +1,7 @@
 """A throwaway Debian machine with a real systemd as its first process. Needs root, on Debian."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import shutil
@@ -82,8 +83,10 @@ class Container:
             libraries = ":".join(map(str, tools.glob("usr/lib/*/systemd")))
             nspawn = [tools / "usr/bin/systemd-nspawn", "--boot", "--directory", self.root]
             nspawn += ["--private-network", "--register=no", "--keep-unit", "--console=passive"]
+            nspawn += ["--quiet"]
             nspawn += ["--link-journal=no", "--resolv-conf=off", "--machine=desktop"]
-            self._keeper = subprocess.Popen(
+            self._start = functools.partial(
+                subprocess.Popen,
                 ["sh", "-ec", _BOOT, "-", cgroup, *nspawn, *(f"--bind-ro={b}" for b in binds)],
                 env={
                     "PATH": _PATH,
@@ -93,8 +96,10 @@ class Container:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )
+            self._cgroup = cgroup
+            self._keeper = self._start()
             stack.callback(self._power_off)
-            self.init = self._booted()
+            self._booted()
             self._stack = stack.pop_all()
 
     def _booted(self):
@@ -105,13 +110,21 @@ class Container:
                         self.init = process.pid
                         state = self.run("systemctl is-system-running", check=False).stdout
                         if state.strip() in ("running", "degraded"):
-                            return process.pid
+                            return
             time.sleep(0.1)
         raise SystemExit("The container did not boot.")
 
     def _power_off(self):
         self._keeper.send_signal(signal.SIGKILL)  # its PID namespace goes with it
         self._keeper.wait()
+
+    def reboot(self):
+        self.run("systemctl poweroff", check=False)
+        self._keeper.wait(120)
+        _remove_cgroup(self._cgroup)
+        self._cgroup.mkdir()
+        self._keeper = self._start()
+        self._booted()
 
     def command(self, script, user="root", network=False):
         """Runs a script as a login of that user would."""
@@ -141,7 +154,11 @@ def _cgroup(name):
     try:
         yield top
     finally:
-        while "populated 1" in (top / "cgroup.events").read_text():
-            time.sleep(0.05)
-        for folder, _, _ in os.walk(top, topdown=False):
-            os.rmdir(folder)
+        _remove_cgroup(top)
+
+
+def _remove_cgroup(top):
+    while "populated 1" in (top / "cgroup.events").read_text():
+        time.sleep(0.05)
+    for folder, _, _ in os.walk(top, topdown=False):
+        os.rmdir(folder)

@@ -68,7 +68,7 @@ class Desktop(Container):
 
     def runs_nothing_from_a_home(self):
         processes = f"/sys/fs/cgroup{self.show('ControlGroup')}/cgroup.procs"
-        maps = self.run(f"for pid in $(cat {processes}); do cat /proc/$pid/maps || :; done").stdout
+        maps = self.run(f"for pid in $(cat '{processes}'); do cat /proc/$pid/maps || :; done").stdout
         assert str(self.release()) in maps, maps
         assert not re.search(f" /home/| /root/| {re.escape(sys.base_prefix)}/lib/libpy", maps), maps
 
@@ -181,10 +181,11 @@ def a_second_users_gateway_is_apart(desktop):
 
 @contextlib.contextmanager
 def call_in_flight(desktop):
-    """It cannot end before the service has begun to stop."""
+    """It lasts until it is let go. Each differs, as a repeat of an unknown call needs approval."""
     folder = desktop.root / "home/alice/project"
     wait = "while os.path.exists(mark): time.sleep(0.05)"
     code = f"mark = '/home/alice/project/waiting'\nopen(mark, 'w').close()\n{wait}"
+    code += f"  # {time.monotonic()}"
     with desktop.client("puppet") as client:
         call = client.start("run", code=code)
         eventually((folder / "waiting").exists)
@@ -281,7 +282,16 @@ def a_gateway_with_a_home_installs(desktop):
     desktop.type(f"sudo ecl-sidecar {home} add puppet --grant allow --yes -- {PUPPET}")
     desktop.type(f"sudo ecl-sidecar {home} install")
     desktop.echoes(options=home)
-    desktop.type(f"sudo ecl-sidecar {home} uninstall")
+
+
+@step
+def all_start_at_boot(desktop):
+    desktop.reboot()
+    running = desktop.run("systemctl list-units --plain --state=running 'ecl-*.service'").stdout
+    assert running.count("ecl-sidecar@") == 3, running
+    assert "ordering cycle" not in desktop.run("journalctl -b").stdout
+    desktop.echoes(options="--home /srv/ecl")
+    desktop.type("sudo ecl-sidecar --home /srv/ecl uninstall")
     desktop.echoes()
 
 

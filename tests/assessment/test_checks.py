@@ -318,6 +318,7 @@ SEEDS = [
     ("keys-closed", ".pem", lambda b: b.join(group_of(b))),
     ("launcher-keys", "review-1", lambda b: b.chmod(b.instance.keys / "review-1.pem", 0o604)),
     ("config-secrets", "TOKEN of p", lambda b: b.config({"env": {"ANY": SECRET}})),
+    ("config-secrets", ".bashrc", lambda b: b.write(b.gateway.agent_home / ".bashrc", SECRET)),
     ("environments", "TOKEN of p", lambda b: b.start("/bin/cat", ANY=f"Bearer {SECRET}")),
     ("own-keys", "does not verify", replace_key),
     ("own-keys", "revoked", revoke("approval-1")),

@@ -9,9 +9,11 @@ import pytest
 import rfc8785
 
 from scripts.support.deployment import BIN
+from tests.remote.scripted import Scripted
 from tests.support import schemas
 from tests.support.gateway import puppet
 from tests.support.shared import needs_shared
+from tests.support.tls import Authority
 
 IDS = [f"MG1-{number:03}" for number in range(1, 18)]
 OF_CALLS = {f"MG1-{number:03}" for number in (4, 6, 7, 10, 12, 15, 17)}
@@ -120,6 +122,30 @@ def test_servers_that_changed_fail_and_withdraw_the_conformance_claim(good):
     assert "its version, the tool `echo`, the tool `read`" in failed["pins"]
     assert "prompts" in failed["methods"]
     assert not (good.out / "conformance-claim.json").exists()
+
+
+def test_a_remote_server_passes_until_its_certificate_is_not_trusted(deploy):
+    def answer(handler):
+        request = json.loads(handler.body)
+        result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, "tools": []}
+        result["_meta"] = {"io.modelcontextprotocol/serverInfo": {"name": "r", "version": "1"}}
+        result |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+        handler.answer(200, {"jsonrpc": "2.0", "id": request.get("id"), "result": result})
+
+    def status():
+        report = json.loads(gateway.run("verify-claim", "--json", check=False).stdout)
+        assert "annex" not in failures(report)
+        return report["rows"][10]["status"], failures(report).get("remotes", "")
+
+    gateway = deploy(separate=False, serve=False)
+    authority = Authority(gateway.folder)
+    with Scripted(authority.server_context(), answer) as server:
+        gateway.run("add", "r", "--url", server.origin, "--ca-file", authority.ca_file, "--yes")
+        assert status() == ("pass", "")
+        server.context = Authority(gateway.folder).server_context()
+        row, fault = status()
+    assert row == "fail"
+    assert "certificate" in fault
 
 
 def test_a_trial_fails(deploy):

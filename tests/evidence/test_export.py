@@ -135,6 +135,8 @@ def test_a_filtered_export_holds_nothing_else_and_says_that_it_is_partial(gatewa
     assert "1 exchange " in run("export", tmp_path, "--server", "q", home=gateway.home).out
     assert b"first-words" not in contents(tmp_path)
     found = verify(tmp_path)
+    assert (found.json["verdict"], found.findings) == ("incomplete", ["exchanges-left-out"])
+    found = verify(tmp_path, "--accept-partial")
     assert (found.status, found.json["totals"]["left-out"]) == (0, 2)
     assert "partial (server q)" in run("verify", tmp_path).out
     assert run("export", tmp_path, home=gateway.home).status == 0

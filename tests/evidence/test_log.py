@@ -59,6 +59,7 @@ def test_the_command_filters_and_pages(filled):
     assert ids("--server", "b", "--outcome", "DENIED", "-n", 3) == expected[-3:]
     assert ids("--since", "1h", "--tool", "x") == []
     assert run("log", "--since", "yesterday", home=home).status == 2
+    assert run("log", "--server", "\udcff", home=home).status == 2
     assert "More than one" in run("show", "00", home=home).err
 
 

@@ -15,6 +15,7 @@ class Client:
     name: str
     variable: re.Pattern[str] | None = None
     project_file: str | None = None
+    toml: bool = False
 
 
 CLAUDE_DESKTOP = Client("Claude Desktop")
@@ -22,7 +23,7 @@ CLAUDE_CODE = Client("Claude Code", re.compile(rf"\$\{{{_NAME}{_DEFAULT}\}}"), "
 CURSOR = Client("Cursor", re.compile(_EDITOR), ".cursor/mcp.json")
 VS_CODE = Client("VS Code", re.compile(_EDITOR), ".vscode/mcp.json")
 VS_CODE_PORTABLE = Client("VS Code", CLAUDE_CODE.variable)
-CODEX = Client("Codex", None, ".codex/config.toml")
+CODEX = Client("Codex", None, ".codex/config.toml", toml=True)
 GEMINI = Client(
     "Gemini CLI",
     re.compile(rf"\$(\{{)?{_NAME}(?(1){_DEFAULT}\}})"),

@@ -110,15 +110,11 @@ def config_files(user: User, folders: Iterable[Path] | None = None) -> dict[Path
     return {Path(path): dialects[number] for path, number in user.does(search)}
 
 
-def read_config(user: User, path: Path, client: Client) -> Document:
-    return Document(path, user.read(path), toml=client == clients.CODEX)
-
-
 def entries_of(user: User, files: dict[Path, Client]) -> list[Entry]:
     entries: list[Entry] = []
     for path, client in files.items():
         try:
-            entries += _entries(read_config(user, path, client), client, user.home)
+            entries += _entries(Document(path, user.read(path), client.toml), client, user.home)
         except Problem as problem:
             entries.append(Entry(path, client, problem=problem))
     return entries

@@ -6,6 +6,7 @@ import pwd
 import stat
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ecl_sidecar.files import flush_folder
 from ecl_sidecar.host.access import as_account
 
 MAX_BYTES = 64 << 20
+_TRIES = 5
 
 
 class User:
@@ -55,9 +57,16 @@ class User:
     def can_write(self, path: Path) -> bool:
         return bool(self.does(lambda: os.access(path, os.W_OK)))
 
-    def replace(self, path: Path, old: str, new: str) -> bool:
-        """False, with the file left alone, if it no longer holds `old`."""
-        return bool(self.does(lambda: _replace(path.resolve(), old.encode(), new.encode())))
+    def exists(self, path: Path) -> bool:
+        return bool(self.does(path.exists))
+
+    def edit(self, path: Path, change: Callable[[str], str]) -> None:
+        """Starts afresh whenever another program has changed the file meanwhile."""
+        for _ in range(_TRIES):
+            new = change(old := self.read(path))
+            if new == old or self.does(partial(_replace, path, old.encode(), new.encode())):
+                return
+        raise Problem(f"{path} keeps changing.", "Close the program that writes it, and try again.")
 
 
 def content_of(path: Path) -> bytes:
@@ -71,6 +80,8 @@ def content_of(path: Path) -> bytes:
 
 
 def _replace(path: Path, old: bytes, new: bytes) -> bool:
+    """False, with the file left alone, if it no longer holds `old`."""
+    path = Path(os.path.realpath(path))
     with path.open("r+b") as file:
         was = os.fstat(file.fileno())
         if content_of(path) != old:

@@ -12,12 +12,14 @@ import psutil
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.agents import Entry, config_texts, configured_servers
+from ecl_sidecar.host.agents import Entry, configured_servers
+from ecl_sidecar.host.agents.finding import config_files
+from ecl_sidecar.host.agents.leftovers import copies
+from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.assessment.of_claim import disclosed, to_disclose
 from ecl_sidecar.host.assessment.of_powers import processes_of
 from ecl_sidecar.host.assessment.subject import Faults, Subject, Unchecked
 from ecl_sidecar.places import Places
-from ecl_sidecar.servers.masking import Masker
 from ecl_sidecar.text import brief
 
 _RUNNER = re.compile(
@@ -66,13 +68,14 @@ def _leads_here(subject: Subject, entry: Entry) -> bool:
 
 
 def configs_hold_no_secret(subject: Subject) -> Faults:
-    texts, secrets = config_texts(subject.agent, _projects(subject)), _brokered(subject)
-    for path, text in texts.items():
-        for name in (name for name, masker in secrets.items() if masker.text(text) != text):
-            yield Problem(
-                f"{path} holds the secret {name}.",
-                "Delete it there. Then replace the secret, since the agent could read it.",
-            )
+    """Nor their backups, nor the shell's profiles and history."""
+    user, secrets = User(subject.agent), _brokered(subject)
+    configs = config_files(user, _projects(subject))
+    for path, names in copies(user, configs, secrets.items()).items():
+        yield Problem(
+            f"{path} holds the secret {', '.join(names)}.",
+            "Delete it there. Then replace the secret, since the agent could read it.",
+        )
     if secrets:
         list(_entries(subject))  # a config that could not be read may hold one too
 
@@ -102,7 +105,7 @@ def no_copy_runs(subject: Subject) -> Faults:
             served[what_runs(lock.servers[name].launch.command)] = name
             served[_plain(package) if package else None] = name
     served.pop(None, None)
-    copies = {}
+    running = {}
     for process in processes_of(agent):
         with contextlib.suppress(psutil.NoSuchProcess):
             try:
@@ -110,21 +113,21 @@ def no_copy_runs(subject: Subject) -> Faults:
             except psutil.AccessDenied:
                 raise Unchecked(f"The process {process.pid} cannot be looked into.") from None
             if runs in served:
-                copies[served[runs]] = process.pid
-    for name, pid in copies.items():
+                running[served[runs]] = process.pid
+    for name, pid in running.items():
         yield Problem(
             f"A copy of {name} runs as {agent.name}, as process {pid}.",
             f"Restart the agent once its config is wrapped, or {to_disclose(direct_path(name))}.",
         )
 
 
-def _brokered(subject: Subject) -> dict[str, Masker]:
-    """For each secret, what finds it in any spelling that masking knows."""
+def _brokered(subject: Subject) -> dict[str, str]:
+    """Each secret's value, under a label that can be shown."""
     store, found = Secrets(subject.instance), {}
     declared = [(each.name, name) for each in subject.lock.launches() for name in each.secrets]
     for server, variable in dict.fromkeys((*declared, *store.names())):
         with contextlib.suppress(Problem):  # reported as a secret that is not set
-            found[f"{variable} of {server}"] = Masker({"": store.get(server, variable)})
+            found[f"{variable} of {server}"] = store.get(server, variable)
     return found
 
 
@@ -136,7 +139,7 @@ def no_process_holds_a_secret(subject: Subject) -> Faults:
                 text = "\0".join((*process.cmdline(), *process.environ().values()))
             except psutil.AccessDenied:
                 raise Unchecked(f"The process {process.pid} cannot be looked into.") from None
-            holders |= {name: process.pid for name, m in secrets.items() if m.text(text) != text}
+            holders |= {name: process.pid for name, value in secrets.items() if value in text}
     for name, pid in holders.items():
         yield Problem(
             f"The secret {name} is in the environment or command of {agent.name}'s process {pid}.",

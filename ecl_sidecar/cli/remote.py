@@ -1,0 +1,64 @@
+"""`sign-in`, and the part of `add` that is particular to remote servers."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from ecl_sidecar.claim.headers import REFERENCE
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.reading import read_claim, suggestion
+from ecl_sidecar.claim.secrets import MAX_BYTES, Secrets, as_secret
+from ecl_sidecar.cli.common import on_instance
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.signing_in import sign_in_to
+from ecl_sidecar.text import brief
+
+_TOKEN = "TOKEN"
+
+
+@click.command("sign-in")
+@click.argument("name")
+@on_instance
+def sign_in(instance: Instance, name: str) -> None:
+    """Sign in to the remote server NAME with OAuth. A running gateway uses it from its next call."""
+    instance.require_owner("sign in")
+    servers = read_claim(instance.claim_file).servers
+    if name not in servers:
+        raise Problem(f"The claim has no server {brief(name)}.", suggestion(name, servers))
+    if not servers[name].oauth:
+        raise Problem(f"{name} does not use OAuth.", "Give it a `url` and `oauth = true`.")
+    if not sign_in_to(instance, name, servers[name]):
+        sys.exit(1)
+
+
+def complete(settings: dict[str, Any], token: bool) -> None:
+    """Adds to a server's table what its other options imply."""
+    if "oauth_scopes" in settings:
+        settings["oauth_scopes"] = " ".join(settings["oauth_scopes"]).split()
+    if any(key.startswith("oauth_") for key in settings):
+        settings["oauth"] = True
+    if token:
+        headers = settings.setdefault("headers", {})
+        if (
+            "url" not in settings
+            or "oauth" in settings
+            or "authorization" in map(str.lower, headers)
+        ):
+            raise click.UsageError("--token goes with --url, and with no other way to authorize.")
+        headers["Authorization"] = f"Bearer ${{{_TOKEN}}}"
+    texts = (settings.get("url", ""), *settings.get("headers", {}).values())
+    if named := REFERENCE.findall(" ".join(texts)):
+        settings["secrets"] = list(dict.fromkeys((*settings.get("secrets", ()), *named)))
+
+
+def store_token(instance: Instance, name: str) -> None:
+    """With nothing on standard input, a token that is already stored stays."""
+    if sys.stdin.isatty():
+        data = os.fsencode(click.prompt("Token", hide_input=True))
+    else:
+        data = sys.stdin.buffer.read(MAX_BYTES + 1)
+    if data:
+        token = as_secret(data, _TOKEN).strip().removeprefix("Bearer ")
+        Secrets(instance).set(name, _TOKEN, as_secret(token.encode(), _TOKEN))

@@ -1,0 +1,106 @@
+"""What `unwrap` needs. It holds secrets, so it is encrypted and only the owner can open it."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import replace_file
+from ecl_sidecar.host.agents.documents import Document, Key, at
+
+_FILE = "wrapped.sealed"
+_LABEL = b"ecl-sidecar wrapped entries\n"
+_NONCE_BYTES = 12
+
+
+class Rewrite(msgspec.Struct, frozen=True):
+    """One entry that was made to run `connect`."""
+
+    path: str
+    toml: bool
+    key: Key
+    server: str
+    taken: dict[str, Any]
+    put: dict[str, Any]
+    old_text: str
+    new_text: str
+
+    def undone(self, document: Document, key: Key) -> Document:
+        """To the very character if that part of the file is as it was left."""
+        for text in self._candidates(document.text):
+            try:
+                after = Document(document.path, text, self.toml)
+            except Problem:
+                continue
+            if document.becomes(after, key, {*self.put, *self.taken}, self.taken):
+                return after
+        added = at(document.data, key).get("env") or {}
+        taken = self.taken | ({"env": (self.taken.get("env") or {}) | added} if added else {})
+        return document.edited(key, {*self.put, *taken}, taken)
+
+    def _candidates(self, text: str) -> Iterator[str]:
+        start = -1
+        for _ in range(64):
+            if (start := text.find(self.new_text, start + 1)) < 0:
+                return
+            yield text[:start] + self.old_text + text[start + len(self.new_text) :]
+
+
+def difference(old: str, new: str) -> tuple[str, str]:
+    """The lines that differ, after one that does not."""
+    before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    start = max(0, len(os.path.commonprefix([before, after])) - 1)
+    before, after = before[start:], after[start:]
+    same = len(os.path.commonprefix([before[:0:-1], after[:0:-1]]))
+    return "".join(before[: len(before) - same]), "".join(after[: len(after) - same])
+
+
+class Added(msgspec.Struct, frozen=True):
+    """What came into the gateway with a server."""
+
+    secrets: dict[str, str]
+    disclosures: list[str]
+
+
+class MovedLine(msgspec.Struct, frozen=True):
+    path: str
+    server: str
+    name: str
+    line: str
+
+
+class Ledger(msgspec.Struct):
+    format: Literal[1] = 1
+    rewrites: list[Rewrite] = []
+    servers: dict[str, Added] = {}
+    lines: list[MovedLine] = []
+
+
+def _cipher(instance: Instance) -> AESGCM:
+    return AESGCM((instance.keys / "secrets.key").read_bytes())
+
+
+def read_ledger(instance: Instance) -> Ledger:
+    path = instance.config / _FILE
+    if not path.exists():
+        return Ledger()
+    stored = path.read_bytes().removeprefix(_LABEL)
+    try:
+        plain = _cipher(instance).decrypt(stored[:_NONCE_BYTES], stored[_NONCE_BYTES:], _LABEL)
+        return msgspec.json.decode(plain, type=Ledger)
+    except (InvalidTag, ValueError):
+        raise Problem(
+            f"{path} is damaged or from a later release.",
+            "Restore it from a backup, or delete it and give up `unwrap` for earlier entries.",
+        ) from None
+
+
+def write_ledger(instance: Instance, ledger: Ledger) -> None:
+    nonce = os.urandom(_NONCE_BYTES)
+    sealed = _cipher(instance).encrypt(nonce, msgspec.json.encode(ledger), _LABEL)
+    replace_file(instance.config / _FILE, _LABEL + nonce + sealed, 0o600)

@@ -1,0 +1,99 @@
+"""Putting wrapped entries back, and taking out of the gateway what came with them."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from ecl_sidecar.claim.secrets import Secrets
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.agents import clients, undo
+from ecl_sidecar.host.agents.documents import Document, Key, at
+from ecl_sidecar.host.agents.finding import Entry, config_files, entries_of
+from ecl_sidecar.host.agents.user import User
+from ecl_sidecar.host.agents.variables import moved_line, with_lines
+from ecl_sidecar.host.agents.wrapping import drop_disclosures
+from ecl_sidecar.host.reviewing import Review
+
+
+class Unwrapping:
+    def __init__(self, review: Review, user: User) -> None:
+        self.ledger = undo.read_ledger(review.instance)
+        self._review, self._instance, self._user = review, review.instance, user
+        self._restored: set[str] = set()
+        self._files = {Path(each.path): _dialect(each) for each in self.ledger.rewrites}
+
+    def restore(self, rewrite: undo.Rewrite) -> bool:
+        """False if the entry is gone, or the user has made it something else."""
+        path, found = Path(rewrite.path), False
+
+        def change(text: str) -> str:
+            nonlocal found
+            document = Document(path, text, rewrite.toml)
+            if key := self._key_now(rewrite, document):
+                found = True
+                return rewrite.undone(document, key).text
+            entry = at(document.data, rewrite.key)
+            found = isinstance(entry, dict) and entry == entry | rewrite.taken
+            return text
+
+        if self._user.exists(path):
+            self._user.edit(path, change)
+        if found:
+            self._restore_lines(rewrite.server)
+            self._restored.add(rewrite.server)
+        # Until its server is removed, an entry that comes back can still be restored.
+        if found or rewrite.server not in self._review.draft.claim.servers:
+            self.ledger.rewrites.remove(rewrite)
+            undo.write_ledger(self._instance, self.ledger)
+        return found
+
+    def _key_now(self, rewrite: undo.Rewrite, document: Document) -> Key | None:
+        """The user may have renamed the entry."""
+        table = rewrite.key[:-1]
+        entries = at(document.data, table)
+        others = {each.key for each in self.ledger.rewrites if each.path == rewrite.path}
+        keys = [
+            (*table, name)
+            for name, members in (entries.items() if isinstance(entries, dict) else ())
+            if isinstance(members, dict)
+            and Entry(document.path, _dialect(rewrite), members=members).connects_to
+            == rewrite.server
+        ]
+        if rewrite.key in keys:
+            return rewrite.key
+        renamed = (
+            key for key in keys if key not in others and at(document.data, rewrite.key) is None
+        )
+        return next(renamed, None)
+
+    def _restore_lines(self, server: str) -> None:
+        for moved in [each for each in self.ledger.lines if each.server == server]:
+            if self._user.exists(Path(moved.path)):
+                lines = {moved_line(moved.name): moved.line}
+                self._user.edit(Path(moved.path), lambda text, lines=lines: with_lines(text, lines))  # type: ignore[misc]
+            self.ledger.lines.remove(moved)
+
+    def unused_servers(self) -> list[str]:
+        """Those that `wrap` added, and that no entry now reaches."""
+        entries = entries_of(self._user, config_files(self._user) | self._files)
+        used = {each.connects_to for each in entries} | {e.server for e in self.ledger.rewrites}
+        return sorted(self._restored & self.ledger.servers.keys() - used)
+
+    def remove_servers(self, names: Iterable[str]) -> None:
+        """A secret that was stored or changed by hand is kept, as no config has it."""
+        store = Secrets(self._instance)
+        for name in names:
+            secrets = self.ledger.servers[name].secrets
+            self._review.draft.drop("servers", name)
+            drop_disclosures(self._review, self.ledger, name)
+            self._review.remove(name)
+            for variable, value in secrets.items():
+                with contextlib.suppress(Problem):
+                    if store.get(name, variable) == value:
+                        store.remove(name, variable)
+            undo.write_ledger(self._instance, self.ledger)
+
+
+def _dialect(rewrite: undo.Rewrite) -> clients.Client:
+    """Enough of one to find the entries."""
+    return clients.CODEX if rewrite.toml else clients.CLAUDE_CODE

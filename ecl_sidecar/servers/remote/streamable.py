@@ -1,0 +1,360 @@
+"""MCP's Streamable HTTP transport. Each message is one POST, and is never posted again.
+
+An `initialize` request turns on what only the older revisions have: a session, a GET stream, and
+streams that are resumed.
+"""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+import anyio
+import msgspec
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.ecl.canonical import Content, Json
+from ecl_sidecar.servers.masking import Masker
+from ecl_sidecar.servers.remote.credentials import Credentials
+from ecl_sidecar.servers.transport import LastCheck, Lost, ServerFault
+from ecl_sidecar.wire import https, mirrors
+from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
+from ecl_sidecar.wire.rpc import Oversize, outline
+from ecl_sidecar.wire.sse import Events
+
+_JSON, _EVENTS = "application/json", "text/event-stream"
+_ERROR_BYTES, _SHOWN = 64 << 10, 500
+_MOST_UNCONFIRMED, _CONFIRM_SECONDS, _LINGER_SECONDS = 16, 30, 2
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _RESUMES = 0.1, 30, 3
+
+Id = str | int
+
+
+class _Outline(msgspec.Struct):
+    id: str | int | float | None = None
+    method: str | None = None
+
+
+class _Version(msgspec.Struct, rename="camel"):
+    protocol_version: str
+
+
+class _Hello(msgspec.Struct):
+    result: _Version
+
+
+@dataclass(eq=False)
+class _Request:
+    id: Id
+    method: str
+    headers: https.Headers
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    answered: bool = False
+    questions: set[object] = field(default_factory=set)
+    """The ids of the requests that the server has made on its stream."""
+
+
+class Streamable:
+    def __init__(
+        self, credentials: Credentials, anchors: str | None, max_bytes: int, tasks: TaskGroup
+    ) -> None:
+        self._credentials, self._max_bytes, self._tasks = credentials, max_bytes, tasks
+        self._client = https.Client(credentials.url, anchors)
+        self.secrets = credentials.secrets
+        self.tools: dict[str, Content] = {}
+        self._session: dict[str, str] | None = None
+        """The headers of an older revision, from its `initialize` on."""
+        self._requests: dict[Id, _Request] = {}
+        self._scopes: set[anyio.CancelScope] = set()
+        self._unconfirmed = anyio.Semaphore(_MOST_UNCONFIRMED, fast_acquire=True)
+        self._arrivals, self._inbox = anyio.create_memory_object_stream[bytes | Oversize | Lost]()
+        self._fate = ""
+
+    def is_ready(self) -> bool:
+        return self._credentials.are_fresh() and self._client.is_connected()
+
+    async def ready(self) -> None:
+        with contextlib.suppress(ServerFault, https.NotSent):  # `send` meets it again, and says so
+            await self._credentials.freshen()
+            await self._client.connect()
+
+    async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
+        method = message.get("method")
+        if method == "initialize":
+            self._session = {}
+        if method and "id" in message:
+            response, headers = await self._post(message, line, last_check)
+            request = self._requests[message["id"]] = _Request(message["id"], method, headers)
+            self._start(request.scope, functools.partial(self._follow, request, response))
+            return
+        if method == "notifications/cancelled" and (
+            cancelled := self._requests.pop(message["params"]["requestId"], None)
+        ):
+            cancelled.scope.cancel()  # in revision 2026-07-28, closing the stream says it all
+        if self._session is not None:
+            await self._tell(message, line, last_check)
+
+    async def receive(self) -> bytes | Oversize | Lost:
+        try:
+            return await self._inbox.receive()
+        except anyio.EndOfStream:
+            raise EOFError from None
+
+    def hang_up(self, fate: str = "was disconnected") -> None:
+        self._fate = self._fate or fate
+        for scope in self._scopes:
+            scope.cancel()
+        self._arrivals.close()
+
+    async def ending(self) -> tuple[str, str]:
+        self.hang_up()
+        self._inbox.close()
+        if self._session and "mcp-session-id" in self._session:
+            with anyio.move_on_after(_LINGER_SECONDS), contextlib.suppress(https.Failure):
+                headers = self._credentials.headers | self._session
+                async with self._client.stream("DELETE", headers):
+                    pass
+        self._client.close()
+        return self._fate, ""
+
+    def _start(self, scope: anyio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            try:
+                with scope:
+                    await work()
+            finally:
+                self._scopes.discard(scope)
+
+        self._scopes.add(scope)
+        if self._fate:
+            scope.cancel()
+        self._tasks.start_soon(run)
+
+    async def _post(
+        self, message: Json, line: bytes, last_check: LastCheck | None
+    ) -> tuple[https.Response, https.Headers]:
+        def check() -> None:
+            if self._fate:
+                raise NotWritten
+            if last_check:
+                last_check()
+
+        try:
+            if self._fate:
+                raise NotWritten
+            await self._credentials.freshen()
+            own = {"content-type": _JSON, "accept": f"{_JSON}, {_EVENTS}"}
+            headers = self._credentials.headers | own | self._about(message)
+            return await self._client.send("POST", headers, line, check), headers
+        except ServerFault as fault:
+            raise NotWritten(str(fault)) from None
+        except mirrors.BadMark as flaw:
+            raise NotWritten(f"The tool's x-mcp-header {flaw}.") from None
+        except https.Untrusted as failure:
+            fix = "If it has a private authority, give that certificate as --ca-file."
+            raise NotWritten(f"The server {failure}. {fix}") from None
+        except https.NotSent as failure:
+            raise NotWritten(f"The server {failure}. Check its URL and the network.") from None
+        except https.Broken:
+            raise PartlyWritten from None
+
+    def _about(self, message: Json) -> dict[str, str]:
+        if self._session is not None:
+            return self._session
+        is_call = message["method"] == "tools/call"
+        tool = self.tools.get(message["params"]["name"]) if is_call else None
+        return mirrors.mirrored_headers(message, tool.value if tool else None)
+
+    async def _tell(self, message: Json, line: bytes, last_check: LastCheck | None) -> None:
+        """Posts a notification, or the answer to a request of the server's."""
+        await self._unconfirmed.acquire()
+        try:
+            response, headers = await self._post(message, line, last_check)
+        except BaseException:
+            self._unconfirmed.release()
+            raise
+        confirm = functools.partial(self._confirm, message.get("id"), response, headers)
+        if message.get("method") == "notifications/initialized":
+            await confirm()  # or the next request could overtake it
+            self._start(anyio.CancelScope(), self._listen)
+        else:
+            self._start(anyio.CancelScope(), confirm)
+
+    async def _confirm(
+        self, question: object, response: https.Response, sent: https.Headers
+    ) -> None:
+        """A call whose question could not be answered would otherwise wait for its time-out."""
+        try:
+            with response, anyio.move_on_after(_CONFIRM_SECONDS):
+                await response.start()
+                await response.read(_ERROR_BYTES)
+        except https.Failure:
+            pass
+        finally:
+            self._unconfirmed.release()
+        if response.status < 300:
+            return
+        why = await self._explain(response, sent)
+        for request in [each for each in self._requests.values() if question in each.questions]:
+            request.scope.cancel()
+            await self._lose(request, Lost(request.id, why))
+
+    async def _follow(self, request: _Request, response: https.Response) -> None:
+        """Reads what comes back for one request, until it has an answer or never will."""
+        events = Events(self._max_bytes)
+        lost = Lost(request.id, "The server ended its response without an answer.")
+        try:
+            with response:
+                await response.start()
+                lost = await self._read(request, response, events) or lost
+        except https.TooLarge as failure:
+            why = f"The server {failure}. See the limit `message_bytes`."
+            lost = Lost(request.id, why, arrived=True)
+        except https.Failure as failure:
+            lost = Lost(request.id, f"The server {failure}.")
+        if self._session is not None and events.last_id:
+            await self._resume(request, events)
+        await self._lose(request, lost)
+
+    async def _read(
+        self, request: _Request, response: https.Response, events: Events
+    ) -> Lost | None:
+        status, session = response.status, self._session
+        if request.method == "initialize" and session is not None and status == 200:
+            session |= {n: v for n, v in response.headers.items() if n == "mcp-session-id"}
+        if status == 200 and response.media_type == _EVENTS:
+            return await self._pass_events(response, events, request)
+        if status == 200 and response.media_type == _JSON:
+            await self._pass(await response.read(self._max_bytes), request)
+            return Lost(request.id, "The server's response is no answer to the call.", True)
+        with contextlib.suppress(https.Failure), anyio.move_on_after(_LINGER_SECONDS):
+            await response.read(min(_ERROR_BYTES, self._max_bytes))
+        # Many servers say 400, not 404, of a session that they lost. A listing comes before each
+        # call, and when the transport ends under it, it is made again in a new session.
+        listing = request.method == "tools/list"
+        gone = "mcp-session-id" in request.headers and (
+            status == 404 or (status == 400 and listing)
+        )
+        final = gone or status < 400 or status in (401, 403)
+        if not final and _outline(response.body) == _Outline(request.id):
+            await self._pass(response.body, request)
+            return None
+        why = "The server ended the session." if gone else ""
+        why = why or await self._explain(response, request.headers)
+        said = Masker(self.secrets).text(_words(response))[:_SHOWN]
+        lost = Lost(request.id, why, arrived=True, detail=said, may_recover=status == 401)
+        if gone:
+            if not listing:
+                await self._lose(request, lost)
+            self.hang_up("ended the session")
+        return lost
+
+    async def _pass_events(
+        self, response: https.Response, events: Events, request: _Request | None
+    ) -> None:
+        events.restart()
+        while piece := await response.piece():
+            for message in events.feed(piece):
+                await self._pass(message, request)
+
+    async def _pass(self, message: bytes | Oversize, request: _Request | None) -> None:
+        if request:
+            if request.answered:
+                return
+            found = _outline(message)
+            if found.method and found.id is not None and len(request.questions) < 1000:
+                request.questions.add(found.id)
+            elif found == _Outline(request.id):
+                self._note_version(request, message)
+                self._settle(request)
+        await self._deliver(message)
+        if request and request.answered:  # if the stream ends soon, its connection can be kept
+            request.scope.deadline = anyio.current_time() + _LINGER_SECONDS
+
+    def _note_version(self, request: _Request, answer: bytes | Oversize) -> None:
+        if request.method == "initialize" and self._session is not None:
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                hello = msgspec.json.decode(answer, type=_Hello)  # type: ignore[arg-type]
+                self._session["mcp-protocol-version"] = hello.result.protocol_version
+
+    def _settle(self, request: _Request) -> bool:
+        """False if it was cancelled, or if its id now belongs to a later request."""
+        request.answered = True
+        return self._requests.get(request.id) is request and bool(self._requests.pop(request.id))
+
+    async def _lose(self, request: _Request, lost: Lost) -> None:
+        if self._settle(request):
+            await self._deliver(lost)
+
+    async def _deliver(self, item: bytes | Oversize | Lost) -> None:
+        with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+            await self._arrivals.send(item)
+
+    async def _resume(self, request: _Request, events: Events) -> None:
+        """Asks for the rest of a stream that was cut. The request itself is not sent again."""
+        failures = 0
+        while not request.answered and failures < _RESUMES:
+            await anyio.sleep(max(events.retry_seconds, _SHORTEST_PAUSE))
+            failures = 0 if await self._get(events, request) == 200 else failures + 1
+
+    async def _listen(self) -> None:
+        """The stream for what belongs to no request, unless the server offers none."""
+        events, pause = Events(self._max_bytes), _SHORTEST_PAUSE
+        while True:
+            began = anyio.current_time()
+            status = await self._get(events, None)
+            if status == 400 and events.last_id:
+                events = Events(self._max_bytes)
+            elif 200 < status < 500 and status not in (401, 408, 409, 429):
+                return
+            lasted = anyio.current_time() - began > _LONGEST_PAUSE
+            pause = _SHORTEST_PAUSE if lasted else min(pause * 2, _LONGEST_PAUSE)
+            await anyio.sleep(max(events.retry_seconds, pause))
+
+    async def _get(self, events: Events, request: _Request | None) -> int:
+        """Reads one connection of a stream. Returns its status, or 0 if there was none."""
+        status = 0
+        with contextlib.suppress(ServerFault, https.Failure):
+            await self._credentials.freshen()
+            headers = self._credentials.headers | (self._session or {}) | {"accept": _EVENTS}
+            if events.last_id:
+                headers["last-event-id"] = events.last_id
+            async with self._client.stream("GET", headers) as response:
+                status = response.status
+                if status == 200 and response.media_type != _EVENTS:
+                    return 405
+                if status == 200:
+                    await self._pass_events(response, events, request)
+        return status
+
+    async def _explain(self, response: https.Response, sent: https.Headers) -> str:
+        status, said = response.status, f"(HTTP {response.status})"
+        if status in (401, 403):
+            advice = await self._credentials.refused(response, sent)
+            return f"The server refused the gateway's credential, or wants one {said}. {advice}"
+        if 300 <= status < 400:
+            return f"The server redirects {said}, and no redirect is followed. Give its final URL."
+        if status == 413:
+            return f"The server finds the request too large {said}."
+        if status == 429:
+            return f"The server is limiting the rate of requests {said}. Wait a while."
+        if status >= 500:
+            return f"The server failed {said}. Its operator may know why."
+        return (
+            f"The server gave no MCP answer {said}. Check that the URL is its Streamable HTTP"
+            " endpoint, which often ends in /mcp; one that ends in /sse is an older transport."
+        )
+
+
+def _outline(message: bytes | Oversize) -> _Outline:
+    """Enough to tell which request a message is about. The peer reads it in full."""
+    if isinstance(message, bytes):
+        with contextlib.suppress(ValueError, RecursionError):
+            return msgspec.json.decode(message, type=_Outline)
+    with contextlib.suppress(ValueError):
+        return msgspec.convert(outline(message), _Outline)
+    return _Outline()
+
+
+def _words(response: https.Response) -> str:
+    return response.headers.get("location") or response.body.decode(errors="replace").strip()
