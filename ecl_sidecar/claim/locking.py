@@ -37,7 +37,10 @@ def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
 
     def controls_of(name: str, definition: str) -> Tool:
         """MCP has an HTTP client leave out a tool whose `x-mcp-header` is invalid."""
-        controls, mirrored = server.controls("tools/call", name), server.url and seen.era == "modern"
+        controls, mirrored = (
+            server.controls("tools/call", name),
+            server.url and seen.era == "modern",
+        )
         invalid = mirrored and mirrors.flaw(parse(definition.encode()))
         return replace(controls, grant="deny") if invalid else controls
 

@@ -149,9 +149,9 @@ class Server(Controls, frozen=True):
     oauth_client_id: Uri | None = None
     """A client registered beforehand. Its secret, if it has one, is `OAUTH_CLIENT_SECRET`."""
     oauth_scopes: tuple[Uri, ...] = ()
-    oauth_port: Annotated[
-        int, Meta(ge=1024, le=65535, description="a port from 1024 to 65535")
-    ] | None = None
+    oauth_port: (
+        Annotated[int, Meta(ge=1024, le=65535, description="a port from 1024 to 65535")] | None
+    ) = None
     scopes: tuple[Scope, ...] = ()
     """Makes this the built-in server, with one tool for each scope."""
     env: dict[Variable, Word] = {}

@@ -2,19 +2,18 @@
 
 import binascii
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from ecl_sidecar.ecl.signing import ED25519
+from ecl_sidecar.ecl.signing import ED25519, SHORT_MESSAGE, sodium
 
 P256 = "ecl.sig.ecdsa-p256-sha256.v1"
 
 Verifier = Callable[[bytes, bytes], None]
 """Takes a signature and a message. Raises InvalidSignature, or ValueError for a bad encoding."""
 
-_SHORT_MESSAGE = 16_384  # Hashing a longer one takes most of the time, and OpenSSL hashes faster.
 _FIELD = 2**255 - 19
 _EDWARDS_D = -121665 * pow(121666, -1, _FIELD)
 _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
@@ -61,27 +60,19 @@ def _ed25519_verifier(public_key: bytes) -> Verifier:
     _check_edwards_point(public_key)
 
     def verify(signature: bytes, message: bytes) -> None:
-        quick = len(signature) == 64 and len(message) <= _SHORT_MESSAGE
-        if not (quick and _sodium()(signature + message, public_key)):
+        quick = len(signature) == 64 and len(message) <= SHORT_MESSAGE
+        if not (quick and _sodium_accepts(signature + message, public_key)):
             key.verify(signature, message)
 
     return verify
 
 
-@cache
-def _sodium() -> Callable[[bytes, bytes], bool]:
-    # Imported here, since most commands check no signature.
-    from nacl.bindings import crypto_sign_open
-    from nacl.exceptions import BadSignatureError
-
-    def accepts(signed: bytes, public_key: bytes) -> bool:
-        try:
-            crypto_sign_open(signed, public_key)
-        except BadSignatureError:
-            return False
-        return True
-
-    return accepts
+def _sodium_accepts(signed: bytes, public_key: bytes) -> bool:
+    try:
+        sodium().crypto_sign_open(signed, public_key)
+    except Exception:
+        return False
+    return True
 
 
 def _check_edwards_point(encoded: bytes) -> None:

@@ -1,7 +1,10 @@
 """Signing payloads into ECL-IE-1 envelopes."""
 
 import base64
+import importlib
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -13,6 +16,14 @@ PAYLOAD_TYPES = {
     "EBMP-2": "application/vnd.ecl.ebmp+json",
 }
 TIME_POLICIES = {"DCMP-2": "ecl.time.issued-at.v1", "EBMP-2": "ecl.time.observed-at.v1"}
+SHORT_MESSAGE = 16_384
+"""libsodium is quicker on the curve, and OpenSSL at the hashing that a longer message needs."""
+
+
+@cache
+def sodium() -> Any:
+    """Imported when first used, since many commands need no signature."""
+    return importlib.import_module("nacl.bindings")
 
 
 def signing_input(payload_type: str, payload: bytes) -> bytes:
@@ -57,6 +68,7 @@ class Signer:
         revocation_policy: str,
     ) -> None:
         self._key = key
+        self._expanded_key = key.private_bytes_raw() + key.public_key().public_bytes_raw()
         self.key_id = key_id
         self.principal = principal
         self._integrity_policies = {
@@ -75,7 +87,12 @@ class Signer:
 
     def signature(self, payload_type: str, data: bytes) -> Json:
         """One entry of an envelope's `signatures`."""
-        value = base64.b64encode(self._key.sign(signing_input(payload_type, data))).decode()
+        message = signing_input(payload_type, data)
+        if len(message) <= SHORT_MESSAGE:
+            signature = sodium().crypto_sign(message, self._expanded_key)[:64]
+        else:
+            signature = self._key.sign(message)
+        value = base64.b64encode(signature).decode()
         return {"key_id": self.key_id, "suite_id": ED25519, "signature": value}
 
     def sign(self, payload: Json) -> Signed:

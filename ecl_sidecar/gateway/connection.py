@@ -1,5 +1,6 @@
 """One agent connection: its messages, its calls in flight, and its own server process."""
 
+import asyncio
 import contextlib
 import logging
 
@@ -43,13 +44,13 @@ class Connection:
         self._upstream = Upstream(gateway.connect, tasks, self._notified, self._seen)
         self._notices = Notices()
         self._policy = gateway.policies.current()
-        self._slots = anyio.Semaphore(self._policy.limits.calls_in_flight, fast_acquire=True)
+        self._slots = asyncio.Semaphore(self._policy.limits.calls_in_flight)
         self._debts = anyio.Lock()
         self._open: dict[str | int, Call] = {}
-        self._held: set[Call] = set()
-        """Open calls, and answered ones that still pay for a flood."""
+        self._held: dict[Call, asyncio.Task[None]] = {}
+        """Open calls, and answered ones that still pay for a flood. No scope can cancel these."""
         self._held_bytes = 0
-        self._room = anyio.Event()
+        self._room = asyncio.Event()
         self._compared: Listing | None = None
         self.session = Session(
             id=new_id()[:12],
@@ -96,7 +97,7 @@ class Connection:
         self._channel.close()
 
     async def _a_call_ends(self) -> None:
-        self._room = anyio.Event()
+        self._room.clear()
         with anyio.move_on_after(_LOOK_SECONDS):
             await self._room.wait()
 
@@ -120,9 +121,8 @@ class Connection:
             if call.method not in undecided.LISTS:
                 return await self._answer_at_once(call, server, policy)
         self._open[call.id] = call
-        self._held.add(call)
+        self._held[call] = asyncio.create_task(self._carry(call))
         self._held_bytes += len(call.line)
-        self._tasks.start_soon(self._carry, call)
         most = _READ_AHEAD * policy.limits.calls_in_flight
         while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
             if self._channel.hung_up():
@@ -171,7 +171,7 @@ class Connection:
                 refused = rpc.member(response, "error", "code") in CODES
                 await self._pay(refused, len(call.line) + len(line))
         finally:
-            self._held.discard(call)
+            del self._held[call]
             self._held_bytes -= len(call.line)
             self._room.set()
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from ecl_sidecar.claim.hosts import check_hosts
 from ecl_sidecar.claim.headers import SIGN_IN_KEY
+from ecl_sidecar.claim.hosts import check_hosts
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch, Remote
 from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share

@@ -61,7 +61,7 @@ def program_files(command: Sequence[str]) -> list[str]:
 def _code_words(command: tuple[str, ...]) -> list[int]:
     """Where the program and its script stand in a command."""
     operands = [index for index, word in enumerate(command) if index and not word.startswith("-")]
-    scripts = [index for index in operands[:1] if command[index].endswith(_SCRIPTS)]
+    scripts = [index for index in operands[:1] if command[index].endswith(SCRIPTS)]
     return [index for index in (0, *scripts) if os.path.isabs(command[index])]
 
 

@@ -12,8 +12,7 @@ from ecl_sidecar.ecl.canonical import Unreadable
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.servers import output, trimming
 from ecl_sidecar.text import brief
-from ecl_sidecar.wire import mirrors
-from ecl_sidecar.wire import rpc
+from ecl_sidecar.wire import mirrors, rpc
 
 _NOTES = {"$schema", "title", "description", "default", "examples", "$comment"}
 _BOUNDS = {

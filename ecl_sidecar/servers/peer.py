@@ -1,5 +1,6 @@
 """The conversation with one running server of revision 2026-07-28."""
 
+import asyncio
 import contextlib
 import itertools
 import re
@@ -45,7 +46,7 @@ class Reply:
         self.failure = ""
         self.arrived = False
         self.lost: Lost | None = None
-        self.done = anyio.Event()
+        self.done = asyncio.Event()
 
     def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
         self.response, self.failure, self.arrived = response, failure, arrived

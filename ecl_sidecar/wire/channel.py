@@ -6,8 +6,6 @@ import select
 from collections import deque
 from collections.abc import Callable
 
-import anyio
-
 from ecl_sidecar.wire.rpc import EDGE_BYTES, Oversize
 
 _CHUNK = 1 << 16
@@ -62,7 +60,7 @@ class Channel:
         os.set_blocking(writer, False)
         self.lines = Lines(max_bytes)
         self._loop = asyncio.get_running_loop()
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._turn = asyncio.Lock()
         self._readable: asyncio.Future[None] | None = None
         self._writable: asyncio.Future[None] | None = None
         self._watching = self._ended = self._broken = self._closed = False

@@ -14,7 +14,9 @@ from pathlib import Path
 import psutil
 
 CACHE = Path(os.environ.get("ECL_CONTAINER_CACHE", "/var/tmp/ecl-sidecar-container"))
-_PACKAGES = "systemd,systemd-sysv,dbus,python3,python3-venv,python3-pip,pipx,sudo,git,ca-certificates"
+_PACKAGES = (
+    "systemd,systemd-sysv,dbus,python3,python3-venv,python3-pip,pipx,sudo,git,ca-certificates"
+)
 _TOOLS = ("systemd-container", "libsystemd-shared", "debootstrap")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _BOOT = """

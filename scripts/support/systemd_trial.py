@@ -68,7 +68,9 @@ class Desktop(Container):
 
     def runs_nothing_from_a_home(self):
         processes = f"/sys/fs/cgroup{self.show('ControlGroup')}/cgroup.procs"
-        maps = self.run(f"for pid in $(cat '{processes}'); do cat /proc/$pid/maps || :; done").stdout
+        maps = self.run(
+            f"for pid in $(cat '{processes}'); do cat /proc/$pid/maps || :; done"
+        ).stdout
         assert str(self.release()) in maps, maps
         assert not re.search(f" /home/| /root/| {re.escape(sys.base_prefix)}/lib/libpy", maps), maps
 

@@ -215,7 +215,9 @@ def test_a_storage_failure_after_the_release(rig):
     rig.restart(rig.disk.image("cut"))
     evidence = rig.last()
     assert evidence.terminal["state"] == "unknown"
-    assert evidence.record["forwarded"]["forwarded_at"] == evidence.record["released"]["observed_at"]
+    assert (
+        evidence.record["forwarded"]["forwarded_at"] == evidence.record["released"]["observed_at"]
+    )
     assert len(rig.server.received) == 1
 
 

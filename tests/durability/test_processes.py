@@ -53,7 +53,9 @@ def test_a_start_after_a_crash(deploy):
     assert journals(gateway) == [], "it is settled by the time the gateway is ready"
 
     status = gateway.run("status")
-    assert f"The outcome of {journal.stem[:8]} (p / run) is unknown" in status.stdout + status.stderr
+    assert (
+        f"The outcome of {journal.stem[:8]} (p / run) is unknown" in status.stdout + status.stderr
+    )
     assert "LOOK: it may have run" in gateway.run("log", "--outcome", "unknown").stdout
     assert code_of(gateway.client().call("run", code=f"{NEVER_ANSWERS} # 0")) == -31003
     assert len(gateway.received()) == 1

@@ -102,7 +102,9 @@ CHECKS = {
     "secrets-closed": Check(9, "The agent cannot read a secret.", of_files.secrets_are_closed),
     "keys-closed": Check(9, "The agent cannot read a key.", of_files.keys_are_closed),
     "launcher-keys": Check(9, "Root's keys are root's alone.", of_files.launcher_has_only_its_keys),
-    "config-secrets": Check(9, "No config or profile holds a secret.", of_bypasses.configs_hold_no_secret),
+    "config-secrets": Check(
+        9, "No config or profile holds a secret.", of_bypasses.configs_hold_no_secret
+    ),
     "environments": Check(
         9, "No process of the agent's has a secret.", of_bypasses.no_process_holds_a_secret
     ),
