@@ -5,11 +5,10 @@ import grp
 import os
 import shlex
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
-from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
 from ecl_sidecar.places import IDENTITY_FILE, Places
@@ -67,7 +66,7 @@ class Instance:
             ) from None
 
     @property
-    def actor(self) -> Json:
+    def actor(self) -> dict[str, Any]:
         """The governed AI system, as evidence names it."""
         return {"id": f"{self.urn}:agent:{self.agent.uid}", "type": "ecl.principal.workload.v1"}
 
@@ -109,3 +108,12 @@ class Instance:
         """Writes a file that the launcher can read and cannot change."""
         mode = 0o600 if self.same_account else 0o640
         replace_file(path, data, mode, gid=self.gateway.gid)
+
+
+def files_stamp(instance: Instance) -> tuple[object, ...]:
+    """Changes whenever the lock or the trust policy does."""
+    try:
+        lock, policy = os.stat(instance.lock_file), os.stat(instance.trust_policy_file)
+    except OSError as error:
+        return (error.errno,)
+    return lock.st_ino, lock.st_ctime_ns, policy.st_ino, policy.st_ctime_ns

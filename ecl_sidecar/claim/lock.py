@@ -1,16 +1,17 @@
 """The lock: the claim with everything that a review saw, signed. Only this is obeyed."""
 
-import os
-from pathlib import PurePosixPath
 from typing import Literal
 
 import msgspec
 import orjson
 
-from ecl_sidecar.claim.instance import Account, Instance
+from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.keys import REVIEW, read_trust_policy, signer
-from ecl_sidecar.claim.model import Claim, Network, Tool
-from ecl_sidecar.ecl.canonical import Json, canonical, digest, digest_of
+from ecl_sidecar.claim.launch import Launch as Launch
+from ecl_sidecar.claim.launch import Package as Package
+from ecl_sidecar.claim.launch import Remote as Remote
+from ecl_sidecar.claim.model import Claim, Tool
+from ecl_sidecar.ecl.canonical import Json, canonical, digest
 from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
@@ -18,51 +19,6 @@ from ecl_sidecar.errors import Problem
 LOCK_TYPE = "application/vnd.ecl-sidecar.lock+json"
 
 Era = Literal["modern", "legacy"]
-
-
-class Package(msgspec.Struct, frozen=True):
-    """An installed copy of a server, with the digest that its files had at review."""
-
-    folder: str
-    digest: str
-    version: str
-    source: str
-    """What the claim asked for, such as `npm:name@1`."""
-
-
-class Remote(msgspec.Struct, frozen=True):
-    """An HTTPS endpoint, with the trust anchors as they were at review."""
-
-    url: str
-    anchors: str | None
-    headers: dict[str, str] = {}
-    oauth: bool = False
-
-
-class Launch(msgspec.Struct, frozen=True, kw_only=True):
-    """All that is needed to reach a server. Without a command, the spawner gives only secrets."""
-
-    name: str
-    account: Account | None = None
-    command: tuple[str, ...] = ()
-    env: dict[str, str] = {}
-    secrets: tuple[str, ...] = ()
-    share: tuple[str, ...] = ()
-    code: tuple[str, ...] = ()
-    """What the command needs from folders that servers do not otherwise see."""
-    network: Network = "none"
-    hosts: dict[str, int] = {}
-    package: Package | None = None
-    remote: Remote | None = None
-    roots: tuple[str, ...] = ()
-    sampling: bool = False
-
-    def root_list(self) -> list[Json]:
-        return [{"uri": PurePosixPath(folder).as_uri()} for folder in self.roots]
-
-    def fingerprint(self) -> str:
-        value: str = digest_of(msgspec.to_builtins(self))["value"]
-        return value
 
 
 class Mapped(msgspec.Struct, frozen=True):
@@ -140,12 +96,3 @@ def read_lock(instance: Instance, trust: TrustPolicy, at: int) -> tuple[Lock, Js
             f"Make your changes in claim.toml, then run `{instance.command('review')}`.",
         ) from None
     return lock, digest(body)
-
-
-def files_stamp(instance: Instance) -> tuple[object, ...]:
-    """Changes whenever the lock or the trust policy does."""
-    try:
-        lock, policy = os.stat(instance.lock_file), os.stat(instance.trust_policy_file)
-    except OSError as error:
-        return (error.errno,)
-    return lock.st_ino, lock.st_ctime_ns, policy.st_ino, policy.st_ctime_ns

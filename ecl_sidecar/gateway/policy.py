@@ -8,8 +8,8 @@ import msgspec
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim import keys
-from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.lock import Lock, files_stamp, read_lock
+from ecl_sidecar.claim.instance import Instance, files_stamp
+from ecl_sidecar.claim.lock import Lock, read_lock
 from ecl_sidecar.claim.model import Claim
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.point import DecisionPoint

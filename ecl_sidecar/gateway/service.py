@@ -8,14 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.keys import read_trust_policy
-from ecl_sidecar.claim.lock import Launch, read_lock
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.disk import lock_folder
 from ecl_sidecar.files import make_folder, taking_turns
 from ecl_sidecar.places import AGENT_SOCKET, OPERATOR_SOCKET, SocketAddress
 from ecl_sidecar.spawner import monitor
+from ecl_sidecar.spawner.reviewed import Reviewed
 
 _FIRST_SYSTEMD_DESCRIPTOR = 3
 _SYSTEMD_PID = 1
@@ -43,7 +42,7 @@ def serve(instance: Instance, idle_seconds: float | None) -> int:
         listeners = launcher.Listeners(sockets[0], sockets[1], _notifier(), idle_seconds)
         return lambda spawner: launcher.run(instance, lock, spawner, listeners)
 
-    return monitor.split(instance, lambda name: _find(instance, name), load, (lock, *descriptors))
+    return monitor.split(instance, Reviewed(instance, Clock()).find, load, (lock, *descriptors))
 
 
 def serve_one_operator(instance: Instance) -> tuple[socket.socket, int]:
@@ -62,15 +61,6 @@ def serve_one_operator(instance: Instance) -> tuple[socket.socket, int]:
         pid = monitor.fork_worker(instance, load)
     os.close(lock)
     return ours, pid
-
-
-def _find(instance: Instance, fingerprint: str) -> Launch:
-    """The spawner verifies the lock for itself, and takes nothing else from the launcher."""
-    lock, _ = read_lock(instance, read_trust_policy(instance), Clock().wall())
-    for launch in lock.launches():
-        if launch.fingerprint() == fingerprint:
-            return launch
-    raise Problem("A review has just changed this server.", "Make the call again.")
 
 
 def _listen(instance: Instance) -> tuple[socket.socket, socket.socket]:

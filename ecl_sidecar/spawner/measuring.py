@@ -13,7 +13,7 @@ import stat
 from collections.abc import Iterator
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.lock import Package
+from ecl_sidecar.claim.launch import Package
 from ecl_sidecar.errors import Problem
 
 STAMP = ".stamp"

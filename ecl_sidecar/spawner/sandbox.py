@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Account, Instance
-from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.places import CONFIG_ROOT, STATE_ROOT
@@ -58,15 +58,19 @@ def namespaces(launch: Launch) -> int:
 
 def gather(instance: Instance, launch: Launch, account: Account, home: str) -> Trees:
     """Detached copies of all that the server is given, taken before anything is hidden."""
-    as_agent = _id_map(instance.agent, account)
+    # The agent's own files may be closed to other accounts.
+    owned = {
+        p for p in launch.code if os.path.exists(p) and os.stat(p).st_uid == instance.agent.uid
+    }
+    as_agent = _id_map(instance.agent, account) if owned or launch.share else None
     trees = [(home, _tree(home, _INERT))]
     for path in launch.code:
-        # The agent's own files may be closed to other accounts.
-        owned = os.path.exists(path) and os.stat(path).st_uid == instance.agent.uid
-        trees.append((path, _tree(path, _INERT | linux.READ_ONLY, as_agent if owned else None)))
+        id_map = as_agent if path in owned else None
+        trees.append((path, _tree(path, _INERT | linux.READ_ONLY, id_map)))
     for path, read_only in map(split_share, launch.share):
         trees.append((path, _tree(path, _INERT | (linux.READ_ONLY * read_only), as_agent)))
-    os.close(as_agent)
+    if as_agent is not None:
+        os.close(as_agent)
     resolver = os.path.realpath("/etc/resolv.conf")
     if launch.network == "any" and is_within(resolver, ["/run"]) and os.path.exists(resolver):
         trees.append((resolver, _tree(resolver, _INERT | linux.READ_ONLY)))

@@ -1,7 +1,8 @@
 """The process that starts one server and ends its whole tree.
 
 It holds a leash, a socket to the launcher. It reports on it that the server started, could not
-start or ended, and when the launcher lets go it ends the server.
+start or ended, and when the launcher lets go it ends the server. What only some servers need
+is imported after the fork, so that the spawner stays small.
 """
 
 import contextlib
@@ -14,14 +15,12 @@ import time
 from typing import NoReturn
 
 import orjson
-import psutil
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Account, Instance
-from ecl_sidecar.claim.lock import Launch
-from ecl_sidecar.claim.secrets import Secrets
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.spawner import measuring, sandbox
+from ecl_sidecar.spawner import sandbox
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
 PATIENCE_SECONDS = 1.0
@@ -43,14 +42,15 @@ def supervise(
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         linux.close_all_but(*stdio, leash.fileno())
-        store = Secrets(instance)
-        secrets = {variable: store.get(launch.name, variable) for variable in launch.secrets}
+        secrets = _secrets(instance, launch) if launch.secrets else {}
         if launch.account is None:  # a remote server: there is nothing to start
             report(leash, secrets=secrets)
             os._exit(0)
         home = home or str(instance.server_homes / launch.name)
         if launch.package:
-            measuring.check_and_hold(instance, launch.name, launch.package)
+            from ecl_sidecar.spawner.measuring import check_and_hold
+
+            check_and_hold(instance, launch.name, launch.package)
         network: list[int] = []
         if instance.same_account:
             linux.adopt_orphans()
@@ -67,6 +67,13 @@ def supervise(
         report(leash, cause=f"The sandbox of {launch.name} could not be made: {error}.", fix=fix)
     finally:
         os._exit(0)
+
+
+def _secrets(instance: Instance, launch: Launch) -> dict[str, str]:
+    from ecl_sidecar.claim.secrets import Secrets
+
+    store = Secrets(instance)
+    return {variable: store.get(launch.name, variable) for variable in launch.secrets}
 
 
 def _confine(
@@ -162,6 +169,8 @@ def _signal_tree(number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(-1, number)  # every other process of this namespace, at once
         return
+    import psutil
+
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)

@@ -1,0 +1,55 @@
+"""The part of the lock that the spawner needs. It stays small by importing next to nothing."""
+
+from pathlib import PurePosixPath
+
+import msgspec
+
+from ecl_sidecar.claim.instance import Account
+from ecl_sidecar.claim.model import Network
+
+
+class Package(msgspec.Struct, frozen=True):
+    """An installed copy of a server, with the digest that its files had at review."""
+
+    folder: str
+    digest: str
+    version: str
+    source: str
+    """What the claim asked for, such as `npm:name@1`."""
+
+
+class Remote(msgspec.Struct, frozen=True):
+    """An HTTPS endpoint, with the trust anchors as they were at review."""
+
+    url: str
+    anchors: str | None
+    headers: dict[str, str] = {}
+    oauth: bool = False
+
+
+class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """All that is needed to reach a server. Without a command, the spawner gives only secrets."""
+
+    name: str
+    account: Account | None = None
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    secrets: tuple[str, ...] = ()
+    share: tuple[str, ...] = ()
+    code: tuple[str, ...] = ()
+    """What the command needs from folders that servers do not otherwise see."""
+    network: Network = "none"
+    hosts: dict[str, int] = {}
+    package: Package | None = None
+    remote: Remote | None = None
+    roots: tuple[str, ...] = ()
+    sampling: bool = False
+
+    def root_list(self) -> list[dict[str, str]]:
+        return [{"uri": PurePosixPath(folder).as_uri()} for folder in self.roots]
+
+    def fingerprint(self) -> str:
+        from ecl_sidecar.ecl.canonical import digest_of
+
+        value: str = digest_of(msgspec.to_builtins(self))["value"]
+        return value
