@@ -17,9 +17,9 @@ from ecl_sidecar.ecl.times import instant
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.auditing import Trust
 from ecl_sidecar.evidence.exported import CHAIN, POLICY
-from ecl_sidecar.host import verifying
+from ecl_sidecar.host import tallying, verifying
 from ecl_sidecar.host.operating import line_to
-from ecl_sidecar.host.verifying import Result, Tally
+from ecl_sidecar.host.tallying import Result, Tally
 from ecl_sidecar.text import brief, visible
 
 _ACCEPT = "--accept-current-trust-failures"
@@ -91,7 +91,7 @@ def verify(
                 raise Problem(f"{export} has no {POLICY}.", "Name one with --trust-policy FILE.")
             else:
                 verifying.check_export(export, trust, kept, tally, accept_partial=accept_partial)
-    found = verifying.outcome(tally, trust, from_export=bool(export and not trust_policy))
+    found = tallying.outcome(tally, trust, from_export=bool(export and not trust_policy))
     print_json(found) if as_json else _print_outcome(tally, found)
     sys.exit(0 if tally.verdict == "verified" else 1)
 
@@ -100,7 +100,7 @@ def _print_outcome(tally: Tally, found: Json) -> None:
     shown = tally.listed
     if len(shown) > _MOST_SHOWN:
         failures = [each for each in shown if each.status != "verified"]
-        worst_first = sorted(failures, key=lambda each: verifying.VERDICTS.index(each.status))
+        worst_first = sorted(failures, key=lambda each: tallying.VERDICTS.index(each.status))
         shown = failures if tally.lists_all else worst_first[:_MOST_SHOWN]
     for result in shown:
         _print_result(result)
@@ -117,9 +117,9 @@ def _print_outcome(tally: Tally, found: Json) -> None:
             _field("Head", chain["head"])
     if policy := found["trust_policy"]:
         _field("Policy", f"version {policy['version']}, {policy['digest']['value']}")
-    unchecked = verifying.counted(tally.unchecked, tally.judged) or NEVER_ESTABLISHED
+    unchecked = tallying.counted(tally.unchecked, tally.judged) or NEVER_ESTABLISHED
     _field("Unchecked", ", ".join(unchecked))
-    for note in [*verifying.counted(tally.notes, tally.judged)[:_MOST_SHOWN], *found["limits"]]:
+    for note in [*tallying.counted(tally.notes, tally.judged)[:_MOST_SHOWN], *found["limits"]]:
         _field("Note", note)
     if tally.totals["current-trust-failed"]:
         warn(

@@ -14,9 +14,9 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.times import SECOND, instant
 from ecl_sidecar.evidence.auditing import Trust
 from ecl_sidecar.evidence.exported import REPORT
-from ecl_sidecar.host import verifying
+from ecl_sidecar.host import tallying, verifying
 from ecl_sidecar.host.private import PrivateFolder
-from ecl_sidecar.host.verifying import Result, Tally
+from ecl_sidecar.host.tallying import Result, Tally
 from ecl_sidecar.text import visible
 
 _PAGE = """<!doctype html>
@@ -50,7 +50,7 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
 
         def row(result: Result) -> None:
             advance()
-            if (summary := result.summary) is None or result.status == verifying.LEFT_OUT:
+            if (summary := result.summary) is None or result.status == tallying.LEFT_OUT:
                 return
             finding = result.report.primary if result.report else None
             texts = (
@@ -68,12 +68,12 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
         page.write(b'<script type="application/json" id="data">{"rows":[')
         tally = Tally(row)
         verifying.check_export(export, trust, None, tally, accept_partial=True)
-        found = verifying.outcome(tally, trust, from_export=True)
+        found = tallying.outcome(tally, trust, from_export=True)
         about = {name: found[name] for name in found.keys() - {"results"}} | {
             "agent": instance.agent.name,
             "gateway": instance.urn,
-            "unchecked": verifying.counted(tally.unchecked, tally.judged),
-            "notes": [*map(visible, verifying.counted(tally.notes, tally.judged)[:20])],
+            "unchecked": tallying.counted(tally.unchecked, tally.judged),
+            "notes": [*map(visible, tallying.counted(tally.notes, tally.judged)[:20])],
             "findings": [
                 visible(f"{each.subject}: {each.report.primary.id}: {each.report.primary.detail}")
                 for each in tally.listed

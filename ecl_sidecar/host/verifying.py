@@ -1,23 +1,13 @@
-"""`verify`: walking the archive, an export or loose files, with a process on each core."""
+"""`verify`: walking the archive, an export or loose files."""
 
-import gc
-import multiprocessing
 import os
-import signal
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ecl_sidecar import linux
 from ecl_sidecar.claim.keys import earlier_versions, load_policy
-from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Finding
-from ecl_sidecar.ecl.report import Report
-from ecl_sidecar.ecl.times import timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence import auditing, exported
@@ -28,64 +18,9 @@ from ecl_sidecar.evidence.judging import Chained, Loose, failed
 from ecl_sidecar.evidence.queries import Ends
 from ecl_sidecar.evidence.retention import pruned_before
 from ecl_sidecar.host.operating import Line
+from ecl_sidecar.host.pooling import Step, judge_all
+from ecl_sidecar.host.tallying import CONTROL, LEFT_OUT, PRUNED, Result, Tally
 from ecl_sidecar.wire import rpc
-
-VERDICTS = ("invalid", "incomplete", "current-trust-failed", "verified")
-"""The worst first."""
-PRUNED, LEFT_OUT, CONTROL = "pruned", "left-out", "control-changes"
-
-_BATCH, _BATCH_BYTES, _MOST_WORKERS, _MOST_LISTED = 64, 4 << 20, 8, 1000
-
-Job = Chained | Loose
-
-
-class Result(NamedTuple):
-    """`status` is a verdict, or why there is none."""
-
-    subject: str
-    status: str
-    report: Report | None = None
-    summary: Summary | None = None
-
-
-Step = tuple[Result, Job | None]
-
-
-@dataclass
-class Tally:
-    """What a run has found. It lists the first results that `lists_all` or a failure picks."""
-
-    watch: Callable[[Result], None] = lambda result: None
-    lists_all: bool = False
-    totals: Counter[str] = field(default_factory=Counter)
-    unchecked: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    listed: list[Result] = field(default_factory=list)
-    unlisted: int = 0
-    chain: Json | None = None
-    judged: int = 0
-    """The results that `unchecked` and `notes` count."""
-    chain_is_broken: bool = False
-
-    def add(self, result: Result) -> None:
-        self.totals[result.status] += 1
-        if report := result.report:
-            if report.established or self.lists_all:
-                self.judged += 1
-                self.unchecked.update(report.unchecked)
-                self.notes.update(report.notes)
-            if report.verdict == "invalid" and report.primary:
-                self.chain_is_broken |= report.primary.id.startswith(auditing.CHAIN_FINDING)
-            if self.lists_all or not report.passed:
-                if self.lists_all or self.totals[result.status] <= _MOST_LISTED:
-                    self.listed.append(result)
-                else:
-                    self.unlisted += 1
-        self.watch(result)
-
-    @property
-    def verdict(self) -> str:
-        return next((each for each in VERDICTS if self.totals[each]), "verified")
 
 
 def policies(path: Path, export: Path | None) -> tuple[TrustPolicy, list[TrustPolicy]]:
@@ -112,7 +47,7 @@ def check_archive(
             misfiled = Finding(auditing.EDITED, "The archive's index does not match the entry.")
             yield _step(walk, stored.entry(), None, [] if stored.is_filed() else [misfiled])
 
-    _run(steps(), trust, tally)
+    judge_all(steps(), trust, tally)
     found = list(walk.end())
     if walk.state != ends.state:
         detail = "The stored halts, approvals or prunings are not those that the chain records."
@@ -138,7 +73,7 @@ def check_export(
                 else:
                     yield _step(walk, entry, _Export(folder, header, unclaimed), [])
 
-        _run(steps(), trust, tally)
+        judge_all(steps(), trust, tally)
     stray = failed(Finding(auditing.EXTRA, "No entry of the chain accounts for this file."))
     for name, files in unclaimed.items():
         for file in sorted(files):
@@ -161,7 +96,7 @@ def check_files(paths: Sequence[Path], trust: Trust | None, tally: Tally) -> Non
     }
     paired = set(partners.values())
     jobs = (Loose(path, partners.get(path)) for path in paths if path not in paired)
-    _run(((Result(str(job.path), ""), job) for job in jobs), trust, tally)
+    judge_all(((Result(str(job.path), ""), job) for job in jobs), trust, tally)
 
 
 def check_chainless(folder: Path, trust: Trust | None, tally: Tally) -> None:
@@ -184,53 +119,6 @@ def size_of(paths: Sequence[Path]) -> int:
     with (paths[0] / CHAIN).open("rb") as chain:
         length = rpc.member(exported.read_header(chain).head, "head", "length")
     return length if isinstance(length, int) else 0
-
-
-def counted(items: Counter[str], judged: int) -> list[str]:
-    """Each item, and how many results it holds for unless that is all of them."""
-    return [name if n >= judged else f"{name} ({n:,} of {judged:,})" for name, n in items.items()]
-
-
-def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
-    """What `--json` prints. `from_export` says that the export supplied its own trust policy."""
-    chain, limits = tally.chain, []
-    if chain is None:
-        limits.append("With no chain, nothing shows whether other exchanges were removed.")
-    elif not chain["kept_head"]:
-        limits.append("Entries cut from the end show only against a head kept elsewhere (--head).")
-    if chain and chain["filter"]:
-        chosen = ", ".join(f"{name} {value}" for name, value in chain["filter"].items())
-        limits.append(
-            f"This export is partial ({chosen}). Of the rest, only the links are checked."
-        )
-    if trust and from_export:
-        limits.append(
-            "The trust policy is the export's own. Compare its digest with the operator's,"
-            " or name a copy that you trust with --trust-policy."
-        )
-    if trust and trust.accept_failures:
-        limits.append("Current trust failures were accepted, as asked.")
-    results = [
-        {"subject": each.subject, "id": each.summary and each.summary.id} | each.report.as_json()
-        for each in tally.listed
-        if each.report
-    ]
-    return {
-        "format": 1,
-        "verdict": tally.verdict,
-        "primary": next((r["primary"] for r in results if r["verdict"] == tally.verdict), None),
-        "evaluation_time": trust and timestamp(trust.at),
-        "trust_policy": trust and trust.policy.reference,
-        "totals": {
-            name: tally.totals[name] for name in (*reversed(VERDICTS), PRUNED, LEFT_OUT, CONTROL)
-        },
-        "chain": chain,
-        "unchecked": dict(tally.unchecked),
-        "notes": dict(tally.notes),
-        "limits": limits,
-        "results": results,
-        "results_not_listed": tally.unlisted,
-    }
 
 
 class _Export(NamedTuple):
@@ -298,72 +186,3 @@ def _conclude(walk: Walk, found: list[Finding], tally: Tally, chosen: dict[str, 
         "kept_head": walk.kept and "{}:{}".format(*walk.kept),
         "filter": chosen,
     }
-
-
-_trust: Trust | None = None
-
-
-def _start_worker(trust: Trust | None) -> None:
-    global _trust
-    _trust = trust
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    linux.signal_when_orphaned(signal.SIGKILL)
-    gc.freeze()
-    gc.set_threshold(20_000)
-
-
-def _judge(jobs: list[Job], whole: bool) -> list[Report]:
-    """Reports that pass are mostly alike, and equal ones cross between processes only once."""
-    reports = [job.judge(_trust) for job in jobs]
-    if whole:
-        return reports
-    alike: dict[object, Report] = {}
-    return [
-        alike.setdefault(
-            (each.unchecked, each.notes), replace(each, evidence_levels={}, dependencies=())
-        )
-        if each.passed
-        else each
-        for each in reports
-    ]
-
-
-def _batches(steps: Iterable[Step]) -> Iterator[list[Step]]:
-    batch: list[Step] = []
-    size = 0
-    for step in steps:
-        batch.append(step)
-        size += len(step[1].body or b"") if isinstance(step[1], Chained) else 0
-        if len(batch) >= _BATCH or size > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _run(steps: Iterable[Step], trust: Trust | None, tally: Tally) -> None:
-    """Results come in order, and only a few batches are in memory at once."""
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    waiting: deque[tuple[list[Step], Future[list[Report]]]] = deque()
-
-    def collect() -> None:
-        batch, future = waiting.popleft()
-        reports = iter(future.result())
-        for result, job in batch:
-            if job is not None:
-                report = next(reports)
-                result = Result(result.subject, report.verdict, report, result.summary)
-            tally.add(result)
-
-    fork = multiprocessing.get_context("fork")
-    try:
-        with ProcessPoolExecutor(workers, fork, _start_worker, (trust,)) as pool:
-            for batch in _batches(steps):
-                jobs = [job for _, job in batch if job is not None]
-                waiting.append((batch, pool.submit(_judge, jobs, tally.lists_all)))
-                if len(waiting) > 2 * workers:
-                    collect()
-            while waiting:
-                collect()
-    except BrokenProcessPool:
-        raise Problem("A verifying process was killed.", "Free some memory and retry.") from None
