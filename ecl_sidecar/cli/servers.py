@@ -15,7 +15,7 @@ from ecl_sidecar.claim.model import Grant, Output, Scope, split_share
 from ecl_sidecar.claim.reading import suggestion
 from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.changes import changes
-from ecl_sidecar.cli.common import on_instance, yes_option
+from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.programs import connect_command, locate_program, refuse_downloader
 from ecl_sidecar.host.reviewing import Review
@@ -149,6 +149,7 @@ def remove(instance: Instance, name: str) -> None:
         if name not in known:
             raise Problem(f"The claim has no server {brief(name)}.", suggestion(name, known))
         opened.remove(name)
+    _warn_if_unrecorded(opened)
     click.echo(f"Removed {name}.")
     if (home := instance.server_homes / name).exists():
         click.echo(f"Its files are still in {home}.")
@@ -194,6 +195,7 @@ def conclude(opened: Review, yes: bool) -> None:
             lock = opened.proposal()
         click.confirm("Sign this?", abort=True)
     opened.accept(lock)
+    _warn_if_unrecorded(opened)
     grants = [
         tool.controls.grant for name in opened.seen for tool in lock.servers[name].tools.values()
     ]
@@ -201,6 +203,14 @@ def conclude(opened: Review, yes: bool) -> None:
     click.echo(
         f"Signed version {lock.version} of the lock." + (f" Tools: {counts}." if counts else "")
     )
+
+
+def _warn_if_unrecorded(opened: Review) -> None:
+    if opened.unrecorded:
+        warn(
+            f"The new lock is in force, but not yet in the evidence. {opened.unrecorded}"
+            " Mend that and run `status` before the next review."
+        )
 
 
 def _choose_grants(opened: Review) -> bool:

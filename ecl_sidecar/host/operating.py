@@ -104,6 +104,20 @@ def line_to(instance: Instance) -> Iterator[Line]:
         yield stack.enter_context(contextlib.closing(Line(connection)))
 
 
+def record_change(instance: Instance) -> str | None:
+    """Has a launcher take up the lock and trust policy, and enter them in the chain.
+
+    Returns why it could not. That must not stop a revocation or a removal, and the launcher enters
+    whatever is in force as soon as it can.
+    """
+    try:
+        with line_to(instance) as line:
+            trouble: str | None = line.ask("status")["archive_problem"]
+    except Problem as problem:
+        return problem.cause
+    return trouble and f"The archive cannot be written: {trouble}."
+
+
 @contextlib.contextmanager
 def line_if_running(instance: Instance) -> Iterator[Line | None]:
     if (connection := _to_running(instance)) is None:

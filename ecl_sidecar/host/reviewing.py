@@ -17,6 +17,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import taking_turns
 from ecl_sidecar.host.accounts import forget_unused_account
 from ecl_sidecar.host.launches import plan_launch, plan_services
+from ecl_sidecar.host.operating import record_change
 from ecl_sidecar.host.packages import remove_unused
 from ecl_sidecar.host.pinning import check_parties, pinned_rules
 from ecl_sidecar.host.surveying import survey_all
@@ -48,6 +49,8 @@ class Review:
         self.before = lock_in_force(instance)
         self.seen: dict[str, tuple[Launch, Survey]] = {}
         self.failures: dict[str, Failure] = {}
+        self.unrecorded: str | None = None
+        """Why the lock that was signed is not yet in the chain."""
         self._kept = dict(self.before.servers) if self.before else {}
         self._in_force = set(self._kept)
 
@@ -113,13 +116,15 @@ class Review:
         if old := self.before:
             servers = {other: each for other, each in old.servers.items() if other != name}
             rest = old.claim, servers, old.services, old.rules
-            self.accept(next_lock(self.instance, old, *rest, person(), Clock().wall()))
+            self.before = next_lock(self.instance, old, *rest, person(), Clock().wall())
+            self.accept(self.before)
         self.draft.save()
 
     def accept(self, lock: Lock) -> None:
         self.draft.save()
         write_lock(self.instance, lock)
         self._in_force = set(lock.servers)
+        self.unrecorded = record_change(self.instance)
 
     def _tidy(self) -> None:
         if lock := lock_in_force(self.instance):

@@ -3,7 +3,6 @@
 Each step leaves a policy, a lock and keys that work together, so a crash can come anywhere.
 """
 
-import contextlib
 import re
 from collections.abc import Sequence
 
@@ -17,7 +16,7 @@ from ecl_sidecar.ecl.times import SECOND, instant, timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import flush_folder
-from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.host.operating import record_change
 from ecl_sidecar.host.reviewing import changing, lock_in_force
 from ecl_sidecar.text import brief
 
@@ -169,7 +168,7 @@ def _put_away(instance: Instance, retired: Sequence[keys.Role], revocation: Json
     """Destroys each private key that has a successor, and ends those of the `retired` roles."""
     if lock := lock_in_force(instance):
         write_lock(instance, lock)
-        _announce(instance)
+        record_change(instance)
     trust, now = keys.read_trust_policy(instance), Clock().wall()
     used = set(in_use(instance, trust).values())
     entries, ending = [], {role.principal(instance)["id"] for role in retired}
@@ -203,13 +202,4 @@ def _publish(
     dropped = spare[: max(0, len(entries) - _MOST_KEYS)]
     kept = [key for key in entries if key not in dropped]
     keys.write_trust_policy(instance, trust.document["epoch"] + 1, kept, revocations)
-    _announce(instance)
-
-
-def _announce(instance: Instance) -> None:
-    """Has the launcher take up and record this step, so that it never reads halves of two.
-
-    A launcher that cannot run must not stop a revocation. It takes the change up when it starts.
-    """
-    with contextlib.suppress(Problem), line_to(instance) as line:
-        line.ask("status")
+    record_change(instance)  # at each step, so that the launcher never reads halves of two

@@ -1,6 +1,7 @@
 """`verify` on an archive that was altered in each way."""
 
 import json
+import os
 
 import pytest
 import zstandard
@@ -8,6 +9,7 @@ import zstandard
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.chain import START, next_link
 from ecl_sidecar.evidence.summary import control
+from ecl_sidecar.evidence.disk import lock_folder
 from tests.evidence.auditor import append, copy_of, database, items_of, rebuild, run, verify
 from tests.support.gateway import puppet
 
@@ -52,6 +54,31 @@ def test_an_untouched_archive_verifies_and_its_head_is_printed(home):
     assert found.json["chain"]["intact"]
     text = run("verify", home=home).out
     assert f"{head['length']}:{head['link']}" in text and "trusted-time" in text
+
+
+def reviews(home):
+    """Read from the file, since a command would start a launcher."""
+    return [json.loads(body) for summary, body in items_of(home) if summary["outcome"] == "review"]
+
+
+def test_each_review_is_in_the_chain_though_no_launcher_runs(deploy):
+    gateway = deploy(puppet(), serve=False)
+    gateway.declare(puppet(more='grant = "deny"'))
+    gateway.run("remove", "p")
+    locks = reviews(gateway.home)
+    assert [each["version"] for each in locks] == [2, 3, 4]
+    assert [each["claim"]["servers"]["p"]["grant"] for each in locks[:2]] == ["allow", "deny"]
+    assert gateway.json("verify")["verdict"] == "verified"
+
+
+def test_a_review_that_cannot_be_recorded_says_so_and_is_recorded_later(home):
+    held = lock_folder(home / "evidence")
+    removed = run("remove", "p", home=home)
+    os.close(held)
+    assert (removed.status, len(reviews(home))) == (0, 1)
+    assert "not yet in the evidence. Another gateway holds" in removed.out
+    run("status", home=home)
+    assert len(reviews(home)) == 2
 
 
 @pytest.mark.parametrize(

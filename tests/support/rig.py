@@ -26,6 +26,7 @@ import anyio
 import anyio.from_thread
 
 from ecl_sidecar.claim.keys import read_trust_policy
+from ecl_sidecar.claim.lock import write_lock
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import canonical, digest, verbatim
@@ -194,7 +195,7 @@ class Rig:
         with Review.opened(self.instance) as review:
             for name, server in review.draft.claim.servers.items():
                 review.seen[name] = plan_launch(self.instance, name, server, None), survey
-            review.accept(review.proposal())
+            write_lock(self.instance, review.proposal())  # `accept` would start a real launcher
 
     def start(self, *hooks):
         """Takes the lock and recovers, on a new `disk` that has these hooks."""
