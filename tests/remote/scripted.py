@@ -45,10 +45,12 @@ class Scripted(http.server.ThreadingHTTPServer):
     def __init__(self, context, script=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.context, self.script, self.seen, self.connections = context, script, [], []
+        self.accepted = 0
         self.origin = f"https://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def finish_request(self, request, address):
+        self.accepted += 1
         with (
             contextlib.suppress(OSError),
             self.context.wrap_socket(request, server_side=True) as connection,
