@@ -18,8 +18,10 @@ from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.cli.servers import conclude, network_settings, share_setting
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents import clients, leftovers
+from ecl_sidecar.host.agents.blanking import Blanking
 from ecl_sidecar.host.agents.converting import Choices
 from ecl_sidecar.host.agents.finding import Entry, config_files, entries_of
+from ecl_sidecar.host.agents.undo import Rewrite
 from ecl_sidecar.host.agents.unwrapping import Unwrapping
 from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.agents.variables import unknowns
@@ -66,24 +68,36 @@ def wrap(instance: Instance, dry_run: bool, yes: bool, **options: Any) -> None:
         _check_options(entries, options)
         with contextlib.closing(Wrapping(review, user)) as wrapping:
             for entry in _to_wrap(entries, options["only"], options["skip"], review):
-                wrapping.plan(entry, _choices(entry.name, user.home, options))
+                choices = _choices(entry.name, user.home, options)
+                if entry.disabled and not options["only"]:
+                    click.echo(f"{_title(entry)} is disabled, so only --only wraps it.")
+                    wrapping.pass_over(entry, choices)
+                else:
+                    wrapping.plan(entry, choices)
             for plan in wrapping.plans:
                 _preview(instance, wrapping, plan, options["keep_env_files"])
+            env_files = (each.env_file for plan in wrapping.plans for each in plan.conversions)
+            blanking = Blanking(user, config_files(user) | files, filter(None, env_files))
+            if copies := blanking.preview(wrapping.secrets()):
+                click.echo("\nThe secrets will also be blanked in these records and comments:")
+                click.echo("\n".join(f"  {visible(path)}" for path in copies))
             failed = _report_left(wrapping) or any(entry.problem for entry in entries)
-            if not wrapping.plans:
+            if not (wrapping.plans or copies):
                 click.echo("Nothing to wrap." if entries else "No agent's config has a server.")
             elif not dry_run:
-                _confirm("Run these servers, to review what they offer?", yes)
+                runs = any(plan.is_new for plan in wrapping.plans)
+                _confirm("Run these servers, to review what they offer?" if runs else "Do it?", yes)
                 wrapping.try_servers(lambda name, variable: _ask(name, variable, yes))
                 failed |= _report_left(wrapping)
                 if any(plan.is_new for plan in wrapping.plans):
                     conclude(review, yes)
-                wrapping.commit()
+                wrapping.commit(blanking)
                 failed |= _report_left(wrapping)
                 if not options["keep_env_files"]:
                     failed |= not _empty_env_files(wrapping, entries)
                 _report_done(instance, user, wrapping)
-            _report_copies(user, wrapping, files)
+            if not dry_run:
+                failed |= _report_copies(blanking.remaining(wrapping.secrets()))
     sys.exit(1 if failed else 0)
 
 
@@ -159,8 +173,6 @@ def _to_wrap(
             warn(f"{_title(entry)} connects to a server that this gateway does not have.")
         elif entry.wrapped:
             click.echo(f"{_title(entry)} is already wrapped.")
-        elif entry.disabled and not only:
-            warn(f"{_title(entry)} is disabled, and keeps any secret. --only wraps it even so.")
         else:
             yield entry
 
@@ -253,13 +265,12 @@ def _report_done(instance: Instance, user: User, wrapping: Wrapping) -> None:
         click.echo(visible(f"Restart {names}. To undo this, run `{instance.command('unwrap')}`."))
 
 
-def _report_copies(user: User, wrapping: Wrapping, files: Iterable[Path]) -> None:
-    env_files = filter(None, (each.env_file for each in wrapping.done))
-    found = leftovers.copies(user, [*files, *config_files(user), *env_files], wrapping.secrets())
+def _report_copies(found: dict[str, list[str]]) -> bool:
     if found:
         warn("The agent can still read these copies. Delete them, or replace the secrets:")
     for path, labels in found.items():
         warn(f"  {path}: {', '.join(labels)}")
+    return bool(found)
 
 
 @click.command()
@@ -278,7 +289,7 @@ def unwrap(
     yes: bool,
 ) -> None:
     """Put wrapped entries back as they were, secrets included, and drop their servers."""
-    paths, failed = set(map(os.path.abspath, files)), False
+    paths = set(map(os.path.abspath, files))
     with Review.opened(instance) as review:
         unwrapping = Unwrapping(review, User(instance.agent))
         chosen = {
@@ -289,26 +300,36 @@ def unwrap(
             if (not paths or each.path in paths)
             and (not only or {each.key[-1], each.server} & {*only})
         }
-        if not chosen:
+        everything = not (paths or only)
+        if chosen:
+            click.echo("These will run outside the gateway, and the agent will have their secrets:")
+            click.echo("\n".join(f"  {title}" for title in reversed(chosen)))
+        elif unused := unwrapping.unused_servers(everything):  # an earlier run was cut short
+            click.echo(f"No entry uses these, which `wrap` added: {', '.join(unused)}.")
+        else:
             click.echo("Nothing to unwrap.")
             return
-        click.echo("These will run outside the gateway, and the agent will have their secrets:")
-        click.echo("\n".join(f"  {title}" for title in reversed(chosen)))
         if dry_run:
             return
-        _confirm("Put them back?", yes)
-        for title, rewrite in chosen.items():
-            try:
-                if unwrapping.restore(rewrite):
-                    click.echo(f"Restored {title}.")
-                else:
-                    warn(
-                        f"{title} is gone or runs something else. `remove {rewrite.server}` drops its server."
-                    )
-            except Problem as problem:
-                click.echo(f"Not restored: {title}\n  {visible(str(problem))}", err=True)
-                failed = True
-        if not keep_servers and (unused := unwrapping.unused_servers()):
+        _confirm("Undo the wrapping?", yes)
+        restored = [_restore(unwrapping, title, each) for title, each in chosen.items()]
+        unwrapping.fill_blanks()
+        unused = unwrapping.unused_servers(everything)
+        if keep_servers:
+            unwrapping.keep_servers(unused)
+        elif unused:
             unwrapping.remove_servers(unused)
             click.echo(f"Removed from the gateway: {', '.join(unused)}.")
-    sys.exit(1 if failed else 0)
+    sys.exit(0 if all(restored) else 1)
+
+
+def _restore(unwrapping: Unwrapping, title: str, rewrite: Rewrite) -> bool:
+    try:
+        if unwrapping.restore(rewrite):
+            click.echo(f"Restored {title}.")
+        else:
+            warn(f"{title} is gone or has changed. `remove {rewrite.server}` drops its server.")
+    except Problem as problem:
+        click.echo(f"Not restored: {title}\n  {visible(str(problem))}", err=True)
+        return False
+    return True

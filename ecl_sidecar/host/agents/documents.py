@@ -1,8 +1,11 @@
 """A config's text as data, and changes to one entry that are checked to change nothing else."""
 
 import json
+import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,14 @@ from tomlkit.exceptions import TOMLKitError
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents import jsonc
+from ecl_sidecar.host.agents.secrecy import holds_secret
 
 Key = tuple[str, ...]
 _BOM = "\ufeff"
+_TOML_COMMENT = re.compile(
+    r'"""(?:[^\\]|\\.)*?"{3,5}|"(?:[^"\\]|\\.)*+"' r"|'''.*?'{3,5}|'[^']*+'|(#[^\r\n]*)",
+    re.DOTALL,
+)
 
 
 def at(data: Any, key: Key) -> Any:
@@ -22,10 +30,16 @@ def at(data: Any, key: Key) -> Any:
     return data
 
 
+def shared_start(one: Iterable[str], other: Iterable[str]) -> int:
+    """How many lines are the same before the first that differs."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+
+
 class Document:
     def __init__(self, path: Path, text: str, toml: bool) -> None:
         self.path, self.text, self.toml = path, text, toml
         self._body = text.removeprefix(_BOM)
+        self._comment = _TOML_COMMENT if toml else jsonc.COMMENT
         try:
             self.data = tomllib.loads(self._body) if toml else jsonc.loads(self._body)
         except (ValueError, RecursionError) as error:
@@ -40,13 +54,28 @@ class Document:
         edit = _edited_toml if self.toml else jsonc.edited
         mark = _BOM if self.text.startswith(_BOM) else ""
         try:
-            after = Document(self.path, mark + edit(self._body, key, drop, put), self.toml)
+            body = self._with_lost_comments(edit(self._body, key, drop, put))
+            after = Document(self.path, mark + body, self.toml)
             if self.becomes(after, key, drop, put):
                 return after
             cause = "other settings would change"
         except (ValueError, TOMLKitError, Problem) as error:
             cause = str(error)
         raise Problem(f"{self.path} cannot be edited safely: {cause}.", "Tidy that entry.")
+
+    def _with_lost_comments(self, body: str) -> str:
+        """Those among the dropped members move above the change, unless they hold a secret."""
+        had, has = (Counter(self._comment.findall(each)) for each in (self._body, body))
+        lost = [each for each in (had - has).elements() if each and not holds_secret(each)]
+        old, lines = (each.split("\n") for each in (self._body, body))
+        first = min(shared_start(old, lines), len(lines) - 1)
+        indent = lines[first].removesuffix(lines[first].lstrip(" \t"))
+        lines[first:first] = [indent + each + "\r" * ("\r\n" in body) for each in lost]
+        return "\n".join(lines)
+
+    def with_comments(self, change: Callable[[str], str]) -> str:
+        """The text, with `change` applied to each comment."""
+        return self._comment.sub(lambda each: change(each[1]) if each[1] else each[0], self.text)
 
     def becomes(
         self, after: "Document", key: Key, drop: Collection[str], put: Mapping[str, Any]

@@ -58,9 +58,9 @@ class Entry:
     def connects_to(self) -> str | None:
         """The gateway's name for the server, if the entry runs `connect` and nothing else."""
         program, words = os.path.basename(self.command), self.args
-        if program.startswith("python") and "ecl_sidecar" in words[1:3]:
-            if words[: (module := words.index("ecl_sidecar"))] in (["-m"], ["-I", "-m"]):
-                program, words = "ecl-sidecar", words[module + 1 :]
+        for start in ["-m", "ecl_sidecar"], ["-I", "-m", "ecl_sidecar"]:
+            if program.startswith("python") and words[: len(start)] == start:
+                program, words = "ecl-sidecar", words[len(start) :]
         rest, remaining = [], iter(words)
         for word in remaining:
             if word in ("--home", "--for"):
@@ -79,17 +79,6 @@ def configured_servers(account: Account, folders: Iterable[Path] | None = None) 
     """In the account's own configs, and those of these projects or else the current folder."""
     user = User(account)
     return entries_of(user, config_files(user, folders))
-
-
-def config_texts(account: Account, folders: Iterable[Path] | None = None) -> dict[Path, str]:
-    """The same configs, less those that `configured_servers` reports it could not read."""
-    user, texts = User(account), {}
-    for path in config_files(user, folders):
-        try:
-            texts[path] = user.read(path)
-        except Problem:
-            continue
-    return texts
 
 
 def config_files(user: User, folders: Iterable[Path] | None = None) -> dict[Path, Client]:

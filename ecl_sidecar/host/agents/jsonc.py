@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 # An unclosed string or comment takes the rest of the text, which keeps the search linear.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
-_COMMENT = re.compile(rf"(?:[^\"/]++|{_STRING})++|(//[^\r\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
+COMMENT = re.compile(rf"(?:[^\"/]++|{_STRING})++|(//[^\r\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
 _LAST_COMMA = re.compile(rf"(?:[^\",]++|{_STRING}|,(?!\s*+[]}}]))++|(,)", re.DOTALL)
 _BETWEEN = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
@@ -26,7 +26,7 @@ def _blank(match: re.Match[str]) -> str:
 
 def _without_comments(text: str) -> str:
     """Every character keeps its position."""
-    return _COMMENT.sub(_blank, text)
+    return COMMENT.sub(_blank, text)
 
 
 def loads(text: str) -> Any:

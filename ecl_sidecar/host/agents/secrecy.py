@@ -60,14 +60,14 @@ def _named_secret(name: str, value: str) -> bool:
     return is_secret_name(name) and not re.search(r"\b(mode|type|method|provider|host)$", words)
 
 
-def _holds_secret(text: str, plain: Collection[str] = ()) -> bool:
+def holds_secret(text: str, plain: Collection[str] = ()) -> bool:
     pairs = _ASSIGNMENT.findall(text)
     return looks_random(text) or any(_named_secret(*each) for each in pairs if each[0] not in plain)
 
 
 def is_secret(name: str, value: str) -> bool:
     """For a variable, a header or a parameter of a URL."""
-    if _named_secret(name, value) or _holds_secret(value):
+    if _named_secret(name, value) or holds_secret(value):
         return True
     evident = len(value) < MIN_LENGTH or _PATH.fullmatch(value) or _BARE_URL.fullmatch(value)
     return not (evident or _SETTING_NAME.search(_words(name)) or _PLACE_NAME.search(_words(name)))
@@ -86,6 +86,6 @@ def secret_argument(words: Sequence[str], plain: Collection[str]) -> tuple[int, 
             before = part if re.fullmatch(r"--?(?!no-)[\w-]{1,40}", part) else ""
         if option in plain:
             before = ""
-        elif _holds_secret(word, plain):
+        elif holds_secret(word, plain):
             return position, option
     return None

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
-from ecl_sidecar.host.agents.documents import Document, Key, at
+from ecl_sidecar.host.agents.documents import Document, Key, at, shared_start
 
 _FILE = "wrapped.sealed"
 _LABEL = b"ecl-sidecar wrapped entries\n"
@@ -54,9 +54,9 @@ class Rewrite(msgspec.Struct, frozen=True):
 def difference(old: str, new: str) -> tuple[str, str]:
     """The lines that differ, after one that does not."""
     before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
-    start = max(0, len(os.path.commonprefix([before, after])) - 1)
+    start = max(0, shared_start(before, after) - 1)
     before, after = before[start:], after[start:]
-    same = len(os.path.commonprefix([before[:0:-1], after[:0:-1]]))
+    same = shared_start(before[:0:-1], after[:0:-1])
     return "".join(before[: len(before) - same]), "".join(after[: len(after) - same])
 
 
@@ -74,11 +74,24 @@ class MovedLine(msgspec.Struct, frozen=True):
     line: str
 
 
+class Blank(msgspec.Struct, frozen=True):
+    """What stands in a backup, a log or a comment where `text`, a secret, was."""
+
+    path: str
+    server: str
+    mark: str
+    text: str
+
+    def filled(self, text: str) -> str:
+        return text.replace(self.mark, self.text)
+
+
 class Ledger(msgspec.Struct):
     format: Literal[1] = 1
     rewrites: list[Rewrite] = []
     servers: dict[str, Added] = {}
     lines: list[MovedLine] = []
+    blanks: list[Blank] = []
 
 
 def _cipher(instance: Instance) -> AESGCM:

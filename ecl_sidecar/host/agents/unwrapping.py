@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from ecl_sidecar.claim.secrets import Secrets
@@ -70,14 +71,30 @@ class Unwrapping:
         for moved in [each for each in self.ledger.lines if each.server == server]:
             if self._user.exists(Path(moved.path)):
                 lines = {moved_line(moved.name): moved.line}
-                self._user.edit(Path(moved.path), lambda text, lines=lines: with_lines(text, lines))  # type: ignore[misc]
+                self._user.edit(Path(moved.path), partial(with_lines, new=lines))
             self.ledger.lines.remove(moved)
 
-    def unused_servers(self) -> list[str]:
-        """Those that `wrap` added, and that no entry now reaches."""
+    def fill_blanks(self) -> None:
+        """Comes after `restore`, since a comment in an entry may have one."""
+        wrapped = {each.server for each in self.ledger.rewrites} - self._restored
+        for blank in [each for each in self.ledger.blanks if each.server not in wrapped]:
+            if self._user.exists(path := Path(blank.path)):
+                self._user.edit(path, blank.filled)
+            self.ledger.blanks.remove(blank)
+            undo.write_ledger(self._instance, self.ledger)
+
+    def unused_servers(self, all_added: bool) -> list[str]:
+        """Those that no entry now reaches, of the restored ones or of all that `wrap` added."""
         entries = entries_of(self._user, config_files(self._user) | self._files)
         used = {each.connects_to for each in entries} | {e.server for e in self.ledger.rewrites}
-        return sorted(self._restored & self.ledger.servers.keys() - used)
+        added = (name for name in self.ledger.servers if all_added or name in self._restored)
+        return sorted(name for name in added if name not in used)
+
+    def keep_servers(self, names: Iterable[str]) -> None:
+        """From now on they count as added by hand."""
+        for name in names:
+            del self.ledger.servers[name]
+        undo.write_ledger(self._instance, self.ledger)
 
     def remove_servers(self, names: Iterable[str]) -> None:
         """A secret that was stored or changed by hand is kept, as no config has it."""

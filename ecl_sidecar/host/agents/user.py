@@ -90,6 +90,7 @@ def _replace(path: Path, old: bytes, new: bytes) -> bool:
         if was.st_nlink == 1 and ours and not os.path.ismount(path):
             return _swap(path, was, old, new)
         # A new file would have another owner, or leave the old text under its other names.
+        os.posix_fallocate(file.fileno(), 0, len(new))  # a full disk must fail before the write
         file.write(new)
         file.truncate()
         os.fsync(file.fileno())

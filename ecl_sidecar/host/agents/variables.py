@@ -14,7 +14,8 @@ from ecl_sidecar.text import brief
 _UNKNOWN = re.compile(r"\0([^\0]*)\0")
 _MOVED = "# Moved to ecl-sidecar: "
 _ASSIGNMENT = re.compile(
-    rf"^\ufeff?(?P<line>{_MOVED}(?P<moved>\w+)|[ \t]*+(?:export[ \t]++)?(?P<name>[\w.-]++)[ \t]*+=[ \t]*+"
+    rf"^\ufeff?(?P<line>{_MOVED}(?P<moved>\w+)"
+    r"|[ \t]*+(?:export[ \t]++)?(?P<name>[\w.-]++)[ \t]*+=[ \t]*+"
     r"""(?:"(?P<double>(?:[^"\\]|\\.)*+)"|'(?P<single>[^']*+)'|(?P<bare>[^\r\n]*)))""",
     re.MULTILINE,
 )

@@ -1,6 +1,8 @@
 """Moving servers behind the gateway: plan, try each one, and once that is signed rewrite."""
 
+import contextlib
 import re
+import shlex
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +19,7 @@ from ecl_sidecar.claim.secrets import Secrets, as_secret
 from ecl_sidecar.claim.survey import Failure
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents import undo
+from ecl_sidecar.host.agents.blanking import Blanking, Secret
 from ecl_sidecar.host.agents.converting import MOVED_MEMBERS, Choices, Conversion
 from ecl_sidecar.host.agents.documents import Document, at
 from ecl_sidecar.host.agents.finding import Entry
@@ -76,6 +79,13 @@ class Wrapping:
             self._plan_for(conversion).conversions.append(conversion)
         except Problem as problem:
             self._leave([entry], problem)
+
+    def pass_over(self, entry: Entry, choices: Choices) -> None:
+        """A disabled server is not run unasked, and its entry is a fault if it holds a secret."""
+        with contextlib.suppress(Problem):
+            if not all(map(unknowns, Conversion(entry, self._user, choices).secrets.values())):
+                fix = f"Delete the entry, or wrap it with --only {shlex.quote(brief(entry.name))}."
+                self._leave([entry], Problem("It holds a secret, though it is disabled.", fix))
 
     def _leave(self, entries: Iterable[Entry], why: Problem | Failure) -> None:
         failure = why if isinstance(why, Failure) else Failure(why.cause, why.fix, "")
@@ -169,11 +179,12 @@ class Wrapping:
         self._review.draft.drop("servers", plan.name)
         drop_disclosures(self._review, self.ledger, plan.name)
 
-    def commit(self) -> None:
+    def commit(self, blanking: Blanking) -> None:
         """Once the lock is signed. What undoes a change is on disk before the change is."""
         kept = {plan.name for plan in self.plans}
         self._provisional = {each for each in self._provisional if each[0] not in kept}
         undo.write_ledger(self._instance, self.ledger)
+        blanking.blank(self._instance, self.ledger, self.secrets())
         for plan in self.plans:
             command, *args = connect_command(self._instance, plan.name)
             for conversion in plan.conversions:
@@ -224,11 +235,13 @@ class Wrapping:
         new = {each.line: moved_line(each.name) for each in lines}
         self._user.edit(path, lambda text: with_lines(text, new))
 
-    def secrets(self) -> Iterator[tuple[str, str]]:
-        """Each secret that this or an earlier run has moved, and a label for it."""
-        for name in {each.server for each in self.ledger.rewrites}:
-            for variable in (v for server, v in self._store.names() if server == name):
-                yield f"{variable} of {name}", self._store.get(name, variable)
+    def secrets(self) -> list[Secret]:
+        """Those that this run moves, and that earlier ones have moved."""
+        servers = {each.server for each in self.ledger.rewrites} | {e.name for e in self.plans}
+        stored = (each for each in self._store.names() if each[0] in servers)
+        found = [Secret(*each, self._store.get(*each)) for each in stored]
+        found += [Secret(plan.name, *each) for plan in self.plans for each in plan.secrets.items()]
+        return [each for each in dict.fromkeys(found) if not unknowns(each.value)]
 
     def close(self) -> None:
         """Forgets the secrets of servers that were not signed."""
