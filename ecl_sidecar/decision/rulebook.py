@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import cedarpy
@@ -22,6 +23,7 @@ Path = tuple[str, ...]
 
 
 class Rule(NamedTuple):
+    line: int
     name: str
     """Completes "the rule", without any of its text."""
     text: str
@@ -32,6 +34,8 @@ class Rule(NamedTuple):
     tested: frozenset[Path]
     read: frozenset[Path]
     entities: frozenset[tuple[str, str]]
+    needs: tuple[str, str] | None
+    """An argument and some text. If it is a string without that text, the rule is plainly false."""
 
     def covers(self, server: str, tool: str) -> bool:
         return (self.servers is None or server in self.servers) and (
@@ -97,6 +101,7 @@ def _rule(line: int, text: str) -> Rule:
     name = f"`{brief(notes['id'])}` (line {line})" if notes.get("id") else f"at line {line}"
     tested, read, entities = _references(policy)
     return Rule(
+        line,
         name,
         text,
         "ask" in notes,
@@ -105,6 +110,7 @@ def _rule(line: int, text: str) -> Rule:
         frozenset(tested),
         frozenset(read),
         frozenset(entities),
+        _needs(policy["conditions"]),
     )
 
 
@@ -129,6 +135,27 @@ def _path(node: Any) -> Path | None:
         names.append(access["attr"])
         node = access["left"]
     return None
+
+
+def _needs(conditions: list[Json]) -> tuple[str, str] | None:
+    """From a `like` that opens a `when`. Only tests that cannot fail may come before it."""
+    waiting = [each["body"] for each in conditions[:1] if each["kind"] == "when"]
+    while waiting:
+        node = waiting.pop()
+        if both := node.get("&&"):
+            waiting += both["right"], both["left"]
+        elif (like := node.get("like")) and (name := _argument(like["left"], ".")):
+            runs = groupby(like["pattern"], lambda piece: piece == "Wildcard")
+            texts = ["".join(p["Literal"] for p in run) for wild, run in runs if not wild]
+            return (name, max(texts, key=len)) if texts else None
+        elif not _argument(node, "has"):
+            break
+    return None
+
+
+def _argument(node: Json, operator: str) -> str | None:
+    path = _path(node) if operator in node else None
+    return path[1] if path and len(path) == 2 and path[0] == "arguments" else None
 
 
 def _references(policy: Json) -> tuple[set[Path], set[Path], set[tuple[str, str]]]:

@@ -1,12 +1,15 @@
 """Evaluating the reviewed Cedar rules. Whatever cannot be evaluated is denied."""
 
+import re
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from operator import attrgetter
 from typing import Any
 
 import cedarpy
 import orjson
+import re2  # type: ignore[import-untyped]
 
 from ecl_sidecar.decision.bounds import misspelt
 from ecl_sidecar.decision.child import Child, Unfinished
@@ -17,7 +20,9 @@ from ecl_sidecar.ecl.times import SECOND, timestamp
 
 _IN_PLACE_BYTES = 2048
 _MOST_DEPTH = 32
+_BATCH_RULES, _SOUGHT_CHARACTERS = 100, 32  # these keep a search well within RE2's memory
 _ESCAPES = {"__entity", "__extn", "__expr"}
+_FAILED = re.compile(r"error while evaluating policy `(policy[0-9]+)`")
 _NO_ENTITIES = cedarpy.Entities.from_json_str("[]")
 
 
@@ -25,12 +30,39 @@ class _Unfit(Exception):
     """A value that Cedar would refuse, or would read as something else."""
 
 
+class _Batch:
+    """Rules that are evaluated together. Cedar reads a string anew for each `like`, so one search
+    for the text that any of them needs in `argument` comes first, and usually spares them all."""
+
+    def __init__(self, rules: list[Rule], argument: str | None) -> None:
+        self.rules, self._argument = rules, argument
+        self.policies = cedarpy.PolicySet.from_str("\n".join(rule.text for rule in rules))
+        sought = (rule.needs[1][:_SOUGHT_CHARACTERS].encode() for rule in rules if rule.needs)
+        self._sought = re2.compile(b"|".join(map(re2.escape, sought)))
+
+    def may_match(self, arguments: Json) -> bool:
+        value = arguments.get(self._argument) if self._argument else None
+        return not isinstance(value, str) or self._sought.search(value.encode()) is not None
+
+    def rule(self, policy_id: str) -> Rule:
+        return self.rules[int(policy_id.removeprefix("policy"))]
+
+
+def _batches(rules: tuple[Rule, ...]) -> Iterator[_Batch]:
+    by_argument = defaultdict(list)
+    for rule in rules:
+        by_argument[rule.needs[0] if rule.needs else None].append(rule)
+    for argument, alike in by_argument.items():
+        size = _BATCH_RULES if argument else len(alike)
+        for start in range(0, len(alike), size):
+            yield _Batch(alike[start : start + size], argument)
+
+
 class _Selection:
     """The rules that cover one tool."""
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
-        self.rules = rules
-        self.policies = cedarpy.PolicySet.from_str("\n".join(rule.text for rule in rules))
+        self.rules, self.batches = rules, list(_batches(rules))
         read = {path for rule in rules for path in rule.read}
         paths = read.union(*(rule.tested for rule in rules))
         within = [path for path in paths if path[:1] == ("arguments",) and len(path) > 1]
@@ -95,34 +127,41 @@ class Rules:
             context["arguments"] = _for_cedar(orjson.loads(arguments), selection.inner, 0)
         except _Unfit as unfit:
             return "deny", f"an argument that the rules read {unfit}"
+        batches = [each for each in selection.batches if each.may_match(context["arguments"])]
+        if not batches:
+            return None
         request = {
             "principal": {"type": "Desktop", "id": desktop},
             "action": {"type": "Action", "id": tool},
             "resource": {"type": "Server", "id": server},
             "context": orjson.dumps(context).decode(),
         }
-        result = cedarpy.is_authorized(request, selection.policies, _NO_ENTITIES)
-        # With no `permit` the decision is always Deny. What counts is what matched or failed.
-        matched = [selection.rules[n] for n in sorted(map(_number, result.diagnostics.reasons))]
-        if forbidding := next((rule for rule in matched if not rule.asks), None):
-            return "deny", f"the rule {forbidding.name} forbids it"
-        if result.diagnostics.errors or result.decision is not cedarpy.Decision.Deny:
-            return "deny", f"{_failed(selection, result.diagnostics.errors)} could not be evaluated"
-        return ("challenge", f"the rule {matched[0].name} asks") if matched else None
+        return _outcome(request, batches)
 
     def close(self) -> None:
         for child in self._children.values():
             child.close()
 
 
-def _number(policy_id: str) -> int:
-    return int(policy_id.removeprefix("policy"))
-
-
-def _failed(selection: _Selection, errors: list[str]) -> str:
-    start = "error while evaluating policy `"
-    numbers = [_number(error.split("`")[1]) for error in errors if error.startswith(start)]
-    return f"the rule {selection.rules[min(numbers)].name}" if numbers else "the rules"
+def _outcome(request: Json, batches: list[_Batch]) -> tuple[str, str] | None:
+    """With no `permit` Cedar's decision is always Deny. What counts is what matched or failed."""
+    matched: list[Rule] = []
+    failed: list[Rule] = []
+    for batch in batches:
+        result = cedarpy.is_authorized(request, batch.policies, _NO_ENTITIES)
+        errors = [_FAILED.match(error) for error in result.diagnostics.errors]
+        if result.decision is not cedarpy.Decision.Deny or not all(errors):
+            return "deny", "the rules could not be evaluated"
+        matched += map(batch.rule, result.diagnostics.reasons)
+        failed += (batch.rule(error[1]) for error in errors if error)
+    for outcome, rules, did in (
+        ("deny", [rule for rule in matched if not rule.asks], "forbids it"),
+        ("deny", failed, "could not be evaluated"),
+        ("challenge", matched, "asks"),
+    ):
+        if rules:
+            return outcome, f"the rule {min(rules, key=attrgetter('line', 'name')).name} {did}"
+    return None
 
 
 def _times(at: int) -> Json:

@@ -1,6 +1,7 @@
 """Cedar rules: what they decide, what `review` refuses, and what a dry run lists."""
 
 import json
+import random
 import subprocess
 import sys
 import time
@@ -111,9 +112,56 @@ def test_null_counts_as_left_out():
     assert judged(forbid("context.arguments == {}"), {"other": 1}) is None
 
 
+def test_the_search_that_spares_rules_changes_no_verdict():
+    draw = random.Random(5)
+    letters = ["a", "b", "A", ".", "|", "é", "😀", "\n", "\0", "\\", "*", "(", "b" * 20]
+
+    def word():
+        return "".join(draw.choices(letters, k=draw.randrange(4)))
+
+    def condition():
+        name, literal = draw.choice("xy"), lambda: "".join(f"\\u{{{ord(c):x}}}" for c in word())
+        pattern = "*".join(literal() for _ in range(draw.randint(1, 3)))
+        like, has = f'context.arguments.{name} like "{pattern}"', f"context.arguments has {name}"
+        others = has, "context.arguments has y.z", "context.arguments.y > 0"
+        return draw.choice([like, like, f"{has} && {like}", f"!({like})", *others])
+
+    def rule():
+        body = draw.choice([" && ", " && ", " || "]).join(
+            condition() for _ in range(draw.randint(1, 2))
+        )
+        return draw.choice(["", "@ask "]) + forbid(
+            body, word=draw.choice(["when"] * 5 + ["unless"])
+        )
+
+    async def compare():
+        seen = set()
+        for _ in range(300):
+            text = "".join(rule() for _ in range(draw.randint(1, 3)))
+            with mock.patch("ecl_sidecar.decision.rulebook._needs", return_value=None):
+                plain = Rules(text)
+            searching = Rules(text)
+            for _ in range(12):
+                values = {n: draw.choice([word() + word()] * 6 + [None, 1, ["a"]]) for n in "xy"}
+                call = "local", "p", "w", values, (), NOON
+                verdict = await plain.check(*call)
+                assert await searching.check(*call) == verdict, (text, values)
+                seen.add(verdict and verdict.detail.split()[-1])
+        return seen
+
+    assert anyio.run(compare) == {None, "it", "evaluated", "asks"}
+
+
+def test_a_long_list_of_words_is_searched_without_cedar():
+    rules = "".join(forbid(f'context.arguments.path like "*<{n}>*"') for n in range(250))
+    assert judged(rules, {"path": "a <249> <120>"}) == "deny: the rule at line 121 forbids it"
+    with mock.patch("cedarpy.is_authorized", side_effect=AssertionError):
+        assert judged(rules, {"path": "a <250>"}) is None
+
+
 def test_a_costly_evaluation_is_cut_short_and_holds_nothing_up():
     async def race():
-        rules, ticks = Rules(forbid('context.arguments.path like "*xxxxxxxxy*"') * 2000), []
+        rules, ticks = Rules(forbid('context.arguments.path like "*xxxxxxxx*y"') * 2000), []
 
         async def tick():
             ticks.append(1)
@@ -124,7 +172,7 @@ def test_a_costly_evaluation_is_cut_short_and_holds_nothing_up():
             assert ticks
         return verdict
 
-    with mock.patch("ecl_sidecar.decision.child.CHECK_SECONDS", 0.2):
+    with mock.patch("ecl_sidecar.decision.child.CHECK_SECONDS", 1):
         verdict = anyio.run(race)
     assert verdict.outcome == "deny" and "did not finish" in verdict.detail
 
@@ -198,7 +246,7 @@ def test_review_accepts(text):
         (forbid("context.arguments.limit > 3", *ON_WRITE), "context.arguments has limit &&"),
         (forbid("context.arguments.path > 3", *ON_WRITE), "p / write: .*expected Long"),
         (forbid(ETC), "q / write: .*expected String"),
-        (forbid("context.hours > 3"), "`hours`"),
+        (forbid("context.hours > 3"), "`context.hours`.*Did you mean `hour`"),
         (forbid("context has argument"), "Did you mean `arguments`"),
         (forbid("context.arguments.tree has sise", *ON_WRITE), "Did you mean `size`"),
     ],
