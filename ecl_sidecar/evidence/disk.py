@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ecl_sidecar.errors import Problem
@@ -18,6 +19,16 @@ class Disk:
     rename = staticmethod(os.rename)
     remove = staticmethod(os.unlink)
     flush_folder = staticmethod(flush_folder)
+
+    async def flush_soon(self, descriptor: int) -> None:
+        """Lets other tasks run meanwhile."""
+        import anyio.to_thread  # the spawner needs this module, and no event loop
+
+        await anyio.to_thread.run_sync(self.flush, descriptor)
+
+    def flush_all(self, descriptors: Sequence[int]) -> None:
+        for descriptor in descriptors:
+            self.flush(descriptor)
 
     def make_folder(self, folder: Path) -> None:
         make_folder(folder, 0o700)

@@ -9,6 +9,7 @@ import errno
 import os
 import secrets
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 
 from ecl_sidecar.evidence.disk import Disk
@@ -17,6 +18,8 @@ BLANK_BYTES = 32 << 10
 """A forwarded call with short arguments takes 19 KB."""
 SUFFIX = ".journal"
 _FEWEST_BLANKS, _MOST_BLANKS = 64, 512
+_AT_ONCE = 64
+_ZEROS = bytes(BLANK_BYTES)
 
 
 def new_id() -> str:
@@ -63,18 +66,21 @@ class Journal:
 
     def flush(self) -> None:
         """Makes every line durable. If it raises, the file holds only those that already were."""
+        with self._appending() as flushes:
+            for descriptor in flushes:
+                self._disk.flush(descriptor)
+
+    async def flush_soon(self) -> None:
+        """The same, letting other tasks run while the device works."""
+        with self._appending() as flushes:
+            for descriptor in flushes:
+                await self._disk.flush_soon(descriptor)
+
+    @contextlib.contextmanager
+    def _appending(self) -> Iterator[Iterator[int]]:
         descriptor = self._open()
         try:
-            if self.torn:
-                self._disk.truncate(descriptor, self.size)
-                self._disk.flush(descriptor)
-            self.torn = True
-            for line in self.lines[self._durable :]:
-                self._disk.write_all(descriptor, line, self.size)
-                self._disk.flush(descriptor)
-                self.size += len(line)
-                self._durable += 1
-            self.torn = False
+            yield self._writes(descriptor)
         except Exception:
             with contextlib.suppress(Exception):
                 self._disk.truncate(descriptor, self.size)
@@ -83,6 +89,19 @@ class Journal:
             # MG1-017: what is durable stays so, whatever closing the file reports.
             with contextlib.suppress(Exception):
                 self._disk.close(descriptor)
+
+    def _writes(self, descriptor: int) -> Iterator[int]:
+        """Stops wherever the file must be flushed, and goes on only if it was."""
+        if self.torn:
+            self._disk.truncate(descriptor, self.size)
+            yield descriptor
+        self.torn = True
+        for line in self.lines[self._durable :]:
+            self._disk.write_all(descriptor, line, self.size)
+            yield descriptor
+            self.size += len(line)
+            self._durable += 1
+        self.torn = False
 
     def _open(self) -> int:
         """By name each time, so that a journal that has gone missing is noticed."""
@@ -104,7 +123,7 @@ class Journals:
         self.folder, self.settled = evidence / "journals", evidence / "settled"
         self._folder = str(self.folder)
         self._blanks: deque[str] = deque()
-        self._spent: deque[Journal] = deque()
+        self._spent: list[Journal] = []
         self._fresh: list[str] = []
         """Blanks whose names are not yet durable."""
 
@@ -141,41 +160,49 @@ class Journals:
 
         After a failure, the next call goes on from the same place.
         """
-        self._spent.extend(journal for journal in archived if journal.owns_file)
+        self._spent += [journal for journal in archived if journal.owns_file]
         while self._spent:
-            with contextlib.suppress(FileNotFoundError):
-                self._recycle(self._spent[0])
-            self._spent.popleft()
-        while len(self._blanks) + len(self._fresh) < _FEWEST_BLANKS:
-            self._make_blank()
+            self._recycle(self._spent[:_AT_ONCE])
+            del self._spent[:_AT_ONCE]
+        while (lacking := _FEWEST_BLANKS - len(self._blanks) - len(self._fresh)) > 0:
+            self._make_blanks(min(lacking, _AT_ONCE))
         if self._fresh:
             self._disk.flush_folder(self._folder)
             self._blanks.extend(self._fresh)
             self._fresh.clear()
 
-    def _recycle(self, journal: Journal) -> None:
-        crowded = len(self._blanks) + len(self._fresh) >= _MOST_BLANKS
-        if crowded or journal.torn or journal.size > BLANK_BYTES:
-            return self._disk.remove(journal.path)
-        journal.torn = True  # a file that fails here is removed next time
-        self._fill(journal.path, 0)
-        self._disk.rename(journal.path, f"{self._folder}/{(name := new_id())}{SUFFIX}")
-        return self._fresh.append(name)
+    def _recycle(self, journals: list[Journal]) -> None:
+        room = max(0, _MOST_BLANKS - len(self._blanks) - len(self._fresh))
+        fit = [each for each in journals if not each.torn and each.size <= BLANK_BYTES][:room]
+        for journal in fit:
+            journal.torn = True  # a file that fails here is removed next time
+        with contextlib.suppress(FileNotFoundError):
+            self._fill(fit, 0)
+            for journal in fit:
+                self._disk.rename(journal.path, f"{self._folder}/{(name := new_id())}{SUFFIX}")
+                journal.owns_file = False
+                self._fresh.append(name)
+        for journal in journals:
+            if journal.owns_file:
+                with contextlib.suppress(FileNotFoundError):
+                    self._disk.remove(journal.path)
 
-    def _make_blank(self) -> None:
-        blank = Journal(self._disk, self._folder, new_id())
+    def _make_blanks(self, count: int) -> None:
+        blanks = [Journal(self._disk, self._folder, new_id()) for _ in range(count)]
         try:
-            self._fill(blank.path, os.O_CREAT | os.O_EXCL)
+            self._fill(blanks, os.O_CREAT | os.O_EXCL)
         except Exception:
-            with contextlib.suppress(Exception):
-                self._disk.remove(blank.path)
+            for blank in blanks:
+                with contextlib.suppress(Exception):
+                    self._disk.remove(blank.path)
             raise
-        self._fresh.append(blank.id)
+        self._fresh += [blank.id for blank in blanks]
 
-    def _fill(self, path: str, flags: int) -> None:
-        descriptor = self._disk.open(path, os.O_WRONLY | flags, 0o600)
-        try:
-            self._disk.write_all(descriptor, bytes(BLANK_BYTES), 0)
-            self._disk.flush(descriptor)
-        finally:
-            self._disk.close(descriptor)
+    def _fill(self, journals: list[Journal], flags: int) -> None:
+        with contextlib.ExitStack() as opened:
+            descriptors = []
+            for journal in journals:
+                descriptors.append(self._disk.open(journal.path, os.O_WRONLY | flags, 0o600))
+                opened.callback(self._disk.close, descriptors[-1])
+                self._disk.write_all(descriptors[-1], _ZEROS, 0)
+            self._disk.flush_all(descriptors)

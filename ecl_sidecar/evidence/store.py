@@ -91,22 +91,25 @@ class Store:
 
     def check_can_open(self, journal: Journal) -> None:
         """What can be known before a use is consumed (MG1-016). It flushes nothing."""
+        try:
+            self._check_unopened(journal)
+        except Exception as error:
+            raise _unavailable(journal, error) from error
+
+    def _check_unopened(self, journal: Journal) -> None:
         if not journal.owns_file:
-            try:
-                self._check_room()
-                journal.check_unused()
-            except Exception as error:
-                raise _unavailable(journal, error) from error
+            self._check_room()
+            journal.check_unused()
 
     async def flush(self, journal: Journal) -> None:
         try:
-            if not journal.owns_file:
-                self._check_room()
-            # A thread costs about as much as the flush, and helps only if other calls can go on.
-            if self._open == 1 and journal.unflushed_bytes() < _INLINE_BYTES:
+            self._check_unopened(journal)
+            if journal.unflushed_bytes() >= _INLINE_BYTES or not journal.owns_file:
+                await anyio.to_thread.run_sync(journal.flush)  # writing or creating it is slow too
+            elif self._open > 1:
+                await journal.flush_soon()
+            else:  # no other call could use the wait, and this way is the shortest
                 journal.flush()
-            else:
-                await anyio.to_thread.run_sync(journal.flush)
         except Exception as error:
             raise _unavailable(journal, error) from error
 

@@ -17,6 +17,7 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.disk import Disk
+from ecl_sidecar.evidence.flushing import ConcurrentDisk
 from ecl_sidecar.evidence.store import Store
 from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.gateway.doors import AgentDoor, attend_operator
@@ -49,7 +50,7 @@ def run(
     logging.getLogger("ecl_sidecar").setLevel(level)
 
     async def main() -> None:
-        gateway = await open_gateway(instance, lock, spawner, Disk(), Clock())
+        gateway = await open_gateway(instance, lock, spawner, ConcurrentDisk(), Clock())
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(gateway.store.keep)
             if isinstance(doors, Listeners):
