@@ -1,10 +1,12 @@
 """The SQLite archive of finished exchanges and control changes."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ from ecl_sidecar.files import flush_folder
 FORMAT = 1
 FILE_NAME = "archive.sqlite"
 
+_ROWS_AT_ONCE = 64
 _PRUNED_AT_ONCE = 1 << 20
 """In bytes. Overwriting them takes as much room in the log, on a disk that may be nearly full."""
 
@@ -80,7 +83,9 @@ class Archive:
             os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
             flush_folder(evidence)
         self._compressor = zstandard.ZstdCompressor(level=1)
-        self._db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(
+            self.path, isolation_level=None, check_same_thread=False, cached_statements=16
+        )
         try:
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT:
@@ -126,7 +131,10 @@ class Archive:
         by_id: dict[str, Item] = {}
         for item in items:
             by_id.setdefault(item.summary["id"], item)
-        if not (items := [item for name, item in by_id.items() if not self.has(name)]):
+        query = "SELECT id FROM entries WHERE id IN (SELECT value FROM json_each(?))"
+        for (known,) in self._db.execute(query, (verbatim(list(by_id)).decode(),)).fetchall():
+            del by_id[known]
+        if not (items := list(by_id.values())):
             return
         # The chain goes on from its head, so entries cut from its end leave a gap for good.
         length, link = 0, START
@@ -137,29 +145,37 @@ class Archive:
                 # Signing on from a head that is not ours would vouch for whatever it covers.
                 why = f"The chain goes on from entry {length} under the key in use."
                 items.insert(0, Item(control(HANDOVER, why, at, previous_head=signed), b"{}"))
-        for item in items:
-            length += 1
-            link = self._insert(length, link, item)
-        head = verbatim(signed_head(signer, length, link, at)).decode()
+        for start in range(0, len(items), _ROWS_AT_ONCE):
+            link = self._insert(length + start, link, items[start : start + _ROWS_AT_ONCE])
+        head = verbatim(signed_head(signer, length + len(items), link, at)).decode()
         self._db.execute("INSERT OR REPLACE INTO head VALUES (1, ?)", (head,))
 
-    def _insert(self, position: int, previous: bytes, item: Item) -> bytes:
-        db, (summary, body) = self._db, item
-        text, body_digest = verbatim(summary), hashlib.sha256(body).digest()
-        link, at = next_link(previous, text, body_digest), summary["at"]
-        row = position, summary["id"], text.decode(), body_digest, link, at, self._subject(summary)
-        db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-        prunable_at = at if is_prunable(summary["kind"], summary["outcome"]) else None
-        zstd = self._compressor.compress(body)
-        db.execute("INSERT INTO bodies VALUES (?, ?, ?)", (position, prunable_at, zstd))
-        for name, value in summary.get("sets", {}).items():
-            db.execute("DELETE FROM state WHERE name = ?", (name,))
-            if value is not None:
-                db.execute("INSERT INTO state VALUES (?, ?)", (name, verbatim(value).decode()))
+    def _insert(self, length: int, link: bytes, items: Sequence[Item]) -> bytes:
+        """In few statements, since each one takes the interpreter from the calls several times."""
+        entries, bodies = [], []
+        number_of = functools.cache(self._subject)
+        for position, (summary, body) in enumerate(items, length + 1):
+            text, body_digest = verbatim(summary), hashlib.sha256(body).digest()
+            link, at = next_link(link, text, body_digest), summary["at"]
+            subject = number_of(subject_of(summary))
+            entries.append((position, summary["id"], text.decode(), body_digest, link, at, subject))
+            prunable_at = at if is_prunable(summary["kind"], summary["outcome"]) else None
+            bodies.append((position, prunable_at, self._compressor.compress(body)))
+            self._set(summary.get("sets", {}))
+        for table, rows in (("entries", entries), ("bodies", bodies)):
+            places = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+            self._db.execute(f"INSERT INTO {table} VALUES {places}", list(chain(*rows)))
         return link
 
-    def _subject(self, summary: Json) -> int | None:
-        subject, columns = subject_of(summary), "(kind, server, tool, outcome, read_back)"
+    def _set(self, state: Json) -> None:
+        for name, value in state.items():
+            self._db.execute("DELETE FROM state WHERE name = ?", (name,))
+            if value is not None:
+                text = verbatim(value).decode()
+                self._db.execute("INSERT INTO state VALUES (?, ?)", (name, text))
+
+    def _subject(self, subject: tuple[str, ...]) -> int | None:
+        columns = "(kind, server, tool, outcome, read_back)"
         query = f"SELECT subject FROM subjects WHERE {columns} = (?, ?, ?, ?, ?)"
         if known := self._db.execute(query, subject).fetchall():
             return int(known[0][0])

@@ -17,7 +17,7 @@ from ecl_sidecar.evidence.disk import Disk
 BLANK_BYTES = 32 << 10
 """A forwarded call with short arguments takes 19 KB."""
 SUFFIX = ".journal"
-_FEWEST_BLANKS, _MOST_BLANKS = 64, 512
+_FEWEST_BLANKS, _MOST_BLANKS = 192, 512
 _AT_ONCE = 64
 _ZEROS = bytes(BLANK_BYTES)
 

@@ -22,7 +22,7 @@ from ecl_sidecar.evidence.recovery import Report, recover
 RESERVE_BYTES = 4 << 20
 """Left free for the exchanges under way to end in, and for their archiving."""
 
-_BATCH, _BATCH_SECONDS, _RETRY_SECONDS = 32, 0.2, 0.5
+_BATCH, _BATCH_SECONDS, _RETRY_SECONDS = 64, 0.2, 0.5
 _BACKLOG, _BACKLOG_BYTES = 1024, 128 << 20
 _INLINE_BYTES = 4 << 20
 
