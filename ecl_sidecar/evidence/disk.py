@@ -22,7 +22,7 @@ class Disk:
 
     async def flush_soon(self, descriptor: int) -> None:
         """Lets other tasks run meanwhile."""
-        import anyio.to_thread  # the spawner needs this module, and no event loop
+        import anyio.to_thread  # only here, since the spawner needs this module and no event loop
 
         await anyio.to_thread.run_sync(self.flush, descriptor)
 

@@ -8,6 +8,8 @@ import errno
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from caio import linux_aio, linux_aio_asyncio
+
 from ecl_sidecar.evidence.disk import Disk
 
 _MOST_AT_ONCE = 128
@@ -19,12 +21,9 @@ class ConcurrentDisk(Disk):
     def __init__(self) -> None:
         self._on_loop: Any = None
         self._in_thread: Any = None
-        with contextlib.suppress(ImportError, OSError, SystemError):  # a container may forbid it
-            from caio import linux_aio, linux_aio_asyncio
-
-            self._fdatasync = linux_aio.Operation.fdsync
+        with contextlib.suppress(OSError, SystemError):  # a container may forbid it
             self._in_thread = linux_aio.Context(_MOST_AT_ONCE)
-            self._on_loop = linux_aio_asyncio.AsyncioContext(_MOST_AT_ONCE)
+            self._on_loop = linux_aio_asyncio.AsyncioContext(_MOST_AT_ONCE)  # type: ignore[no-untyped-call]
 
     async def flush_soon(self, descriptor: int) -> None:
         if self._on_loop is None:
@@ -36,7 +35,7 @@ class ConcurrentDisk(Disk):
         if self._in_thread is None:
             return super().flush_all(descriptors)
         with _as_os_error():
-            flushes = [self._fdatasync(each) for each in descriptors[:_MOST_AT_ONCE]]
+            flushes: list[Any] = list(map(linux_aio.Operation.fdsync, descriptors[:_MOST_AT_ONCE]))
             del flushes[self._in_thread.submit(*flushes) :]
             while due := sum(not each.completed for each in flushes):
                 self._in_thread.process_events(_MOST_AT_ONCE, due, 1)

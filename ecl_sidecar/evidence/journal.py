@@ -17,7 +17,7 @@ from ecl_sidecar.evidence.disk import Disk
 BLANK_BYTES = 32 << 10
 """A forwarded call with short arguments takes 19 KB."""
 SUFFIX = ".journal"
-_FEWEST_BLANKS, _MOST_BLANKS = 192, 512
+_MOST_BLANKS = 512
 _AT_ONCE = 64
 _ZEROS = bytes(BLANK_BYTES)
 
@@ -118,8 +118,8 @@ class Journal:
 class Journals:
     """The folder of journals. `begin` may run beside the other methods, which block."""
 
-    def __init__(self, disk: Disk, evidence: Path) -> None:
-        self._disk, self._evidence = disk, evidence
+    def __init__(self, disk: Disk, evidence: Path, fewest_blanks: int) -> None:
+        self._disk, self._evidence, self._fewest_blanks = disk, evidence, fewest_blanks
         self.folder, self.settled = evidence / "journals", evidence / "settled"
         self._folder = str(self.folder)
         self._blanks: deque[str] = deque()
@@ -164,7 +164,7 @@ class Journals:
         while self._spent:
             self._recycle(self._spent[:_AT_ONCE])
             del self._spent[:_AT_ONCE]
-        while (lacking := _FEWEST_BLANKS - len(self._blanks) - len(self._fresh)) > 0:
+        while (lacking := self._fewest_blanks - len(self._blanks) - len(self._fresh)) > 0:
             self._make_blanks(min(lacking, _AT_ONCE))
         if self._fresh:
             self._disk.flush_folder(self._folder)

@@ -23,6 +23,8 @@ RESERVE_BYTES = 4 << 20
 """Left free for the exchanges under way to end in, and for their archiving."""
 
 _BATCH, _BATCH_SECONDS, _RETRY_SECONDS = 64, 0.2, 0.5
+BLANKS = 3 * _BATCH
+"""Enough for the calls that come while a batch is being archived."""
 _BACKLOG, _BACKLOG_BYTES = 1024, 128 << 20
 _INLINE_BYTES = 4 << 20
 
@@ -51,12 +53,13 @@ class Store:
         open_archive: Callable[[Path], Archive],
         signer: Signer,
         clock: Clock,
+        blanks: int,
     ) -> None:
         self._lock, self._disk, self._clock = lock, disk, clock
         self._open_archive = functools.partial(open_archive, folder)
         self._opened: Archive | None = None
         self.signer = signer
-        self.journals = Journals(disk, folder)
+        self.journals = Journals(disk, folder, blanks)
         self.queries = Queries(folder / FILE_NAME)
         self.state: dict[str, Json] = {}
         try:

@@ -18,7 +18,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.flushing import ConcurrentDisk
-from ecl_sidecar.evidence.store import Store
+from ecl_sidecar.evidence.store import BLANKS, Store
 from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.gateway.doors import AgentDoor, attend_operator
 from ecl_sidecar.gateway.policy import Policies
@@ -50,7 +50,8 @@ def run(
     logging.getLogger("ecl_sidecar").setLevel(level)
 
     async def main() -> None:
-        gateway = await open_gateway(instance, lock, spawner, ConcurrentDisk(), Clock())
+        disk, blanks = (ConcurrentDisk(), BLANKS) if serving else (Disk(), 0)
+        gateway = await open_gateway(instance, lock, spawner, disk, Clock(), blanks)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(gateway.store.keep)
             if isinstance(doors, Listeners):
@@ -71,11 +72,11 @@ def run(
 
 
 async def open_gateway(
-    instance: Instance, lock: int, spawner: socket.socket, disk: Disk, clock: Clock
+    instance: Instance, lock: int, spawner: socket.socket, disk: Disk, clock: Clock, blanks: int
 ) -> Gateway:
     """Settles what an earlier run left before anything else is done (MG1-016)."""
     policies = Policies(instance, clock)
-    store = Store(lock, instance.evidence, disk, Archive, policies.current().signer, clock)
+    store = Store(lock, instance.evidence, disk, Archive, policies.current().signer, clock, blanks)
     await store.maintain()
     secrets = functools.partial(fetch_secrets, spawner)
 

@@ -215,7 +215,7 @@ class Rig:
 
         with mock.patch.object(launcher, "Archive", self.disk.archive), socket.socket() as spawner:
             gateway = await launcher.open_gateway(
-                self.instance, lock, spawner, self.disk, self.clock
+                self.instance, lock, spawner, self.disk, self.clock, blanks=16
             )
         gateway.connect, gateway.fetch_secrets, self.gateway = connect, fetch_secrets, gateway
         ours, theirs = socket.socketpair()
