@@ -1,9 +1,8 @@
-"""`serve-decisions` and a desktop, set up through the real commands."""
+"""`serve-decisions` and two desktops, set up through the real commands."""
 
 import http.client
 import json
 import re
-import subprocess
 import time
 
 import psutil
@@ -17,6 +16,7 @@ from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.messages import continuation
 from ecl_sidecar.ecl.times import SECOND, timestamp
 from ecl_sidecar.places import Places
+from scripts.support.team import DecisionService
 from tests.decision.parties import PINNED, Party, opened
 from tests.support.client import code_of, eventually, text_of
 from tests.support.gateway import puppet
@@ -26,37 +26,20 @@ when { context.arguments has text && context.arguments.text == "forbidden" };"""
 
 
 class Team:
-    def __init__(self, deploy, authority):
-        self.authority = authority
-        self.service, self.desktop = service, desktop = deploy(serve=False), deploy(serve=False)
-        (service.home / "team.cedar").write_text(RULES)
-        grants = 'grant = "allow"\ntools = { run = "ask", write = "deny" }'
-        service.declare('rules = "team.cedar"\n' + puppet(more=grants))
-        self.log = service.folder / "decisions.log"
-        words = ["serve-decisions", "--listen", "127.0.0.1:0", "--cert", authority.issue()]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen([*service.command, *words], stderr=log)
-
-    def join(self):
-        service, desktop = self.service, self.desktop
-        url = eventually(lambda: re.search(r"https://\S+:(\d+)/decide", self.log.read_text()))
-        self.port, principal = int(url[1]), service.json("desktops", "list")["principal"]
-        early = service.run(
-            "desktops", "add", "ann", desktop.home / "trust-policy.json", check=False
-        )
-        assert "keys trust" in early.stderr
-        theirs = service.home / "trust-policy.json"
-        desktop.run("keys", "trust", theirs, "--principal", principal, "--purpose", "decision")
-        self.token = self.enrol()
-        desktop.run("secret", "set", "_decision", "TOKEN", stdin=self.token)
-        table = f'[decision]\nurl = "{url[0]}"\nca_file = "{self.authority.ca_file}"\n'
-        table += f'principal = "{principal}"\ntimeout_seconds = 60\n'
-        desktop.declare(table + puppet(more='grant = "allow"\ntools = { read = "ask" }'))
-        self.client = desktop.serve().client()
-
-    def enrol(self):
+    def __init__(self, service, deploy, authority):
+        self.service, self.authority = service, authority
+        self.desktop, self.other = deploy(serve=False), deploy(serve=False)
         policy = self.desktop.home / "trust-policy.json"
-        return self.service.run("desktops", "add", "ann", policy).stdout.strip()
+        early = service.central.run("desktops", "add", "ann", policy, check=False)
+        assert "keys trust" in early.stderr
+        self.token, self.other_token = (
+            service.join("ann", self.desktop),
+            service.join("bo", self.other),
+        )
+        claim = service.table + puppet(more='grant = "allow"\ntools = { read = "ask" }')
+        for desktop in self.desktop, self.other:
+            desktop.declare(claim)
+        self.client, self.other_client = self.desktop.serve().client(), self.other.serve().client()
 
     def approved(self, tool, **arguments):
         sent = self.client.start(tool, **arguments)
@@ -70,7 +53,7 @@ class Team:
         headers["content-length"] = len(body)
         headers |= {name.replace("_", "-"): value for name, value in changes.items()}
         context = self.authority.client_context()
-        connection = http.client.HTTPSConnection("127.0.0.1", self.port, context=context)
+        connection = http.client.HTTPSConnection("127.0.0.1", self.service.port, context=context)
         connection.putrequest("POST", "/decide")
         for name, value in headers.items():
             if value is not None:
@@ -92,14 +75,15 @@ class Team:
 
 @pytest.fixture(scope="module")
 def team(deploy_for_module, authority):
-    team = Team(deploy_for_module, authority)
-    try:
-        team.join()
+    central = deploy_for_module(serve=False)
+    (central.home / "team.cedar").write_text(RULES)
+    grants = 'grant = "allow"\ntools = { run = "ask", write = "deny" }'
+    central.declare('rules = "team.cedar"\n' + puppet(more=grants))
+    with DecisionService(central, authority) as service:
+        team = Team(service, deploy_for_module, authority)
         yield team
-    finally:
-        team.process.terminate()
-    assert team.process.wait(60) == 0
-    assert "Traceback" not in team.log.read_text() and team.token not in team.log.read_text()
+    assert service.process.returncode == 0
+    assert not any(each in service.log.read_text() for each in ("Traceback", team.token))
 
 
 def test_the_teams_grants_and_rules_decide(team):
@@ -108,17 +92,18 @@ def test_the_teams_grants_and_rules_decide(team):
     assert code_of(team.client.call("echo", text="forbidden")) == -31001
     assert "the rule `not-ann`" in team.desktop.calls()[-1]["why"]
     assert len(team.desktop.received()) == 1
+    assert text_of(team.other_client.call("echo", text="forbidden")) == "forbidden"
 
 
 def test_the_service_runs_without_privilege(team, root):
-    (worker,) = psutil.Process(team.process.pid).children()
+    (worker,) = psutil.Process(team.service.process.pid).children()
     assert 0 not in worker.uids()
 
 
 def test_either_sides_ask_is_answered_by_the_desktops_operator(team):
     assert "result" in team.approved("read", path="received")
     assert text_of(team.approved("run", code="")) == "done"
-    assert re.search(r"ann \S+ run: admit, because \S+ approved it", team.log.read_text())
+    assert re.search(r"ann \S+ run: admit, because \S+ approved it", team.service.log.read_text())
 
 
 def test_an_approval_serves_one_action_once(team):
@@ -152,6 +137,7 @@ def test_a_bad_request_gets_the_status_of_its_cause(team):
     request |= {"issued_at": timestamp(now), "expires_at": timestamp(now + 600 * SECOND)}
     good = team.signed(request)
     assert team.post(good) == (200, "admit")
+    assert team.post(good, authorization=f"Bearer {team.other_token}")[0] == 400
     for credential in (None, "Bearer wrong", f"Basic {team.token}"):
         assert team.post(b"", authorization=credential)[0] == 401
     assert team.post(b"", content_length=None)[0] == 411
@@ -182,8 +168,9 @@ def test_a_desktop_is_enrolled_again_after_a_rotation_and_can_be_removed(team):
     team.desktop.run("keys", "rotate")
     assert code_of(team.client.call("echo", text="hi")) == -31004
     assert "ann is enrolled with version 2" in team.desktop.calls()[-1]["why"]
-    assert team.enrol() == ""
+    assert team.service.enrol("ann", team.desktop) == ""
     assert text_of(team.client.call("echo", text="hi")) == "hi"
     team.desktop.run("verify", "--accept-current-trust-failures")
-    team.service.run("desktops", "remove", "ann")
+    team.service.central.run("desktops", "remove", "ann")
     assert code_of(team.client.call("echo", text="hi")) == -31004
+    assert text_of(team.other_client.call("echo", text="hi")) == "hi"
