@@ -113,7 +113,6 @@ class Connection:
         except Malformed as malformed:
             return await self._send(malformed.response)
         policy = self._gateway.policies.current()
-        self._notices.log_level = rpc.member(call.params, "_meta", mcp.LOG_LEVEL)
         if call.method in undecided.UNDECIDED and not call.flaw:
             if (server := policy.lock.servers.get(self._name)) is None:
                 refusal = unknown_server(self._gateway, self._name)
@@ -138,8 +137,10 @@ class Connection:
         if identifier in self._open:
             self._open[identifier].withdraw(CANCELLED)
         elif identifier in self._notices.subscriptions:
-            del self._notices.subscriptions[identifier]
+            self._notices.unsubscribe(identifier)
             self._tasks.start_soon(self._pass_on_subscriptions)
+        elif identifier is not None and self._upstream.peer:
+            self._upstream.peer.give_up(identifier, CANCELLED)
 
     async def _answer_at_once(self, call: Call, server: LockedServer, policy: Policy) -> None:
         if call.method != undecided.LISTEN:

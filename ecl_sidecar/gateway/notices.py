@@ -1,9 +1,9 @@
 """Which of a server's notifications reach the agent, and in what form."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.gateway.call import Call
 from ecl_sidecar.gateway.undecided import is_muted
@@ -20,11 +20,11 @@ _FILTERS = {
 
 
 class Notices:
-    """One connection's subscriptions and log level."""
+    """One connection's subscriptions."""
 
     def __init__(self) -> None:
         self.subscriptions: dict[str | int, Json] = {}
-        self.log_level: Any = None
+        self._log_levels: dict[str | int, int] = {}
 
     def subscribe(self, call: Call, server: LockedServer) -> Json:
         """Returns the acknowledgement, which names what will be honoured."""
@@ -40,7 +40,13 @@ class Notices:
             named = [uri for uri in uris if isinstance(uri, str)]
             granted["resourceSubscriptions"] = named[:_MOST_RESOURCES]
         self.subscriptions[call.id] = granted
+        if mcp.LOGS_BETWEEN_CALLS in call.params["_meta"]:
+            self._log_levels[call.id] = _log_level(call)
         return _on(call.id, "notifications/subscriptions/acknowledged", notifications=granted)
+
+    def unsubscribe(self, identifier: str | int) -> None:
+        del self.subscriptions[identifier]
+        self._log_levels.pop(identifier, None)
 
     def wanted_of_server(self) -> Json:
         """Changes to tools are left out: the agent's list changes only with a review."""
@@ -65,19 +71,40 @@ class Notices:
             return
         elif method == "notifications/resources/updated":
             for identifier, wanted in self.subscriptions.items():
-                if params.get("uri") in wanted.get("resourceSubscriptions", []):
-                    yield _on(identifier, method, uri=params["uri"])
+                if uri := _updated(params.get("uri"), wanted, server):
+                    yield _on(identifier, method, uri=uri)
         elif method == "notifications/progress":
             if any(_reports_on(call, params) for call in calls):
                 yield rpc.notification(method, _trimmed(params, server))
-        elif method == "notifications/message" and self._wants(params) and not is_muted(server):
-            yield rpc.notification(method, _trimmed(params, server))
+        elif method == "notifications/message" and not is_muted(server):
+            # A message does not name its request, so it passes if any open one asked for its level.
+            levels = [*self._log_levels.values(), *map(_log_level, calls)]
+            if levels and params.get("level") in mcp.LOG_LEVELS[min(levels) :]:
+                yield rpc.notification(method, _trimmed(params, server))
 
-    def _wants(self, params: Json) -> bool:
-        levels = mcp.LOG_LEVELS
-        return self.log_level in levels and (
-            params.get("level") in levels[levels.index(self.log_level) :]
-        )
+
+def _log_level(call: Call) -> int:
+    """The place of the lowest level that a request wants. Past the last if it wants none."""
+    level = rpc.member(call.params, "_meta", mcp.LOG_LEVEL)
+    return mcp.LOG_LEVELS.index(level) if level in mcp.LOG_LEVELS else len(mcp.LOG_LEVELS)
+
+
+def _updated(uri: object, wanted: Json, server: LockedServer) -> str | None:
+    """An update may name a part of a resource. Under output controls, it names the whole."""
+    watched: list[str] = wanted.get("resourceSubscriptions", [])
+    if not isinstance(uri, str):
+        return None
+    if uri in watched:
+        return uri
+    for whole in watched:
+        if uri.startswith((whole.removesuffix("/") + "/", whole + "#", whole + "?")):
+            return whole if is_muted(server) or _trims(server) else uri
+    return None
+
+
+def _trims(server: LockedServer) -> list[Tool]:
+    everything = (*server.tools.values(), *server.methods.values())
+    return [each.controls for each in everything if output.is_trimmed(each.controls)]
 
 
 def _on(subscription: str | int, method: str, **params: object) -> Json:
@@ -96,8 +123,7 @@ def _reports_on(call: Call, params: Json) -> bool:
 
 def _trimmed(params: Json, server: LockedServer) -> Json:
     """What any tool of the server has redacted or capped is so here too."""
-    everything = (*server.tools.values(), *server.methods.values())
-    for controls in (each.controls for each in everything if output.is_trimmed(each.controls)):
+    for controls in _trims(server):
         fixed = {name: params[name] for name in params.keys() & {"progressToken", "level"}}
         fixed |= {
             name: params[name]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 
+from ecl_sidecar.relay import older
 from ecl_sidecar.relay.splice import Members, joined, leading_id
 from ecl_sidecar.wire import mcp
 
@@ -137,7 +138,7 @@ class Session:
         identifier = self._own_id()
         self._open[identifier] = request
         members = {"jsonrpc": '"2.0"', "id": f'"{identifier}"', "method": f'"{method}"'}
-        members["params"] = joined(params | {"_meta": joined(self._meta)})
+        members["params"] = joined({"_meta": joined(self._meta)} | params)
         out.to_gateway.append(joined(members) + "\n")
         return identifier
 
@@ -145,10 +146,16 @@ class Session:
         values, params = message.values, message.inner
         method, identifier = values["method"], values["id"]
         level, uri = _get(values, "params", "level"), _get(values, "params", "uri")
-        if method == "ping" or (method == "logging/setLevel" and level in mcp.LOG_LEVELS):
-            if level:
-                self._meta[mcp.LOG_LEVEL] = json.dumps(level)
+        if method == "ping":
             return out.to_agent.append(_line(id=identifier, result={}))
+        if method == "logging/setLevel":
+            if level not in mcp.LOG_LEVELS:
+                why = f"ecl-sidecar: The level must be one of {', '.join(mcp.LOG_LEVELS)}."
+                error = {"code": mcp.INVALID_PARAMS, "message": why}
+                return out.to_agent.append(_line(id=identifier, error=error))
+            self._meta[mcp.LOG_LEVEL] = json.dumps(level)
+            self._subscribing.append(identifier)
+            return self._listen(out)
         if method in ("resources/subscribe", "resources/unsubscribe") and isinstance(uri, str):
             (self._uris.add if method == "resources/subscribe" else self._uris.discard)(uri)
             self._subscribing.append(identifier)
@@ -174,7 +181,8 @@ class Session:
             f"{kind}ListChanged": True for kind in ("tools", "prompts", "resources")
         }
         wanted["resourceSubscriptions"] = sorted(self._uris)
-        params = {"notifications": json.dumps(wanted)}
+        meta = self._meta | {mcp.LOGS_BETWEEN_CALLS: "true"}
+        params = {"notifications": json.dumps(wanted), "_meta": joined(meta)}
         self._listening = self._own_request(
             _Open(None, "listen"), "subscriptions/listen", params, out
         )
@@ -190,13 +198,20 @@ class Session:
         if method == "notifications/initialized" and self._meta:
             self._listen(out)
         elif method == "notifications/cancelled" and target is not None:
-            current = next((key for key, each in self._open.items() if each.id == target), target)
-            self._cancel(current, out)
-            for question in [key for key, each in self._asking.items() if each.id == target]:
-                del self._asking[question]
-                out.to_agent.append(_line(method=method, params={"requestId": question}))
+            self._give_up(target, out)
         elif not isinstance(method, str):
             out.to_gateway.append(line)
+
+    def _give_up(self, target: object, out: Output) -> None:
+        """Cancels the client's request at the gateway, and its open questions at the client."""
+        current = next((key for key, each in self._open.items() if each.id == target), target)
+        self._cancel(current, out)
+        if current != target:  # an older server holds the call under its first id
+            self._cancel(target, out)
+        for question in [key for key, each in self._asking.items() if each.id == target]:
+            del self._asking[question]
+            cancelled = _line(method="notifications/cancelled", params={"requestId": question})
+            out.to_agent.append(cancelled)
 
     def from_gateway(self, line: str) -> Output:
         out = Output()
@@ -221,6 +236,8 @@ class Session:
             if request.line and wants_input and response.inner:
                 self._ask_client(request, response.inner, out)
                 return out
+        if request.line:
+            line = older.response(request.method, line)
         if request.id is None:  # the subscription was refused
             self._subscription_settled(out, json.loads(line).get("error"))
         elif request.on_result and "result" in (answer := json.loads(line)):
@@ -250,6 +267,7 @@ class Session:
         request.rounds += 1
         if request.rounds > _MOST_ROUNDS:
             why = f"ecl-sidecar: The server asked for more input {_MOST_ROUNDS} times."
+            self._give_up(request.id, out)
             return self._fail(request, why, out)
         request.members = {n: result.raw(n) for n in ("requestState",) if n in result.spans}
         request.responses = {}
@@ -262,8 +280,7 @@ class Session:
                 identifier = self._own_id()
                 self._asking[identifier] = request
                 request.unanswered[identifier] = name, method
-                envelope = {"jsonrpc": '"2.0"', "id": f'"{identifier}"'}
-                out.to_agent.append(Members(questions.raw(name)).with_members(envelope) + "\n")
+                out.to_agent.append(older.request(questions.raw(name), identifier))
         return self._retry_if_answered(request, out)
 
     def _input_given(self, message: Members, out: Output) -> None:
@@ -275,8 +292,7 @@ class Session:
         elif method == "elicitation/create":
             request.responses[name] = '{"action":"cancel"}'
         else:
-            for other in request.unanswered:
-                del self._asking[other]
+            self._give_up(request.id, out)
             return self._fail(
                 request, "ecl-sidecar: The client would not sample for the server.", out
             )

@@ -18,6 +18,7 @@ from ecl_sidecar.wire import mcp, rpc
 
 _STATE_PREFIX = "ecl-sidecar-input-"
 _CAPABILITY_FOR = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
+_MAY_NEED_INPUT = ("tools/call", "resources/read", "prompts/get")
 _MOST_QUESTIONS = 16
 _MOST_PARKED = 64
 
@@ -28,10 +29,21 @@ class _Running(Reply):
     def __init__(self, call: Json, may_ask: bool) -> None:
         super().__init__(call["id"])
         self.call = call
-        declared = rpc.member(call, "params", "_meta", mcp.CLIENT_CAPABILITIES)
-        self.answerable = set(declared) if may_ask and declared else set()
+        self.latest = call
+        """The agent's most recent request for it."""
+        self.may_ask = may_ask
         self.questions: deque[Json] = deque()
         self.waiter: Reply | None = None
+
+    def can_take(self, question: Json, capability: str) -> bool:
+        declared = _meta(self.latest, mcp.CLIENT_CAPABILITIES, capability)
+        if not (self.may_ask and isinstance(declared, dict)):
+            return False
+        if capability == "elicitation":  # a client that names no mode has forms only
+            mode = rpc.member(question, "params", "mode") or "form"
+            if mode not in ([each for each in ("form", "url") if each in declared] or ["form"]):
+                return False
+        return len(self.questions) < _MOST_QUESTIONS
 
     def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
         super().settle(response, failure, arrived)
@@ -46,8 +58,9 @@ class _Running(Reply):
 
 class LegacyPeer(Peer):
     def __init__(self, transport: Transport, launch: Launch, tasks: TaskGroup, notify: Notify):
-        super().__init__(transport, launch, tasks, notify)
+        super().__init__(transport, launch, tasks, lambda each: notify(self._readdressed(each)))
         self._hello: Json = {}
+        self._opened = False
         self._parked: dict[str, _Running] = {}
         self._subscribed: set[str] = set()
 
@@ -60,6 +73,7 @@ class LegacyPeer(Peer):
                 detail=f"It answered with {self._hello.get('protocolVersion')!r:.80}.",
             )
         await self._tell({"jsonrpc": "2.0", "method": "notifications/initialized"})
+        self._opened = True
 
     async def describe(self) -> Json:
         return self._complete(dict(self._hello))
@@ -78,6 +92,8 @@ class LegacyPeer(Peer):
 
     async def listen(self, wanted: Json) -> None:
         """List changes come unasked in these revisions; resources are subscribed to one by one."""
+        if not self._opened:  # a server may refuse it now, and it is asked for again once open
+            return
         before, self._subscribed = self._subscribed, set(wanted.get("resourceSubscriptions", ()))
         changes = {"subscribe": self._subscribed - before, "unsubscribe": before - self._subscribed}
         for verb, uris in changes.items():
@@ -115,9 +131,24 @@ class LegacyPeer(Peer):
         except BaseException:
             self._parked[state] = running
             raise
-        running.waiter = waiter
+        running.waiter, running.latest = waiter, retry
         running.pass_on()
         return self._put_question(running)
+
+    def _readdressed(self, notification: Json) -> Json:
+        """The server knows only a call's first progress token, and a retry may bring another."""
+        token = rpc.member(notification, "params", "progressToken")
+        for running in self._running() if token is not None else ():
+            if running.waiter and _meta(running.call, "progressToken") == token:
+                current = {"progressToken": _meta(running.latest, "progressToken")}
+                return notification | {"params": notification["params"] | current}
+        return notification
+
+    def give_up(self, identifier: str | int, reason: str) -> None:
+        for state, running in list(self._parked.items()):
+            if identifier in (running.call["id"], running.latest["id"]):
+                del self._parked[state]
+                self.abandon(running, reason)
 
     def abandon(self, reply: Reply, reason: str) -> None:
         for running in self._running():
@@ -137,16 +168,13 @@ class LegacyPeer(Peer):
         if method == "roots/list":
             return await self._tell(rpc.result(identifier, {"roots": self.launch.root_list()}))
         capability = _CAPABILITY_FOR.get(method) if isinstance(method, str) else None
-        if capability not in self.capabilities():
+        if capability is None or capability not in self.capabilities():
             return await super()._asked(request)
         # These revisions do not say which call a request belongs to. It goes with the latest, and
         # only if every open call could take it: otherwise text could leave a guarded tool this way.
-        calls = self._running()
+        calls = [each for each in self._running() if each.call["method"] in _MAY_NEED_INPUT]
         calls.sort(key=lambda running: not running.questions)
-        if not calls or any(
-            capability not in running.answerable or len(running.questions) >= _MOST_QUESTIONS
-            for running in calls
-        ):
+        if not (calls and all(each.can_take(request, capability) for each in self._running())):
             nobody = f"The client cannot be asked for {capability} now."
             return await self._tell(rpc.error(identifier, mcp.METHOD_NOT_FOUND, nobody))
         calls[-1].questions.append(request)
@@ -164,6 +192,10 @@ class LegacyPeer(Peer):
         self._parked[state] = running
         if len(self._parked) > _MOST_PARKED:  # a client need never come back
             self.abandon(self._parked.pop(next(iter(self._parked))), "The client gave no answer.")
+
+
+def _meta(request: Json, *path: str) -> object:
+    return rpc.member(request, "params", "_meta", *path)
 
 
 def _essence(call: Json) -> bytes:

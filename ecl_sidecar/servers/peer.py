@@ -168,6 +168,9 @@ class Peer:
         self.tell(rpc.notification("notifications/cancelled", params))
         self._leave_if_retired()
 
+    def give_up(self, identifier: str | int, reason: str) -> None:
+        """No input will come for a request that asked for it. In this revision nothing waits."""
+
     def tell(self, message: Json) -> None:
         """Sends a message that nothing waits for."""
         if self.alive:

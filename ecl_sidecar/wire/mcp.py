@@ -16,6 +16,8 @@ NOT_CACHED = {"ttlMs": 0, "cacheScope": "private"}
 
 ROOTS = "ecl-sidecar/roots"
 """In the `_meta` of a request for roots: the only ones that the gateway will let through."""
+LOGS_BETWEEN_CALLS = "ecl-sidecar/logsBetweenCalls"
+"""In the `_meta` of a subscription for an older client, whose log level outlasts its requests."""
 ORIGINAL_DIGEST = "ecl-sidecar/originalDigest"
 
 PARSE_ERROR = -32700
