@@ -27,9 +27,10 @@ class ConcurrentDisk(Disk):
 
     async def flush_soon(self, descriptor: int) -> None:
         if self._on_loop is None:
-            return await super().flush_soon(descriptor)
-        with _as_os_error():
-            await self._on_loop.fdsync(descriptor)
+            await super().flush_soon(descriptor)
+        else:
+            with _as_os_error():
+                await self._on_loop.fdsync(descriptor)
 
     def flush_all(self, descriptors: Sequence[int]) -> None:
         if self._in_thread is None:

@@ -4,11 +4,12 @@ import argparse
 import compileall
 import contextlib
 import os
+import shutil
 import time
 
 import psutil
 
-from scripts.benchmark import compare, drive, features
+from scripts.benchmark import commands, compare, decisions, drive, features
 from scripts.benchmark.features import echo_claim
 from scripts.support import machine
 from scripts.support.deployment import Deployment
@@ -60,9 +61,8 @@ def sustained(separate, options):
             began, rates = time.monotonic(), []
             while len(rates) < 10 or time.monotonic() - began < 60:
                 rates.append(drive.calls_per_second(client, "echo", 10_000))
-                print(
-                    f"{len(rates) * 10_000:8} calls {rates[-1]:7.0f}/s {resident_mib(gateway):6.1f} MiB"
-                )
+                done, memory = len(rates) * 10_000, resident_mib(gateway)
+                print(f"{done:8} calls {rates[-1]:7.0f}/s {memory:6.1f} MiB", flush=True)
             behind = sum(
                 path.read_bytes()[:1] == b"{" for path in gateway.home.glob("evidence/journals/*")
             )
@@ -82,7 +82,8 @@ def sustained(separate, options):
 
 
 def main():
-    parts = {"peers": peers, "sustained": sustained, "features": features.run}
+    parts = {"peers": peers, "sustained": sustained}
+    parts |= {"features": features.run, "decisions": decisions.run, "commands": commands.run}
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default"
@@ -95,7 +96,7 @@ def main():
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()}")
     compileall.compile_dir(machine.CHECKOUT / "ecl_sidecar", quiet=1)  # as an installation does
-    separate = os.geteuid() == 0 and machine.enter()
+    separate = os.geteuid() == 0 and machine.enter(shutil.which("node"))
     print("Each part runs under its own account." if separate else "Not root: one account.")
     for name in options.parts or parts:
         print(f"\n== {name}", flush=True)
