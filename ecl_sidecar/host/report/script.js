@@ -40,7 +40,7 @@ function drawAbout() {
     ["Chain", chain.intact ? `intact, with the head ${chain.head}` : "BROKEN"],
     ["Trust policy", `version ${policy.version}, ${policy.digest.value}`],
     ["Unchecked", about.unchecked.join(", ")],
-    ["Notes", [...about.limits, ...about.notes].join(" ")],
+    ["Notes", [...about.limits, ...about.notes].join("\n")],
   ];
   for (const [name, text] of fields.filter((field) => field[1])) {
     add(byId("about"), "dt", name);
@@ -101,9 +101,10 @@ function drawRows() {
   byId("rows").replaceChildren();
   for (const row of shown) {
     const line = add(byId("rows"), "tr", "", isCall(row) ? "" : "control"), status = words[row[STATUS]];
-    for (const text of [time(row[AT]), row[ID], subject(row), words[row[OUTCOME]], words[row[WHY]]]) {
-      add(line, "td", text);
-    }
+    for (const text of [time(row[AT]), row[ID], subject(row)]) add(line, "td", text);
+    add(line, "td", words[row[OUTCOME]], COLOURS.get(words[row[OUTCOME]]) ?? "");
+    const reason = add(line, "td");
+    words[row[WHY]].split(/`([^`]*)`/).forEach((part, index) => add(reason, index % 2 ? "code" : "span", part));
     const look = status === "verified" ? status : CALM.includes(status) ? "" : "wrong";
     add(line, "td", `${status === "control-changes" ? "in the chain" : status}\n${words[row[FINDING]]}`.trim(), look);
   }
