@@ -22,7 +22,7 @@ _TOKEN = "TOKEN"
 @click.argument("name")
 @on_instance
 def sign_in(instance: Instance, name: str) -> None:
-    """Sign in to the remote server NAME with OAuth. A running gateway uses it from its next call."""
+    """Sign in to the remote server NAME with OAuth. The gateway needs no restart."""
     instance.require_owner("sign in")
     servers = read_claim(instance.claim_file).servers
     if name not in servers:

@@ -19,7 +19,9 @@ import h11
 HEAD_BYTES = 64 << 10
 _CHUNK = 1 << 16
 _CONNECT_SECONDS = 8
-_IDLE_SECONDS, _MOST_IDLE = 50, 16
+_IDLE_SECONDS = 4
+"""Node and uvicorn close an idle connection after 5 s, and a request that crosses that is lost."""
+_MOST_IDLE = 16
 _SYSTEM_ANCHORS = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -205,6 +207,11 @@ class Client:
         self._url, self._anchors = urlsplit(url), anchors
         self._idle: list[_Connection] = []
         self._closed = False
+
+    def retarget(self, url: str) -> None:
+        """Takes the path and query of `url`. The host stays."""
+        new = urlsplit(url)
+        self._url = self._url._replace(path=new.path, query=new.query)
 
     def is_connected(self) -> bool:
         """Whether an open connection is waiting for a request."""

@@ -3,6 +3,11 @@ import pytest
 from tests.support.tls import Authority
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}
+
+
 @pytest.fixture(scope="session")
 def authority(tmp_path_factory):
     return Authority(tmp_path_factory.mktemp("tls"))

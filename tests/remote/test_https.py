@@ -12,11 +12,6 @@ OK = b"HTTP/1.1 200 OK\r\n"
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio", {"use_uvloop": True}
-
-
-@pytest.fixture
 def server(authority):
     with Scripted(authority.server_context(), lambda it: it.answer(200, it.body)) as server:
         yield server

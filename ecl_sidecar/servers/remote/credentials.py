@@ -138,7 +138,8 @@ class Credentials:
         except oauth.Revoked:
             await vault.write(kept := replace(kept, refresh_token=""))
         except ServerFault as passing:
-            fault = passing
+            fix = f"If that lasts, run `{self._instance.command('sign-in', self._launch.name)}`."
+            fault = ServerFault(passing.cause, fix, passing.detail)
         if time.time() >= ends:
             raise fault
         return kept

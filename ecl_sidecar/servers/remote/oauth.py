@@ -11,6 +11,7 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
+from ecl_sidecar.claim.headers import CLIENT_SECRET
 from ecl_sidecar.claim.lock import Remote
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.shapes import is_uri
@@ -19,7 +20,12 @@ from ecl_sidecar.wire import https
 
 _SECONDS, _MAX_BYTES = 20, 256 << 10
 _EARLY_SECONDS = 60
-_KNOWN_ERRORS = ("invalid_grant", "invalid_client", "unauthorized_client")
+_FINAL_ERRORS = {
+    "invalid_grant": "Sign in again.",
+    "invalid_client": f"If the client has a secret, give it with --secret {CLIENT_SECRET}.",
+    "unauthorized_client": "Let the client use authorization codes and refresh tokens.",
+}
+_ERROR_CODE = re.compile(r"[a-z]{1,16}(_[a-z]{1,16}){1,4}")
 
 Document = TypeVar("Document")
 
@@ -225,10 +231,7 @@ async def get_tokens(remote: Remote, sign_in: SignIn, **grant: str) -> SignIn:
     asked_at = time.time()
     response = await exchange(remote, sign_in.token_endpoint, headers, urlencode(form).encode())
     if response.status != 200 or not (tokens := _decode(response, _Tokens)):
-        if (refusal := _decode(response, _Error)) and refusal.error in _KNOWN_ERRORS:
-            raise Revoked(f"The authorization server refused the sign-in ({refusal.error}).")
-        cause = f"The authorization server gave no bearer token (HTTP {response.status})."
-        raise ServerFault(cause, "Try again later.")
+        raise _no_tokens(response)
     life = tokens.expires_in
     return replace(
         sign_in,
@@ -237,3 +240,13 @@ async def get_tokens(remote: Remote, sign_in: SignIn, **grant: str) -> SignIn:
         renew_at=asked_at + max(life - _EARLY_SECONDS, life / 2) if life else None,
         expires_at=asked_at + life if life else None,
     )
+
+
+def _no_tokens(response: https.Response) -> ServerFault:
+    """Only the error's code is shown, because its description may repeat a token."""
+    code = refusal.error if (refusal := _decode(response, _Error)) else ""
+    if code in _FINAL_ERRORS:
+        cause = f"The authorization server refused the sign-in ({code})."
+        return Revoked(cause, _FINAL_ERRORS[code])
+    cause = f"The authorization server gave no bearer token (HTTP {response.status})."
+    return ServerFault(cause, "Try again later.", code if _ERROR_CODE.fullmatch(code) else "")

@@ -1,4 +1,4 @@
-"""The operator's sign-in: an authorization code with PKCE, returned by way of loopback or a paste."""
+"""The operator's sign-in: an authorization code with PKCE, returned by loopback or a paste."""
 
 import asyncio
 import base64
@@ -65,6 +65,8 @@ async def sign_in(
         say(f"Open this in a browser, to sign in at {issuer.issuer}:")
         say(f"  {page}{'&' if '?' in page else '?'}{urlencode(query)}")
         say(f"It asks for: {' '.join(scopes) or 'the default access'}.")
+        if left_out := [each for each in (earlier.scopes if earlier else ()) if each not in scopes]:
+            say(f"Wanted before, but not in `oauth_scopes`: {' '.join(left_out)}.")
         say("If the browser is on another machine, paste here the address that it ends at.")
         code = _code_in(await _Return(state, say).wait(listener), issuer)
     begun = oauth.SignIn(

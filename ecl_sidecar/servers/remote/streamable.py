@@ -75,8 +75,12 @@ class Streamable:
 
     async def ready(self) -> None:
         with contextlib.suppress(ServerFault, https.NotSent):  # `send` meets it again, and says so
-            await self._credentials.freshen()
+            await self._freshen()
             await self._client.connect()
+
+    async def _freshen(self) -> None:
+        await self._credentials.freshen()
+        self._client.retarget(self._credentials.url)  # a secret in it may have been replaced
 
     async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
         method = message.get("method")
@@ -142,7 +146,7 @@ class Streamable:
         try:
             if self._fate:
                 raise NotWritten
-            await self._credentials.freshen()
+            await self._freshen()
             own = {"content-type": _JSON, "accept": f"{_JSON}, {_EVENTS}"}
             headers = self._credentials.headers | own | self._about(message)
             return await self._client.send("POST", headers, line, check), headers
@@ -315,7 +319,7 @@ class Streamable:
         """Reads one connection of a stream. Returns its status, or 0 if there was none."""
         status = 0
         with contextlib.suppress(ServerFault, https.Failure):
-            await self._credentials.freshen()
+            await self._freshen()
             headers = self._credentials.headers | (self._session or {}) | {"accept": _EVENTS}
             if events.last_id:
                 headers["last-event-id"] = events.last_id
