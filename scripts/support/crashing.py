@@ -5,18 +5,25 @@ import contextlib
 import fcntl
 import itertools
 import json
+import multiprocessing
 import os
 import random
+import signal
 import socket
 import struct
 import subprocess
+import sys
 import threading
 import time
-from collections import Counter
+import traceback
+from collections import Counter, defaultdict
 
 import psutil
 
+import ecl_sidecar.cli.setup
+import ecl_sidecar.gateway.launcher  # noqa: F401  (see `_serve`)
 from ecl_sidecar import linux
+from ecl_sidecar.cli.main import main
 from ecl_sidecar.places import AGENT_SOCKET, SocketAddress
 from ecl_sidecar.wire import mcp
 from scripts.support.deployment import Deployment
@@ -26,7 +33,7 @@ from tests.support.gateway import puppet
 CLAIM = "format = 1\n" + puppet(more='grant = "allow"\ntools = { read = "deny" }')
 CONNECTIONS, IN_FLIGHT = 2, 4
 LOAD_SECONDS = 0.25
-ROUNDS_PER_AUDIT = 100
+ROUNDS_PER_AUDIT, MOST_WORKERS = 50, 8
 _EXT4_SHUTDOWN, _WITHOUT_FLUSH = 0x8004587D, struct.pack("I", 2)
 _numbers = itertools.count()
 
@@ -71,6 +78,24 @@ class LoopDisk:
         subprocess.run(["umount", self._folder], check=True)
 
 
+def _serve(gateway):
+    """Runs `serve` in a fork that has it imported, since importing is most of a start."""
+    if pid := os.fork():
+        gateway.launcher = psutil.Process(pid)
+        return
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        log = os.open(gateway.folder / "serve.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        sys.argv = [*gateway.command, "serve"]
+        main()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
 class Agent(threading.Thread):
     """Keeps calls in flight until the gateway goes. Each has an id that no other call has."""
 
@@ -79,8 +104,9 @@ class Agent(threading.Thread):
         self._answers, self._chance = answers, random.Random(seed)
         self.under_way = threading.Event()
         self._socket = socket.socket(socket.AF_UNIX)
+        eventually((home / "run").exists)
         with SocketAddress(str(home / "run"), AGENT_SOCKET) as address:
-            self._socket.connect(address)
+            eventually(lambda: self._socket.connect_ex(address) == 0)
         self.start()
 
     def run(self):
@@ -119,7 +145,8 @@ class Trial:
             self._crash_under_load()
 
     def _crash_under_load(self):
-        gateway, answers = self._gateway.serve(), {}
+        gateway, answers = self._gateway, {}
+        _serve(gateway)
         seeds = [self._chance.random() for _ in range(CONNECTIONS)]
         agents = [Agent(gateway.home, answers, seed) for seed in seeds]
         assert all(agent.under_way.wait(PATIENCE) for agent in agents), gateway.service_log()
@@ -137,8 +164,7 @@ class Trial:
         gateway = self._gateway
         journals = gateway.home / "evidence" / "journals"
         before = journals.stat().st_mtime_ns
-        with open(gateway.folder / "serve.log", "ab") as log:
-            gateway.launcher = subprocess.Popen([*gateway.command, "serve"], stdout=log, stderr=log)
+        _serve(gateway)
         deadline = time.monotonic() + PATIENCE
         while journals.stat().st_mtime_ns == before:
             assert time.monotonic() < deadline, gateway.service_log()
@@ -148,7 +174,7 @@ class Trial:
 
     def _crash(self):
         spawner = self._gateway.launcher
-        children = eventually(psutil.Process(spawner.pid).children)
+        children = eventually(spawner.children)
         evidence = str(self._gateway.home / "evidence")
         launcher = next(each for each in children if _has_open(each, evidence))
         if self._disk:
@@ -211,25 +237,44 @@ def _events(bundle):
     return Counter(each.get("event_type") for each in payloads)
 
 
-def run(kind, rounds, chance):
-    """`kind` is `kills` or `cuts`. Prints what it finds, and returns whether all was well."""
-    totals, began = Counter(), time.monotonic()
-    for done in range(0, rounds, ROUNDS_PER_AUDIT):
-        with Deployment(separate=False) as gateway, contextlib.ExitStack() as stack:
-            disk = None
-            if kind == "cuts":
-                disk = LoopDisk(gateway.folder / "disk.img", gateway.home / "evidence")
-                stack.callback(disk.close)
-                stack.callback(gateway.stop)
-            gateway.declare(CLAIM)
-            trial = Trial(gateway, disk, chance)
-            for _ in range(batch := min(ROUNDS_PER_AUDIT, rounds - done)):
-                trial.round()
-            faults = list(trial.audit(totals))
-        each = (time.monotonic() - began) / (done + batch)
-        counts = ", ".join(f"{count:,} {name}" for name, count in totals.most_common())
-        print(f"{done + batch:,} {kind}, {each:.2f} s each: {counts}", flush=True)
-        if faults:
-            print(*faults[:10], f"FAILED with {len(faults):,} faults", sep="\n")
-            return False
+def _batch(job):
+    """One deployment through its rounds and their audit."""
+    kind, rounds, seed = job
+    totals = Counter()
+    with Deployment(separate=False) as gateway, contextlib.ExitStack() as stack:
+        disk = None
+        if kind == "cuts":
+            own_mounts()  # a copy of the mount in another batch's sandbox would outlast the cut
+            disk = LoopDisk(gateway.folder / "disk.img", gateway.home / "evidence")
+            stack.callback(disk.close)
+            stack.callback(gateway.stop)
+        gateway.declare(CLAIM)
+        trial = Trial(gateway, disk, random.Random(seed))
+        for _ in range(rounds):
+            trial.round()
+        faults = list(trial.audit(totals))
+    return kind, rounds, totals, faults
+
+
+def run(wanted, chance):
+    """`wanted` counts `kills` and `cuts`. Prints what it finds, and is true if all was well."""
+    jobs = [
+        (kind, min(ROUNDS_PER_AUDIT, rounds - done), chance.getrandbits(40))
+        for kind, rounds in wanted.items()
+        for done in range(0, rounds, ROUNDS_PER_AUDIT)
+    ]
+    done, totals, began = Counter(), defaultdict(Counter), time.monotonic()
+    workers = min(2 * len(os.sched_getaffinity(0)), MOST_WORKERS)  # a round waits half its time
+    with multiprocessing.get_context("fork").Pool(workers) as pool:
+        for kind, rounds, found, faults in pool.imap_unordered(_batch, jobs):
+            done[kind] += rounds
+            totals[kind] += found
+            counts = ", ".join(f"{count:,} {name}" for name, count in totals[kind].most_common())
+            print(f"{time.monotonic() - began:4.0f} s  {done[kind]:,} {kind}: {counts}", flush=True)
+            if faults:
+                print(*faults[:10], f"FAILED with {len(faults):,} faults", sep="\n")
+                return False
+        pool.close()
+        pool.join()
+    print("No call ran twice or without a durable release, and all the evidence verifies.")
     return True
