@@ -17,6 +17,7 @@ from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.changes import changes
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.launches import unseen_arguments
 from ecl_sidecar.host.programs import connect_command, locate_program, refuse_downloader
 from ecl_sidecar.host.reviewing import Review
 from ecl_sidecar.host.signing_in import sign_in_to
@@ -175,6 +176,10 @@ def _report_failures(opened: Review, outcome: str) -> None:
         click.echo(visible(f"Error: {name}: {failure.cause} {failure.fix}".strip()), err=True)
         if failure.detail:
             click.echo(f"It said:\n{visible_lines(failure.detail, '  | ')}", err=True)
+            server = opened.draft.claim.servers[name]
+            words, given = (*server.command, *server.args), (*server.share, *server.code)
+            for hint in unseen_arguments(opened.instance, words, given):
+                click.echo(visible(hint), err=True)
     if opened.failures:
         click.echo(outcome, err=True)
         sys.exit(1)

@@ -9,16 +9,22 @@ from pathlib import Path
 from ecl_sidecar.claim.headers import SIGN_IN_KEY
 from ecl_sidecar.claim.hosts import check_hosts
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.lock import Launch, Remote
+from ecl_sidecar.claim.launch import Launch, Remote
 from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
 from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.access import as_account, first_changeable
 from ecl_sidecar.host.accounts import server_account
-from ecl_sidecar.host.packages import provide
-from ecl_sidecar.host.programs import code_of, locate_program, program_files, refuse_downloader
-from ecl_sidecar.spawner.sandbox import is_within, out_of_sight
+from ecl_sidecar.host.packages import needed_env, provide
+from ecl_sidecar.host.programs import (
+    code_of,
+    code_words,
+    locate_program,
+    past_hidden_links,
+    refuse_downloader,
+)
+from ecl_sidecar.spawner.sandbox import hidden_folders, is_within, out_of_sight
 from ecl_sidecar.spawner.supervisor import PATH
 
 
@@ -38,26 +44,32 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         _check_share(instance, split_share(share)[0])
     check_hosts(server.hosts)
     account, package = server_account(instance, name), None
-    code = _looked_up(instance, server.code, lambda: map(os.path.realpath, server.code))
+    code = set(_looked_up(instance, server.code, lambda: map(os.path.realpath, server.code)))
+    named, env = set[str](), server.env
     if server.command:
         refuse_downloader(server.command)
-        command = (locate_program(server.command[0], PATH), *server.command[1:])
-        for file in program_files(command):
-            code |= _looked_up(instance, [file], partial(code_of, (file,)))
+        command = [locate_program(server.command[0], PATH), *server.command[1:]]
+        hidden = [] if instance.same_account else hidden_folders(instance)
+        for index, file in code_words(command).items():
+            named.add(file)
+            seen = _looked_up(instance, [file], partial(past_hidden_links, file, hidden))[-1]
+            code.update(_looked_up(instance, [file], partial(code_of, (seen,))))
+            command[index] = seen
     else:
         package, program = provide(
             instance, name, server, account, before.package if before else None
         )
-        command = (program, *server.args)
+        command = [program, *server.args]
         code |= code_of((f"{package.folder}/bin/python",)) if server.pypi else set()
         code.add(package.folder)
+        env = needed_env(server, instance.server_homes / name) | env
     if server.secrets and not instance.same_account:
-        _check_out_of_reach(instance, name, code)
+        _check_out_of_reach(instance, name, code | named)
     return Launch(
         name=name,
         account=account,
-        command=command,
-        env=server.env,
+        command=tuple(command),
+        env=env,
         secrets=server.secrets,
         share=server.share,
         code=out_of_sight(instance, code),
@@ -71,15 +83,15 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
 
 def _looked_up(
     instance: Instance, paths: Sequence[str], look: Callable[[], Iterable[str]]
-) -> set[str]:
+) -> list[str]:
     """A link or a `#!` line that the agent can write is followed with the agent's rights."""
     if instance.same_account or not paths or not first_changeable(instance.agent, paths):
-        return set(look())
+        return list(look())
 
     def reachable() -> list[str]:
         return [path for path in look() if os.stat(path)]
 
-    return set(as_account(instance.agent, reachable))
+    return list(as_account(instance.agent, reachable))
 
 
 def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
@@ -90,12 +102,25 @@ def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
         yield "It runs as you, unconfined: it can use all your files and the whole network."
     elif launch.network == "any":
         yield "It can reach private networks and this machine's own services, unlogged."
+    yield from unseen_arguments(instance, launch.command, (*launch.share, *launch.code))
     if not launch.package:
         yield "Its code is not pinned: a change is noticed only if its tools or version change."
         own = () if instance.same_account else launch.code
         for path in own:
             if os.path.exists(path) and os.stat(path).st_uid == instance.agent.uid:
                 yield f"{instance.agent.name} can change its code in {path}."
+
+
+def unseen_arguments(
+    instance: Instance, words: Sequence[str], given: Iterable[str]
+) -> Iterator[str]:
+    """A forgotten `--share` is the usual reason why a server cannot find a folder."""
+    paths = {os.path.normpath(word.rpartition("=")[2]) for word in words if "/" in word}
+    folders = {path for path in paths if os.path.isabs(path) and os.path.isdir(path)}
+    seen = [str(instance.server_homes), *(split_share(each)[0] for each in given)]
+    for folder in () if instance.same_account else out_of_sight(instance, folders):
+        if not is_within(folder, seen):
+            yield f"It cannot see what is in {folder}. If it needs to, give it that with --share."
 
 
 def plan_services(claim: Claim) -> dict[str, Launch]:

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from ecl_sidecar.claim.instance import Account, Instance
-from ecl_sidecar.claim.lock import Launch, Package
+from ecl_sidecar.claim.launch import Launch, Package
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.reading import suggestion
 from ecl_sidecar.errors import Problem
@@ -44,6 +44,11 @@ _NODE_MANAGERS = (
     ".volta/tools/image/node/*/bin/node",
 )
 _NPM = "lib/node_modules/npm/bin/npm-cli.js"
+# Well-known servers that would otherwise write among their own files, which are read-only.
+_NEEDED_ENV = {
+    ("npm", "@modelcontextprotocol/server-memory"): {"MEMORY_FILE_PATH": "{home}/memory.jsonl"},
+    ("pypi", "mcp-server-fetch"): {"PATH": "/nonexistent"},  # it runs `npm install` if it can
+}
 _CHECK_NAME = "Check the package's name and version, and root's registry settings."
 
 
@@ -52,10 +57,8 @@ class _Manifest(msgspec.Struct):
     bin: str | dict[str, str] = {}
 
 
-def provide(
-    instance: Instance, name: str, server: Server, account: Account, kept: Package | None
-) -> tuple[Package, str]:
-    """The copy and its program. `kept` serves again if it is what the claim still asks for."""
+def _request(server: Server) -> tuple[str, str, str]:
+    """The registry, the package as it is asked for, and its name."""
     kind, spec = ("npm", server.npm) if server.npm else ("pypi", str(server.pypi))
     named = re.fullmatch(_SPECS[kind], spec.strip(), re.ASCII)
     if not named or named[0].endswith(_ARCHIVES):
@@ -64,17 +67,31 @@ def provide(
             f"{shown} does not name a package of the registry.",
             f"Write {_EXAMPLES[kind]}. For code from elsewhere, install it and give `-- COMMAND`.",
         )
-    if kept and kept.source == f"{kind}:{named[0]}":
+    return kind, named[0], named[1]
+
+
+def needed_env(server: Server, home: Path) -> dict[str, str]:
+    kind, _, title = _request(server)
+    needed = _NEEDED_ENV.get((kind, _plain(title)), {})
+    return {variable: text.format(home=home) for variable, text in needed.items()}
+
+
+def provide(
+    instance: Instance, name: str, server: Server, account: Account, kept: Package | None
+) -> tuple[Package, str]:
+    """The copy and its program. `kept` serves again if it is what the claim still asks for."""
+    kind, spec, title = _request(server)
+    if kept and kept.source == f"{kind}:{spec}":
         if not is_intact(kept):
             raise altered(instance, name)
-        return kept, _program(kind, named[1], Path(kept.folder), server.program)[1]
-    _say(f"Installing {named[0]} for {name}…")
+        return kept, _program(kind, title, Path(kept.folder), server.program)[1]
+    _say(f"Installing {spec} for {name}…")
     make_folder(instance.packages, 0o700)
     shop = Workshop(instance, name, account, instance.packages / f"{name}.{os.urandom(4).hex()}")
-    (_install_npm if kind == "npm" else _install_pypi)(instance, shop, named[0])
+    (_install_npm if kind == "npm" else _install_pypi)(instance, shop, spec)
     shop.seal()
-    version, program = _program(kind, named[1], shop.folder, server.program)
-    package = Package(str(shop.folder), measure(str(shop.folder)), version, f"{kind}:{named[0]}")
+    version, program = _program(kind, title, shop.folder, server.program)
+    package = Package(str(shop.folder), measure(str(shop.folder)), version, f"{kind}:{spec}")
     is_intact(package)  # leaves the stamp
     return package, program
 

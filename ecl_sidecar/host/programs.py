@@ -51,41 +51,36 @@ def refuse_downloader(command: Sequence[str]) -> None:
             )
 
 
-def program_files(command: Sequence[str]) -> list[str]:
-    """The program and its script."""
-    scripts = [word for word in command[1:] if not word.startswith("-")][:1]
-    files = [command[0], *(word for word in scripts if word.endswith(SCRIPTS))]
-    return [file for file in files if os.path.isabs(file)]
-
-
-def _code_words(command: tuple[str, ...]) -> list[int]:
-    """Where the program and its script stand in a command."""
+def code_words(command: Sequence[str]) -> dict[int, str]:
+    """The program and its script, by where they stand in a command."""
     operands = [index for index, word in enumerate(command) if index and not word.startswith("-")]
     scripts = [index for index in operands[:1] if command[index].endswith(SCRIPTS)]
-    return [index for index in (0, *scripts) if os.path.isabs(command[index])]
+    return {index: command[index] for index in (0, *scripts) if os.path.isabs(command[index])}
 
 
-def past_hidden_links(command: tuple[str, ...], hidden: list[str]) -> tuple[str, ...]:
-    """A server sees no link in a home, such as those that pipx puts in `~/.local/bin`."""
-    words = list(command)
-    for index in _code_words(command):
-        file = Path(words[index])
-        for _ in range(_MOST_LINKS):
-            if not is_within(str(file), hidden):
-                break
-            file = Path(os.path.realpath(file.parent), file.name)
-            if not file.is_symlink() or _installation(file) != file:
-                break
-            file = next(_leads_to(file))
-        words[index] = str(file)
-    return tuple(words)
+def past_hidden_links(file: str, hidden: list[str]) -> Iterator[str]:
+    """Names for the file, of which a server can follow the last.
+
+    It sees no loose link in a home, such as those that pipx puts in `~/.local/bin`.
+    """
+    yield file
+    step = Path(file)
+    for _ in range(_MOST_LINKS):
+        real = Path(os.path.realpath(step.parent), step.name)
+        is_hidden = is_within(str(step), hidden) or is_within(str(real), hidden)
+        is_loose = real.is_symlink() and _installation(real) == real
+        step = next(_leads_to(real)) if is_loose else real
+        if is_hidden:
+            yield str(step)
+        if not is_loose:
+            return
 
 
 def code_of(command: tuple[str, ...]) -> set[str]:
     """The installations that the program, its interpreter and its script are part of."""
     found: set[str] = set()
     seen: set[Path] = set()
-    todo = [Path(file) for file in program_files(command)]
+    todo = [Path(file) for file in code_words(command).values()]
     while todo and len(seen) < _MOST_LINKS:
         file = todo.pop()
         if file in seen or not file.is_file():

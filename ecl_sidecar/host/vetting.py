@@ -118,8 +118,8 @@ def cautions(mapped: Mapped) -> Iterator[str]:
     if fractional:
         names = ", ".join(f"`{brief(name)}`" for name in fractional)
         yield f"Only whole numbers can be passed for {names}: a signed decision holds no fractions."
-    if mapped.controls.grant == "deny" and (flaw := mirrors.flaw(orjson.loads(mapped.definition))):
-        yield f"Over HTTP it is denied whatever the claim says: an x-mcp-header in it {flaw}."
-    schema = orjson.loads(mapped.definition).get("inputSchema", {})
-    if flaw := flaw_in(orjson.dumps(schema)):
+    definition = orjson.loads(mapped.definition)
+    if mapped.controls.grant == "deny" and (fault := mirrors.flaw(definition)):
+        yield f"Over HTTP it is denied whatever the claim says: an x-mcp-header in it {fault}."
+    if flaw := flaw_in(orjson.dumps(definition.get("inputSchema", {}))):
         yield f"Every call will be denied, because {flaw}."

@@ -11,7 +11,7 @@ import orjson
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Account, Instance
-from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder, replace_file
 from ecl_sidecar.host.registries import USER_IN_URL, Settings

@@ -17,7 +17,7 @@ import anyio.to_thread
 import psutil
 
 from ecl_sidecar.claim.hosts import Rule, is_public, rules_of
-from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.decision.rates import Rates
 from ecl_sidecar.servers import dns
 from ecl_sidecar.servers.masking import Masker

@@ -6,7 +6,7 @@ import socket
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.servers.egress import Egress, OnRefusal
 from ecl_sidecar.servers.stdio import Process, fetch_secrets
 from ecl_sidecar.servers.transport import Connect, Transport

@@ -10,7 +10,7 @@ import anyio
 import orjson
 from anyio.abc import TaskGroup
 
-from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.servers.egress import Egress, Outlet
 from ecl_sidecar.servers.masking import Masker

@@ -15,7 +15,7 @@ FILES = {"/etc/resolv.conf": "nameserver 127.0.0.1\n", "/etc/hosts": "127.0.0.1 
 _OWN_ADDRESS = socket.inet_aton("192.0.0.8")  # the dummy address of RFC 7600
 _LOOPBACK, _DNS_PORT, _CLOSED_PORT = 1, 53, 9
 _ROUTING, _NETFILTER = 0, 12
-_REQUEST, _CREATE_AND_CONFIRM = 0x1, 0x1 | 0x4 | 0x400
+_REQUEST, _CREATE_AND_CONFIRM, _APPEND = 0x1, 0x1 | 0x4 | 0x400, 0x800
 _NEW_ADDRESS, _NEW_ROUTE = 20, 24
 _BEGIN, _END, _NFTABLES = 0x10, 0x11, 10
 _NEW_TABLE, _NEW_CHAIN, _NEW_RULE = 0xA00, 0xA03, 0xA06
@@ -69,7 +69,8 @@ def _redirect(tcp_port: int, udp_port: int) -> None:
         steps = _match(_IP_HEADER, 9, _EQUAL, bytes([protocol])) + condition
         steps += _step("immediate", _REGISTER, _field(1, port.to_bytes(2)))
         steps += _step("redir", _REGISTER)
-        changes.append(_message(_NEW_RULE, table + _field(2, "egress") + _field(4, steps)))
+        rule = table + _field(2, "egress") + _field(4, steps)
+        changes.append(_message(_NEW_RULE, rule, _CREATE_AND_CONFIRM | _APPEND))
     begin, end = (
         _message(kind, struct.pack("!2xH", _NFTABLES), _REQUEST) for kind in (_BEGIN, _END)
     )

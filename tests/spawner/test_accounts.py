@@ -5,10 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from ecl_sidecar import linux
+from ecl_sidecar.host.programs import past_hidden_links
 from scripts.support.sdks import server_command
 from tests.spawner.inside import alive, below, launcher_of, value
 from tests.support.client import code_of, eventually, text_of
@@ -82,6 +84,7 @@ def test_a_server_sees_its_own_home_and_temp_and_nobody_elses(gateway, p):
     assert value(p, f"sorted(os.listdir('{gateway.agent_home}'))") == ["reference", "work"]
     assert value(p, f"os.listdir('{gateway.home}') + os.listdir('..')") == ["servers", "p"]
     assert value(p, "os.listdir('/home') + os.listdir('/run')") == []
+    assert value(gateway.client("q"), f"os.path.exists('{gateway.agent_home}')") is False
     assert value(p, "os.statvfs('/usr').f_flag & os.ST_RDONLY")
 
 
@@ -169,6 +172,45 @@ def test_a_filesystem_without_idmapped_mounts_is_reported_at_add(gateway):
         subprocess.run(["umount", folder], check=True)
     assert failed.returncode == 1 and "no idmapped mounts" in failed.stderr
     assert not (gateway.home / "servers" / "r").exists()
+
+
+def test_a_forgotten_share_is_pointed_out(gateway):
+    command = ["--", "/bin/ls", gateway.agent_home / "work"]
+    failed = gateway.run("add", "forgot", "--yes", *command, check=False).stderr
+    assert f"It cannot see what is in {gateway.agent_home}/work." in failed
+
+
+def test_a_program_is_found_past_each_link_that_a_server_cannot_see(tmp_path):
+    home, system = tmp_path / "home", tmp_path / "system"
+    for folder in (home / "bin", home / "venv/bin", system):
+        folder.mkdir(parents=True)
+    for file in (home / "venv/pyvenv.cfg", home / "venv/bin/tool", system / "python"):
+        file.touch()
+    (home / "venv/bin/python").symlink_to(system / "python")
+    (home / "bin/tool").symlink_to("../venv/bin/tool")
+    (home / "bin/circle").symlink_to("circle")
+    (system / "tool").symlink_to(home / "bin/tool")
+    (system / "python3").symlink_to("python")
+    for named, seen in {
+        "home/bin/tool": "home/venv/bin/tool",
+        "system/tool": "home/venv/bin/tool",
+        "home/venv/bin/python": "home/venv/bin/python",  # or it would lose its environment
+        "system/python3": "system/python3",
+        "home/bin/circle": "home/bin/circle",
+    }.items():
+        *_, last = past_hidden_links(str(tmp_path / named), [str(home)])
+        assert last == str(tmp_path / seen)
+
+
+def test_the_spawner_holds_no_library_that_reads_messages_or_keys(gateway, p):
+    assert text_of(gateway.client("q").call("echo", text="started")) == "started"
+    heavy = ("cryptography", "nacl", "jiter", "uvloop", "sqlite", "_ssl", "psutil")
+
+    def loaded(pid):
+        return {name for name in heavy if name in Path(f"/proc/{pid}/maps").read_text()}
+
+    assert {"cryptography", "jiter"} <= loaded(launcher_of(gateway).pid)
+    assert not loaded(gateway.launcher.pid)
 
 
 def test_code_that_the_agent_can_change_is_reported_and_gets_no_secret(gateway):

@@ -254,7 +254,9 @@ def test_a_flood_of_refusals_is_counted_and_not_listed(net):
 
 def test_mcp_server_fetch(net):
     command = server_command("fetch")
-    net.run("add", "fetch", "--network", "public", "--grant", "allow", "--yes", "--", *command)
+    without_npm = ["--env", "PATH=/nonexistent"]  # or it would try to install a parser of HTML
+    options = ["--network", "public", "--grant", "allow", "--yes", *without_npm]
+    net.run("add", "fetch", *options, "--", *command)
     client = net.client("fetch")
     assert f"page of {SITE}" in text_of(client.call("fetch", url="http://site.test/html"))
     for url in ("http://intranet.test/never", "http://site.test/inward"):

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from ecl_sidecar.claim.lock import Package
+from ecl_sidecar.claim.launch import Package
+from ecl_sidecar.claim.model import Server
 from ecl_sidecar.host import packages, registries
 from ecl_sidecar.spawner import measuring
 from scripts.support.sdks import NODE
@@ -49,6 +50,7 @@ class Registry:
         self.folder, self.address = folder, f"127.0.0.1:{port}"
 
     def _place(self, name, file):
+        name = name.replace("_", "-")
         (self.folder / "simple" / name).mkdir(parents=True, exist_ok=True)
         return self.folder / "simple" / name / file
 
@@ -138,6 +140,8 @@ def test_a_copy_from_install_to_removal(deploy, registry):
     if gateway.separate:
         assert value(client, "attempt(open, __file__, 'a')") == "EACCES"
 
+    client.start("run", code="time.sleep(1000)")  # which keeps this process through a review
+    eventually(lambda: "sleep(1000)" in str(gateway.received()))
     registry.wheel("demo", "2.0")
     assert "Nothing has changed" in gateway.run("review", "--yes").stdout
 
@@ -164,6 +168,15 @@ def test_a_copy_from_install_to_removal(deploy, registry):
     assert len(copies(gateway)) == 1
     gateway.run("remove", "p")
     assert not list((gateway.home / "packages").iterdir())
+
+
+def test_a_well_known_server_is_kept_from_writing_among_its_files(deploy, registry):
+    gateway = deploy()
+    registry.wheel("mcp_server_fetch", "1.0")
+    assert "/nonexistent" in add(gateway, "--pypi", "MCP_server.fetch>=1").stdout
+    assert value(gateway.client(), "attempt(subprocess.call, 'sh')") == "ENOENT"
+    memory = Server(npm="@modelcontextprotocol/server-memory@latest")
+    assert packages.needed_env(memory, Path("/h")) == {"MEMORY_FILE_PATH": "/h/memory.jsonl"}
 
 
 def test_a_failed_install_says_why_and_leaves_nothing(deploy, registry):
