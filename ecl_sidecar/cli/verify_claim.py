@@ -25,7 +25,7 @@ _COLOURS = {"pass": "green", "fail": "red", UNCHECKED: "yellow"}
 
 @click.command("verify-claim")
 @click.argument("claim", required=False, type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--verbose", "-v", is_flag=True, help="List each check, and what it does not show.")
+@click.option("--verbose", "-v", is_flag=True, help="Add the declarations and each check.")
 @click.option(
     "--write",
     "folder",
@@ -89,35 +89,50 @@ def _print_tree(table: dict[str, Any], depth: int) -> None:
             _print_tree(value, depth + 1)
         elif isinstance(value, list | dict):
             _say(f"{key}: {', '.join(value) or 'none'}", depth)
+        elif isinstance(value, bool):
+            _say(f"{key}: {'yes' if value else 'no'}", depth)
         else:
             _say(f"{key}: {value}", depth)
 
 
 def _print(report: Report, verbose: bool) -> None:
     """The rows come last, so that they are what stays on the screen."""
-    if report.declarations:
-        source = (
-            f"version {report.lock_version} of the lock" if report.lock_version else "the claim"
-        )
-        click.secho(f"Declared by {source}", bold=True)
+    alone = report.instance is None
+    lock = f", version {report.lock_version} of its lock," if report.lock_version else ""
+    click.echo(visible(f"Checked {report.claim}{' alone' if alone else f'{lock} and this host'}."))
+    if verbose and report.declarations:
+        _heading("Declarations")
         _print_tree(report.declarations, 1)
-        click.secho("\nDecisions where the profile is silent", bold=True)
-        for decision in report.decisions:
-            _say(f"{decision.number}. {decision.text}", 1)
+        _heading("Decisions where the profile is silent")
+        _print_tree({each.topic: each.text for each in report.decisions}, 1)
+    elif disclosures := report.declarations.get("negative_boundary_annex"):
+        _heading("Open paths, as disclosed")
+        _print_tree(disclosures, 1)
     if report.controls:
-        click.secho("\nControls beyond the profile", bold=True)
+        _heading("Controls beyond the profile")
         for each in report.controls:
-            _say(f"{each.control}: {'; '.join(each.used_by)}", 1)
+            _say(f"{each.control}, for {'; '.join(each.used_by)}", 1)
             _say(f"Does not cover: {each.does_not_cover}", 2)
-    click.secho("\nRequirements", bold=True)
+    _heading("Requirements")
     for row in report.rows:
-        _print_row(row, verbose, alone=report.instance is None)
+        _print_row(row, verbose, alone)
+    _print_summary(report, verbose, alone)
+
+
+def _heading(text: str) -> None:
+    click.secho(f"\n{text}", bold=True)
+
+
+def _print_summary(report: Report, verbose: bool, alone: bool) -> None:
     counts = Counter[str](row.status for row in report.rows)
     click.echo(f"\n{', '.join(f'{counts[status]} {status}' for status in _COLOURS)}.")
-    if report.instance is None:
-        click.echo("Only the file was checked. On its host, run `sudo ecl-sidecar verify-claim`.")
-    elif not verbose:
-        click.echo("--verbose lists each check, and what a pass does not show.")
+    if not alone:
+        click.echo("What happens during a call is checked in its evidence, by `verify`.")
+    else:
+        found = "" if report.failed else "No fault was found in the file. "
+        click.echo(f"{found}A row passes only on the host, with `sudo ecl-sidecar verify-claim`.")
+    if not verbose:
+        click.echo("--verbose adds the declarations, each check, and what a pass does not show.")
 
 
 def _print_row(row: Row, verbose: bool, alone: bool) -> None:

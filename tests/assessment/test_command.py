@@ -173,10 +173,18 @@ def test_a_file_alone_passes_no_row_that_needs_a_host(tmp_path):
         "egress: remote": ["b"],
         "operator tools": ["c (budget)"],
     }
-    assert 8 in [each["number"] for each in report["decisions"]]
-    text = alone(path).stdout
-    assert "Open.<U+001B>" in text
-    assert "private-path" not in text
+    assert {"output-stage", "local-transport"} < {each["topic"] for each in report["decisions"]}
+    for text in alone(path).stdout, alone(path, "--verbose").stdout:
+        assert "Open.<U+001B>" in text
+        assert "private-path" not in text
+        assert text.count("Does not cover: ") == len(report["controls"])
+
+
+def test_a_file_with_nothing_remote_passes_no_row_either(tmp_path):
+    (path := tmp_path / "claim.toml").write_text(puppet())
+    done = alone(path)
+    assert done.returncode == 0
+    assert "0 pass, 0 fail, 17 not checkable here.\nNo fault was found in the file." in done.stdout
 
 
 @pytest.mark.parametrize("text", [CONTROLLED.replace('network = "Open', 'other = "'), "[", None])

@@ -96,7 +96,7 @@ def _server(server: Server, locked: LockedServer | None) -> Json:
 
 
 class Decision(msgspec.Struct):
-    number: int
+    topic: str
     text: str
 
 
@@ -112,24 +112,26 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Dec
     )
     limits = claim.limits
     texts = {
-        1: f"Only MCP {mcp.REVISION} is spoken. `connect` upgrades an older client"
+        "revision": f"Only MCP {mcp.REVISION} is spoken. `connect` upgrades an older client"
         + (f", and an adapter is part of the in-scope server for: {legacy}." if legacy else "."),
-        2: "Discovery and tool lists come from the lock, without the denied tools.",
-        3: "A server's tools are listed before each call, unless its own `ttlMs` holds,"
+        "reviewed-text": "Discovery and tool lists come from the lock, without the denied tools.",
+        "tool-lists": "A server's tools are listed before each call, unless its own `ttlMs` holds,"
         f" up to {limits.tool_list_seconds} s.",
-        4: "The claim, not the agent, chooses each server's capabilities and roots.",
-        5: not claim.decision
+        "capabilities": "The claim, not the agent, chooses each server's capabilities and roots.",
+        "decision-point": not claim.decision
         and "The decision point is embedded, with its own key. Rules can only tighten a grant.",
-        6: "The journal is flushed before the final observation, the write and the answer.",
-        7: "An error says its cause and whether the call was sent, and quotes no rule.",
-        8: controlled
+        "flushes": "The journal is flushed before the final observation, the write and the answer.",
+        "errors": "An error says its cause and whether the call was sent, and quotes no rule.",
+        "output-stage": controlled
         and "Output controls are a stage of the in-scope server: evidence binds their result.",
-        9: "Each call spends rate budget, even a refused one.",
-        10: "Methods and sizes that the published record cannot hold get the same decision,"
-        " journal and bundle, with a record in the gateway's own format.",
-        11: "Fractional arguments are refused"
+        "rates": "Each call spends rate budget, even a refused one.",
+        "record-format": "Methods and sizes that the published record cannot hold get the same"
+        " decision, journal and bundle, with a record in the gateway's own format.",
+        "fractions": "Fractional arguments are refused"
         + (f". These tools take some: {fractional}." if fractional else "."),
-        12: f"A message over {limits.message_bytes:,} bytes, or a decision request over"
+        "sizes": f"A message over {limits.message_bytes:,} bytes, or a decision request over"
         f" {limits.decision_bytes:,}, fails that one call.",
+        "local-transport": any(not (each.url or each.scopes) for each in claim.servers.values())
+        and "A local server is reached over pipes that the spawner made, in place of TLS.",
     }
-    return (Decision(number, text) for number, text in texts.items() if text)
+    return (Decision(topic, text) for topic, text in texts.items() if text)

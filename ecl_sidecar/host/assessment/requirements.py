@@ -43,7 +43,7 @@ REQUIREMENTS = {
     2: Requirement("Each method on offer is mapped or listed", _DECLARED),
     3: Requirement("Each tool has a signed mapping", "That its action class and target are apt."),
     4: _of_calls("A decision binds the whole call"),
-    5: Requirement("Admits come from a trusted decision point", _DECLARED),
+    5: Requirement("The decision point is trusted", _DECLARED),
     6: _of_calls("A refusal has its defined code"),
     7: _of_calls("Without a decision, nothing is forwarded"),
     8: Requirement(
@@ -56,9 +56,12 @@ REQUIREMENTS = {
         " and copies outside the agent's configs, shell files and processes.",
     ),
     10: _of_calls("Each call leaves signed evidence"),
-    11: Requirement("Remote peers are authenticated", "That the trust anchors are well chosen."),
+    11: Requirement(
+        "Remote peers, if any, are authenticated",
+        "That the trust anchors are well chosen. A local server is reached over pipes, not TLS.",
+    ),
     12: _of_calls("Records fit the published schema"),
-    13: Requirement("Obligations are declared, with trusted issuers", _DECLARED),
+    13: Requirement("Declared obligations, if any, have trusted issuers", _DECLARED),
     14: Requirement("The release guard can be met", _DECLARED),
     15: _of_calls("Release times are recorded as observed"),
     16: Requirement(
@@ -86,7 +89,7 @@ CHECKS = {
     "server-code": Check(1, "The agent cannot change a server.", of_files.server_code_is_fixed),
     "signal": Check(1, "The agent cannot stop the gateway.", of_powers.cannot_signal_the_gateway),
     "operator": Check(1, "The agent cannot act as operator.", of_powers.is_no_operator),
-    "sudo": Check(1, "sudo asks the agent for a password.", of_powers.has_no_free_sudo),
+    "sudo": Check(1, "The agent has no passwordless sudo.", of_powers.has_no_free_sudo),
     "groups": Check(1, "No group makes the agent root.", of_powers.has_no_root_group),
     "configs": Check(1, "No config holds a direct server.", of_bypasses.configs_are_wrapped),
     "copies": Check(1, "No server also runs as the agent.", of_bypasses.no_copy_runs),
@@ -122,7 +125,7 @@ CHECKS = {
     "evidence-closed": Check(
         16, "The agent cannot read the evidence.", of_files.evidence_is_closed
     ),
-    "durable": Check(16, "The filesystem survives a crash.", of_storage.survives_a_crash),
+    "durable": Check(16, "The evidence is on a local disk.", of_storage.survives_a_crash),
     "room": Check(17, "The journal has room.", of_storage.has_room),
 }
 
@@ -172,7 +175,7 @@ def rows(subject: Subject) -> list[Row]:
         own = [name for name, check in CHECKS.items() if check.requirement == number]
         outcomes = [run_check(name, subject) for name in own]
         statuses = {each.status for each in outcomes}
-        shown = statuses == {"pass"} and not requirement.of_calls
+        shown = statuses == {"pass"} and subject.deployed and not requirement.of_calls
         status: Status = "fail" if "fail" in statuses else "pass" if shown else UNCHECKED
         found.append(
             Row(f"MG1-{number:03}", requirement.title, status, outcomes, requirement.beyond)
