@@ -15,6 +15,7 @@ from ecl_sidecar.ecl.canonical import Json, canonical, verbatim
 from ecl_sidecar.servers.peer import GATEWAY_INFO, Notify, Peer, Refused, Reply, add_meta
 from ecl_sidecar.servers.transport import LastCheck, ServerFault, Transport
 from ecl_sidecar.wire import mcp, rpc
+from ecl_sidecar.wire.channel import PartlyWritten
 
 _STATE_PREFIX = "ecl-sidecar-input-"
 _CAPABILITY_FOR = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
@@ -128,6 +129,8 @@ class LegacyPeer(Peer):
                 running.questions.popleft()
             else:
                 last_check()
+        except PartlyWritten:
+            self._fail(running.id, "The server stopped reading in the middle of the answer.", False)
         except BaseException:
             self._parked[state] = running
             raise
