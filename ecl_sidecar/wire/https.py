@@ -154,7 +154,8 @@ class Response:
 
     async def read(self, max_bytes: int) -> bytes:
         """The whole body, which is also kept as `body`."""
-        pieces, size = [], 0
+        pieces: list[bytes] = []
+        size = 0
         declared = int(self.headers.get("content-length", 0))
         while max(size, declared) <= max_bytes:
             if not (piece := await self.piece()):

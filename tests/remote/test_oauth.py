@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import subprocess
 import time
 
@@ -114,7 +115,8 @@ def test_a_rejected_token_is_refreshed_once_for_all_connections(gateway, authori
 def test_a_token_is_refreshed_before_it_expires_and_outlasts_a_restart(gateway, authorizer):
     authorizer.lifetime = 1
     authorizer.access.clear()
-    assert works(client := gateway.client())
+    client = gateway.client()
+    assert works(client)
     authorizer.lifetime, before = 3600, len(authorizer.grants("refresh_token"))
     time.sleep(0.5)
     assert works(client)
@@ -142,7 +144,8 @@ def test_a_refusal_in_the_providers_own_words_names_the_command(gateway, authori
 
 
 def test_an_ended_sign_in_names_the_command_that_mends_it(gateway, authorizer, server, operator):
-    assert works(client := gateway.client())
+    client = gateway.client()
+    assert works(client)
     authorizer.revoke_all()
     for each in (client, gateway.client()):
         refused = each.call("echo", text="hi")
@@ -177,27 +180,26 @@ def test_a_bad_return_keeps_the_earlier_sign_in(gateway, authorizer, operator, o
 
 
 def test_a_client_registered_beforehand(gateway, authorizer, server, operator, authority):
-    class AnyPort(OAuthClientInformationFull):
-        def validate_redirect_uri(self, redirect_uri):
-            return redirect_uri
-
-    authorizer.clients["ours"] = AnyPort(
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    authorizer.clients["ours"] = OAuthClientInformationFull(
         client_id="ours",
         client_secret="client-9e1f:/+",
         token_endpoint_auth_method="client_secret_basic",
-        redirect_uris=["http://127.0.0.1/callback"],
+        redirect_uris=[f"http://127.0.0.1:{port}/callback"],
         scope="notes more",
     )
     gateway.run("secret", "set", "own", "OAUTH_CLIENT_SECRET", stdin="client-9e1f:/+")
     options = ["--url", server.url, "--ca-file", authority.ca_file, "--grant", "allow", "--yes"]
-    options += ["--oauth-client-id", "ours", "--oauth-scope", "notes more"]
+    options += ["--oauth-client-id", "ours", "--oauth-scope", "notes more", "--oauth-port", port]
     assert "--secret OAUTH_CLIENT_SECRET" in operator(gateway, "add", "own", *options)[1]
     status, said = operator(gateway, "add", "own", *options, "--secret", "OAUTH_CLIENT_SECRET")
     assert status == 0, said
     assert "It asks for: notes more." in said
     assert "/register" not in [each.path for each in authorizer.seen]
     authorizer.access.clear()
-    assert works(client := gateway.client("own"))
+    client = gateway.client("own")
+    assert works(client)
     server.intercept = lambda it: NARROW if b"widen" in it.body else None
     client.call("echo", text="widen")
     assert "not in `oauth_scopes`: write." in operator(gateway, "sign-in", "own")[1]

@@ -227,7 +227,8 @@ class Streamable:
         if request.method == "initialize" and session is not None and status == 200:
             session |= {n: v for n, v in response.headers.items() if n == "mcp-session-id"}
         if status == 200 and response.media_type == _EVENTS:
-            return await self._pass_events(response, events, request)
+            await self._pass_events(response, events, request)
+            return None
         if status == 200 and response.media_type == _JSON:
             await self._pass(await response.read(self._max_bytes), request)
             return Lost(request.id, "The server's response is no answer to the call.", True)
