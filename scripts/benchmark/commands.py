@@ -46,7 +46,9 @@ def run(separate, options):
         rows.setdefault(title, []).append(value)
 
     with served(separate, echo_claim()) as gateway:
-        for (before, stored), cut in zip(itertools.pairwise((0, *STORED)), OPEN_AT_CRASH, strict=True):
+        for (before, stored), cut in zip(
+            itertools.pairwise((0, *STORED)), OPEN_AT_CRASH, strict=True
+        ):
             with opened(gateway.connect_command("echo")) as client:
                 drive.calls_per_second(client, "echo", stored - before)
                 for command in ("--help", "status", "log"):

@@ -5,6 +5,7 @@ import contextlib
 import json
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from scripts.benchmark import drive
 from scripts.benchmark.compare import HERE, SERVER
 from scripts.support.deployment import BIN, Deployment
-from tests.support.node import FILESYSTEM
+from scripts.support.sdks import server_command
 from tests.support.remote import remote_echo
 
 SECONDS = 1.5
@@ -25,7 +26,7 @@ NUMBERS = {
 
 def echo_claim(name="echo", more="", command=SERVER):
     words = json.dumps(list(map(str, command)))
-    return f'[servers.{name}]\ncommand = {words}\ngrant = "allow"\n{more}\n'
+    return f'[servers.{name}]\ncommand = {words}\ncode = ["{HERE}"]\ngrant = "allow"\n{more}\n'
 
 
 def varied(era, tools):
@@ -103,7 +104,7 @@ def _list_ms(client):
 
 
 def real_servers(separate):
-    clock, call = [BIN / "mcp-server-time"], ("get_current_time", {"timezone": "UTC"})
+    clock, call = server_command("time"), ("get_current_time", {"timezone": "UTC"})
     yield "mcp-server-time", through(separate, echo_claim(command=clock), call)
     yield "  directly", direct(clock, call)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
@@ -112,7 +113,7 @@ def real_servers(separate):
         for size in (10_000, 100_000):
             Path(folder, str(size)).write_text(drive.filler(size))
             reads.append(("read_text_file", {"path": f"{folder}/{size}"}))
-        command = [*FILESYSTEM, folder]
+        command = [*server_command("filesystem"), folder]
         claim = echo_claim(command=command, more=f'share = ["{folder}:ro"]')
         yield "server-filesystem; 10 and 100 KB", through(separate, claim, *reads)
         yield "  directly", direct(command, *reads)
@@ -135,7 +136,8 @@ def output_modes(separate):
         "cap and redaction": "max_result_bytes = 4000\nredact_patterns = ['\\d{16}']",
     }.items():
         yield f"{title}; 0.1 and 1 MB", through(separate, echo_claim(more=controls), *blobs)
-    strict = f"[servers.echo.tools.numbers]\noutput = 'strict_data'\noutput_schema = '{json.dumps(NUMBERS)}'"
+    strict = "[servers.echo.tools.numbers]\noutput = 'strict_data'\n"
+    strict += f"output_schema = '{json.dumps(NUMBERS)}'"
     claim = echo_claim(more=strict, command=varied("modern", 3))
     calls = [("numbers", {"n": count}) for count in (100, 1000)]
     yield "strict_data; 100 and 1,000 numbers", through(separate, claim, *calls)
@@ -196,8 +198,6 @@ def run(separate, options):
 
 
 if __name__ == "__main__":
-    import sys
-
     with opened(sys.argv[2:]) as connection:
         _echoes(connection, 1)
         print(flush=True)
