@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -25,8 +26,12 @@ Key = tuple[str, ...]
 
 class Mistake(Exception):
     def __init__(self, key: Key, wrong: str, fix: str = "") -> None:
-        parts = (part if re.fullmatch(r"[\w-]+", part) else json.dumps(part) for part in key)
-        self.cause, self.fix = f"`{brief('.'.join(parts), 200)}` {wrong}.", fix
+        self.cause, self.fix = f"`{_dotted(key)}` {wrong}.", fix
+
+
+def _dotted(key: Key) -> str:
+    parts = (part if re.fullmatch(r"[\w-]+", part) else json.dumps(part) for part in key)
+    return brief(".".join(parts), 200)
 
 
 def read_text(path: Path) -> str:
@@ -44,16 +49,32 @@ def read_claim(path: Path) -> Claim:
 
 def parse_claim(text: str, source: str) -> Claim:
     try:
-        claim: Claim = _read(tomllib.loads(text), Claim, ())
-        _check(claim)
+        data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Problem(
-            f"{source} is not valid TOML: {error}.",
-            'Correct that line. Text goes in straight quotes, as in grant = "allow".',
-        ) from None
+        usual = 'Correct that line. Text goes in straight quotes, as in grant = "allow".'
+        fix = syntax_fix(text, error) or usual
+        raise Problem(f"{source} is not valid TOML: {brief(str(error), 200)}.", fix) from None
+    try:
+        claim: Claim = _read(data, Claim, ())
+        _check(claim)
     except Mistake as mistake:
         raise Problem(f"{source}: {mistake.cause}", mistake.fix) from None
     return claim
+
+
+def syntax_fix(text: str, error: Exception) -> str:
+    """For what pasting leaves in TOML or JSON. It never quotes the line, which may be secret."""
+    if not (place := re.search(r"line (\d+),? column (\d+)", str(error))):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :].removesuffix("\r")
+    if found.startswith("\r"):
+        return "Its lines end in a bare CR. Save it with LF or CRLF."
+    if found.startswith("```"):
+        return "Remove the ``` lines that came with it from Markdown."
+    if found and not found[0].isascii():
+        name = unicodedata.name(found[0], "character").lower()
+        return f"Replace the {name} (U+{ord(found[0]):04X}) there with plain ASCII."
+    return ""
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
@@ -72,19 +93,24 @@ def _read(value: Any, kind: Any, key: Key) -> Any:
         return Tool(grant=_read(value, Grant, key))
     is_struct = isinstance(kind, type) and issubclass(kind, Table)
     if (is_struct or get_origin(kind) is dict) and not isinstance(value, dict):
-        raise Mistake(key, "must be a table", f"Write it as [{'.'.join(key)}] with keys below.")
+        raise Mistake(key, "must be a table", f"Write it as [{_dotted(key)}] with keys below.")
     if is_struct:
         return _read_table(value, kind, key)
     if get_origin(kind) is dict:
         names, values = get_args(kind)
-        return {
+        table = {
             _read(name, names, (*key, name)): _read(item, values, (*key, name))
             for name, item in value.items()
         }
+        if len(table) < len(value):
+            raise Mistake(key, "has one key in two spellings", "Keep one of them.")
+        return table
     if get_origin(kind) is tuple:
         if not isinstance(value, list):
             raise Mistake(key, "must be a list", f"Write it as [{_shown(value)}].")
         return tuple(_read(item, get_args(kind)[0], key) for item in value)
+    if get_origin(kind) is Literal and isinstance(value, str) and value.lower() in get_args(kind):
+        return value.lower()
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError:
@@ -93,7 +119,7 @@ def _read(value: Any, kind: Any, key: Key) -> Any:
 
 def _read_table(table: dict[str, Any], kind: type[Table], key: Key) -> Table:
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
-    for name in table.keys() - fields:
+    for name in (name for name in table if name not in fields):
         raise Mistake((*key, name), "is not a setting", suggestion(name, fields))
     for field in fields.values():
         if field.required and field.name not in table:
@@ -107,13 +133,15 @@ def _shown(value: Any) -> str:
 
 
 def _expected(value: Any, kind: Any) -> str:
+    if get_origin(kind) is Literal and isinstance(only := get_args(kind)[0], int):
+        return f"This release reads only {only}, written without quotes."
     if get_origin(kind) is Literal:
         return suggestion(value, map(str, get_args(kind)))
     if get_origin(kind) is Annotated:
         return f"It must be {get_args(kind)[1].description}."
     if kind is bool:
         return "It must be true or false, without quotes."
-    return " Or: ".join(_expected(value, option) for option in get_args(kind)) or "Add it."
+    return "Add it."
 
 
 def _check(claim: Claim) -> None:
@@ -173,9 +201,13 @@ def _check_proofs(claim: Claim, tool: Tool, key: Key) -> None:
 def _check_endpoint(endpoint: Endpoint | Server, key: Key) -> None:
     """MG1-011: TLS, or plain HTTP on loopback when it is enabled for testing."""
     key = (*key, "url")
-    if not (endpoint.url and is_uri(endpoint.url) and urlsplit(endpoint.url).hostname):
+    try:
+        url = urlsplit(endpoint.url or "")
+        usable = is_uri(endpoint.url or "") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
         raise Mistake(key, "must be a URL", 'Write one such as "https://example.com/mcp".')
-    url = urlsplit(endpoint.url)
     if "@" in url.netloc:
         raise Mistake(key, "holds a credential", "Store it with `ecl-sidecar secret set`.")
     loopback = url.scheme == "http" and url.hostname in ("127.0.0.1", "::1", "localhost")

@@ -3,7 +3,9 @@
 import json
 import os
 import pty
+import signal
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -39,10 +41,10 @@ class Desk:
         self.written[self.own(path)] = text.encode()
         return path
 
-    def start(self, *words, stdin=subprocess.DEVNULL):
+    def start(self, *words, stdin=subprocess.DEVNULL, program=None):
         env = {"HOME": str(self.home), "PATH": os.environ["PATH"], "ROOTS_OWN": OTHER}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": stdin}
-        command = [*self.gateway.command, *map(str, words)]
+        command = [*(program or self.gateway.command), *map(str, words)]
         return subprocess.Popen(
             command, cwd=self.project, env=env, text=True, start_new_session=True, **pipes
         )
@@ -109,8 +111,13 @@ def test_all_six_clients_there_and_back(deploy, private_machine, separate):
         f'\n[mcp_servers.hub.env]\nGITHUB_TOKEN = "{TOKEN}"\nLOG_LEVEL = "verbose"\n'
         "\n# About the next table\n[tui]\nanimations = false\n",
     )
+    backup = desk.write(".claude/backups/.claude.json.backup.1", json.dumps(local))
+    desk.write(".codex/config.toml.bak", codex.read_text())
+    desk.write(".bash_history", f"claude mcp add -e GITHUB_TOKEN={TOKEN} hub\n")
+    desk.write(".config/Code/User/settings.json", f'{{\n// "token": "{OTHER}"\n}}')
     empty = desk.claim()
-    assert "moves to the broker" in desk.run("wrap", "--dry-run")
+    preview = desk.run("wrap", "--dry-run")
+    assert "moves to the broker" in preview and str(backup) in preview
     desk.run("wrap", status=1)  # nobody is there to agree
     assert not desk.changed() and desk.claim() == empty
 
@@ -146,7 +153,7 @@ def test_all_six_clients_there_and_back(deploy, private_machine, separate):
 
     desk.run("unwrap", "--yes")
     assert not desk.changed()
-    assert not any(desk.claim().get(table) for table in ("servers", "disclosures"))
+    assert desk.claim() == empty
     assert desk.gateway.json("secret", "list") == []
     assert "Nothing to unwrap" in desk.run("unwrap", "--yes")
 
@@ -158,19 +165,20 @@ def test_a_failing_server_is_left_and_unwrap_survives_edits(desk):
             dies=f'"command": "/bin/false", "env": {{"TOKEN": "{OTHER}"}}',
             good=f'{RUN}, "env": {{"TOKEN": "{TOKEN}"}}',
             leaks=f'"command": "/bin/true", "args": ["--api-key", "{OTHER}"]',
-            off=f'{RUN}, "disabled": true',
+            off=f'{RUN}, "disabled": true, "env": {{"TOKEN": "{OTHER}"}}',
             **{"\\u001b[2J": '"command": "\\u001b[2J"'},
         ),
     )
     real.chmod(0o600)
     link = desk.own(desk.home / ".cursor") / "mcp.json"
     link.symlink_to(real)
-    backup = desk.write(".claude/backups/.claude.json.backup.1", TOKEN)
+    profile = desk.write(".bashrc", f"export GH_TOKEN={TOKEN}\n")  # other programs need it
     desk.write(".gemini/settings.json", "{ broken")
     before = entries_in(real)
     said = desk.run("wrap", "--yes", status=1)
-    assert f"{backup}: TOKEN of good" in said and "--api-key may be a secret" in said
-    assert "settings.json is not valid JSON" in said and "is disabled" in said
+    assert f"{profile}: TOKEN of good" in said and "--api-key may be a secret" in said
+    assert "settings.json is not valid JSON" in said and "though it is disabled" in said
+    assert desk.changed() == [real]
     after = entries_in(real)
     assert [name for name in before if before[name] != after[name]] == ["good"]
     assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
@@ -211,6 +219,60 @@ def test_a_config_gets_nothing_of_roots(root, desk):
     assert not desk.changed() and not desk.claim().get("servers")
     # The same holds if the script is changed later, and `add` or `review` comes to it.
     assert "Permission denied" in desk.run("add", "later", "--yes", "--", script, status=1)
+
+
+def test_a_link_gets_nothing_written_that_the_user_could_not_write(root, desk):
+    entry = servers(a=f'{RUN}, "env": {{"TOKEN": "{TOKEN}"}}')
+    desk.write(".cursor/mcp.json", entry)
+    links = {".claude.json": "config", ".cursor/mcp.json.bak": "backup"}
+    for link, name in links.items():
+        (desk.gateway.folder / name).write_text(entry)
+        (desk.home / link).symlink_to(desk.gateway.folder / name)
+    said = desk.run("wrap", "--yes", status=1)
+    assert "cannot change that file" in said and "backup: TOKEN of a" in said
+    assert all((desk.gateway.folder / name).read_text() == entry for name in links.values())
+
+    # Nor if the link appears between `wrap` and `unwrap`.
+    config, roots = desk.home / ".cursor/mcp.json", desk.gateway.folder / "config"
+    roots.write_text(wrapped := config.read_text())
+    config.unlink()
+    config.symlink_to(roots)
+    assert "Permission denied" in desk.run("unwrap", "--yes", status=1)
+    assert roots.read_text() == wrapped and list(desk.claim()["servers"]) == ["a"]
+
+
+KILLED_AT_A_WRITE = """
+import os, sys
+from ecl_sidecar.cli.main import commands
+left, replace = int(sys.argv.pop(1)), os.replace
+def counted(*paths):
+    global left
+    if (left := left - 1) < 0:
+        os.kill(os.getpid(), 9)
+    replace(*paths)
+os.replace = counted
+commands()
+"""
+
+
+@pytest.mark.parametrize(("wrap_writes", "unwrap_writes"), [(1, 0), (6, 3)])
+def test_a_killed_run_loses_nothing(desk, wrap_writes, unwrap_writes):
+    def killed(command, writes):
+        script = [sys.executable, "-c", KILLED_AT_A_WRITE, str(writes)]
+        process = desk.start(command, "--yes", program=[*script, *desk.gateway.command[1:]])
+        said = process.communicate()[0]
+        assert process.returncode == -signal.SIGKILL, said
+
+    entry = servers(a=f'{RUN}, "env": {{"TOKEN": "{TOKEN}"}}')
+    for name in (".claude.json", ".claude.json.backup", ".cursor/mcp.json"):
+        desk.write(name, entry)
+    killed("wrap", wrap_writes)
+    desk.run("wrap", "--yes")
+    assert list(desk.claim()["servers"]) == ["a"]
+    assert not any(TOKEN in path.read_text() for path in desk.written)
+    killed("unwrap", unwrap_writes)
+    desk.run("unwrap", "--yes")
+    assert not desk.changed() and "servers" not in desk.claim()
 
 
 def test_a_value_is_asked_for_and_an_edit_made_meanwhile_is_kept(desk):

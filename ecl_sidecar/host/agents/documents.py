@@ -12,6 +12,7 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
+from ecl_sidecar.claim.reading import syntax_fix
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents import jsonc
 from ecl_sidecar.host.agents.secrecy import holds_secret
@@ -44,7 +45,8 @@ class Document:
             self.data = tomllib.loads(self._body) if toml else jsonc.loads(self._body)
         except (ValueError, RecursionError) as error:
             raise Problem(
-                f"{path} is not valid {'TOML' if toml else 'JSON'}: {error}.", "Correct it."
+                f"{path} is not valid {'TOML' if toml else 'JSON'}: {error}.",
+                syntax_fix(self._body, error) or "Correct it.",
             ) from None
         if not isinstance(self.data, dict):
             raise Problem(f"{path} does not hold a JSON object.", "Check that it is a config.")

@@ -66,13 +66,15 @@ def edited(text: str, key: Sequence[str], drop: Collection[str], put: Mapping[st
     written = (f'"{name}": {json.dumps(value, ensure_ascii=False)}' for name, value in put.items())
     cuts = [(first.start, first.end, f",{gap}".join(written))]
     for member in rest:
-        # Taking the comma before each member leaves a trailing comma only where there was one.
-        comma = bare.rindex(",", start, member.start)
-        begin = comma + 1 + len(text[comma + 1 : member.start].rstrip())
-        after_comment = bool(text[comma + 1 : begin].strip())
-        if after_comment and text[member.end : end].lstrip(" \t")[0] not in "\r\n":
+        begin = len(text[: member.start].rstrip())
+        after_comment = text[first.start : begin] != bare[first.start : begin]
+        if after_comment and text[member.end : end].lstrip(" \t,")[0] not in "\r\n":
             begin = member.start  # what follows must not move up into a line comment
-        cuts += [(comma, comma + 1, ""), (begin, member.end, "")]
-    for begin, finish, replacement in reversed(cuts):
+        # The last member has no comma of its own, so that of the last one to stay goes.
+        last = [each for each in members if each not in rest][-1]
+        comma = bare.find(",", member.end, end)
+        comma = bare.index(",", last.end) if comma < 0 else comma
+        cuts += [(begin, member.end, ""), (comma, comma + 1, "")]
+    for begin, finish, replacement in sorted(cuts, reverse=True):
         text = text[:begin] + replacement + text[finish:]
     return text

@@ -1,12 +1,14 @@
 """Other copies of moved secrets, where clients, editors and shells are known to keep them."""
 
+import base64
+import contextlib
 import glob
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents.secrecy import is_secret_name
@@ -42,7 +44,10 @@ _ASSIGNED_TO = re.compile(r"""([\w-]+)["'\\]* *[=:] *["'\\]*(?:\w+ )?\Z""")
 
 def replaced(text: str, label: str, value: str, new: Callable[[str], str]) -> str:
     """With `new(spelling)` in the place of each copy of a secret. `label` names its variable."""
-    forms = dict.fromkeys((json.dumps(value)[1:-1], quote(value, safe=""), value))
+    forms = [json.dumps(value)[1:-1], quote(value, safe=""), quote_plus(value), value]
+    with contextlib.suppress(ValueError):  # a URL's user:password is stored as a Basic header
+        if re.fullmatch(r"[!-~]*:[!-~]+", pair := base64.b64decode(value, validate=True).decode()):
+            forms += [pair, ":".join(quote(each, safe="") for each in pair.split(":", 1))]
     commonplace = _COMMONPLACE.fullmatch(value)
 
     def copy(found: re.Match[str]) -> str:

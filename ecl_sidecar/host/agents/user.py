@@ -99,7 +99,7 @@ def _replace(path: Path, old: bytes, new: bytes) -> bool:
 
 def _swap(path: Path, was: os.stat_result, old: bytes, new: bytes) -> bool:
     with tempfile.NamedTemporaryFile(
-        dir=path.parent, prefix=f".{path.name}.", delete=False
+        dir=path.parent, prefix=f".{path.name}.", suffix=".tmp", delete=False
     ) as file:
         try:
             file.write(new)
