@@ -1,5 +1,7 @@
 """The gateway's own read-only tools. Whom they answer for comes from the socket alone."""
 
+from typing import Any
+
 import anyio
 import anyio.to_thread
 import orjson
@@ -81,7 +83,7 @@ class Builtin:
             raise Problem("That id is not a call's.")
         return _metadata(summary)
 
-    async def _evidence_query(self, limit: int = 20, **wanted: str) -> Json:
+    async def _evidence_query(self, limit: int = 20, **wanted: Any) -> Json:
         await self._store.maintain()
         queries = self._store.queries
 

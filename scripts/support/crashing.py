@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import fcntl
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -20,8 +21,6 @@ from collections import Counter, defaultdict
 
 import psutil
 
-import ecl_sidecar.cli.setup
-import ecl_sidecar.gateway.launcher  # noqa: F401  (see `_serve`)
 from ecl_sidecar import linux
 from ecl_sidecar.cli.main import main
 from ecl_sidecar.places import AGENT_SOCKET, SocketAddress
@@ -35,6 +34,13 @@ CONNECTIONS, IN_FLIGHT = 2, 4
 LOAD_SECONDS = 0.25
 ROUNDS_PER_AUDIT, MOST_WORKERS = 50, 8
 _EXT4_SHUTDOWN, _WITHOUT_FLUSH = 0x8004587D, struct.pack("I", 2)
+_LOADED_BY_SERVE = (
+    "ecl_sidecar.cli.setup",
+    "ecl_sidecar.gateway.launcher",
+    "anyio._backends._asyncio",
+    "nacl.bindings",
+    "uvloop",
+)
 _numbers = itertools.count()
 
 
@@ -263,6 +269,8 @@ def run(wanted, chance):
         for kind, rounds in wanted.items()
         for done in range(0, rounds, ROUNDS_PER_AUDIT)
     ]
+    for module in _LOADED_BY_SERVE:
+        importlib.import_module(module)
     done, totals, began = Counter(), defaultdict(Counter), time.monotonic()
     workers = min(2 * len(os.sched_getaffinity(0)), MOST_WORKERS)  # a round waits half its time
     with multiprocessing.get_context("fork").Pool(workers) as pool:

@@ -89,10 +89,12 @@ def small(root, deploy):
 
 @contextlib.contextmanager
 def full(gateway):
-    with open(gateway.evidence / "filler", "wb", buffering=0) as filler:
-        with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
-            while True:
-                filler.write(bytes(1 << 16))
+    with (
+        open(gateway.evidence / "filler", "wb", buffering=0) as filler,
+        pytest.raises(OSError, match=os.strerror(errno.ENOSPC)),
+    ):
+        while True:
+            filler.write(bytes(1 << 16))
     yield
     os.unlink(filler.name)
 

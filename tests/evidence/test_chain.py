@@ -8,8 +8,8 @@ import zstandard
 
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.chain import START, next_link
-from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.evidence.disk import lock_folder
+from ecl_sidecar.evidence.summary import control
 from tests.evidence.auditor import append, copy_of, database, items_of, rebuild, run, verify
 from tests.support.gateway import puppet
 
