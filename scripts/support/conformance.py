@@ -29,8 +29,14 @@ PORT = 8000
 SERVERS = {"2025-11-25": ("legacy", "modern"), "2026-07-28": ("modern",)}
 """For each revision of the client, the eras of the fixture. The first is also run directly."""
 
-EXPLAINED = {}
-"""Checks that only the gateway fails, by the start of their id, with words of the failure."""
+EXPLAINED = [
+    ("Unknown methods", "-method-not-found-404", "code -31007"),
+    ("Older methods", "-method-not-found-404-(initialize|ping)$", "HTTP 200 and code undefined"),
+    ("Deadlines", "-no-independent-requests-on-stream$", "Failed to receive"),
+    ("Deadlines", "-no-log-without-loglevel$", "failed to yield"),
+    ("Deadlines", "-subscription-(ack|id)$", "Failed to open"),
+]
+"""Rows of docs/compatibility.md, each with a pattern for a check's id and words of its failure."""
 
 
 def fixture(era):
@@ -83,19 +89,20 @@ def failures(revision, command):
         return found
 
 
+def explanation(check, message):
+    rows = (row for row, ids, words in EXPLAINED if re.search(ids, check) and words in message)
+    return next(rows, None)
+
+
 def report(title, found, direct):
     """Prints the score, and returns the number of losses that nothing explains."""
     print(f"{title}: {sum(not failed for failed in found.values())} of {len(found)}")
     unexplained = 0
     for scenario, failed in found.items():
         for check, message in failed.items():
-            if check in direct[scenario]:
-                verdict = "fails directly"
-            elif any(check.startswith(id) and why in message for id, why in EXPLAINED.items()):
-                verdict = "explained"
-            else:
-                verdict, unexplained = "UNEXPLAINED", unexplained + 1
-            print(f"  {verdict}: {scenario}, {check}: {message!r:.240}")
+            verdict = explanation(check, message) or (check in direct[scenario] and "Also directly")
+            unexplained += not verdict
+            print(f"  {verdict or 'UNEXPLAINED'}: {scenario}, {check}: {message!r:.240}")
     sys.stdout.flush()
     return unexplained
 

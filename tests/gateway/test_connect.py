@@ -58,8 +58,10 @@ def test_a_call_that_a_killed_launcher_held_is_reported_and_never_sent_again(roo
     client = gateway.client()
     slow = client.start("run", code=WAIT)
     eventually(gateway.received)
+    owner = (gateway.home / "evidence").stat().st_uid
     family = psutil.Process(gateway.launcher.pid).children()
-    min(family, key=lambda each: each.pid).kill()
+    (worker,) = (each for each in family if each.uids().real == owner)
+    worker.kill()
     assert "may have run" in client.answer(slow)["error"]["message"]
     gateway.launcher.wait(60)
     assert "result" in gateway.serve().client().call("echo")
