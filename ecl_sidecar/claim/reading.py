@@ -120,7 +120,8 @@ def _read(value: Any, kind: Any, key: Key) -> Any:
 def _read_table(table: dict[str, Any], kind: type[Table], key: Key) -> Table:
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     for name in (name for name in table if name not in fields):
-        raise Mistake((*key, name), "is not a setting", suggestion(name, fields))
+        fix = "Move it above the first table." if name == "rules" else suggestion(name, fields)
+        raise Mistake((*key, name), "is not a setting", fix)
     for field in fields.values():
         if field.required and field.name not in table:
             raise Mistake((*key, field.name), "is missing", _expected(None, field.type))

@@ -48,7 +48,9 @@ def set_(instance: Instance, name: str, variable: str) -> None:
     else:
         data = sys.stdin.buffer.read(MAX_BYTES + 1)
     store.set(name, variable, as_secret(data, variable))
-    if (name, variable) in _wanted(instance):
+    if name.startswith("_"):
+        click.echo("Stored. The gateway sends `TOKEN` to the service that the claim names.")
+    elif (name, variable) in _wanted(instance):
         click.echo(f"Stored. {name} gets it the next time that it starts.")
     else:
         click.echo(
