@@ -82,6 +82,7 @@ def about(session: Session, exchange: Exchange, bound: Bound, why: str) -> Json:
         "server": session.server,
         "method": exchange.call.method,
         "mapping": bound.mapped.mapping,
+        "grant": bound.mapped.controls.grant,
         "params": {name: value for name, value in exchange.call.params.items() if name != "_meta"},
         "why": why,
     }

@@ -195,6 +195,7 @@ def _shown(pending: Pending, now: int) -> Json:
         "id": pending.id,
         "server": about["server"],
         "tool": tool,
+        "grant": about["grant"],
         "why": about["why"],
         "params": msgspec.Raw(verbatim(about["params"])),
         "expires_at": timestamp(pending.deadline),
