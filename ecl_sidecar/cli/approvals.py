@@ -20,16 +20,19 @@ from ecl_sidecar.cli.common import (
     seconds_in,
     warn,
 )
+from ecl_sidecar.cli.screen import show_request
+from ecl_sidecar.decision.verdict import GRANT_ASKS
 from ecl_sidecar.ecl.canonical import Json, digest
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.operating import Line, line_to
+from ecl_sidecar.host.operating import Line, Stopped, line_if_running, line_to
 from ecl_sidecar.text import brief, visible
 
 _LOOK_SECONDS = 0.25
 _READING_SECONDS = 0.5
 """A key pressed sooner than this after a request appears was meant for something else."""
 _STANDING_SECONDS = 900
-_KEYS = "[a]pprove, [r]eject, approve this [t]ool for 15 minutes, [s]kip, [q]uit"
+_KEYS = "[a]pprove, [r]eject, {}[s]kip, [q]uit"
+_TOOL_KEY = "approve this [t]ool for 15 minutes, "
 
 
 @click.command()
@@ -41,8 +44,11 @@ def pending(instance: Instance, as_json: bool) -> None:
         waiting = line.ask("pending", [])
     if as_json:
         print_json(waiting)
+    elif not waiting:
+        click.echo("No call is waiting.")
     else:
-        click.echo("\n".join(each["text"] for each in waiting) or "No call is waiting.")
+        for request in waiting:
+            show_request(request)
 
 
 def _answer(line: Line, request: Json, operation: str) -> None:
@@ -66,7 +72,7 @@ def _show_one(line: Line, prefix: str) -> Json:
             f"{'More than one' if found else 'No'} waiting call has the id {brief(prefix)}.",
             "`ecl-sidecar pending` lists those that still wait.",
         )
-    click.echo(found[0]["text"])
+    show_request(found[0])
     return found[0]
 
 
@@ -110,39 +116,51 @@ def watch(instance: Instance) -> None:
         raise Problem("`watch` needs a terminal.", "Scripts use `pending`, `approve` and `reject`.")
     click.echo("Waiting for calls that need approval. Press q to quit.")
     seen: list[str] = []
+    running = True
     with _single_keys(), contextlib.suppress(KeyboardInterrupt):
         while True:
-            with line_to(instance) as line:
-                waiting = line.ask("pending", seen)
-            seen = [each["id"] for each in waiting if "text" not in each]
-            request = next((each for each in waiting if "text" in each), None)
-            if request:
+            waiting = _waiting(instance, seen)
+            if running != (running := waiting is not None):
+                warn(f"The gateway is {'running' if running else 'not running. Waiting for it'}.")
+            seen = [each["id"] for each in waiting or () if "text" not in each]
+            if request := next((each for each in waiting or () if "text" in each), None):
                 seen.append(request["id"])
                 _put(instance, request, seen)
             else:
                 _key(_LOOK_SECONDS)
 
 
+def _waiting(instance: Instance, seen: list[str]) -> list[Json] | None:
+    """None while no gateway runs, so that `watch` outlasts a restart."""
+    with contextlib.suppress(Stopped), line_if_running(instance) as line:
+        return line.ask("pending", seen) if line else None
+    return None
+
+
 def _put(instance: Instance, request: Json, seen: list[str]) -> None:
-    click.echo(f"\n{request['text']}\a")
+    click.echo("\a")
+    show_request(request)
+    termios.tcdrain(0)
     time.sleep(_READING_SECONDS)
     termios.tcflush(0, termios.TCIFLUSH)
+    # An approval for a time stands in only for the gateway's own grant.
+    can_stand = request["grant"] == "ask" and request["why"] == GRANT_ASKS
     # Long arguments can push the first line off the screen, so this one repeats it.
-    about = f"{request['id'][:8]}  {request['server']}: {request['tool']}"
-    click.secho(visible(f"{about}  {_KEYS}"), bold=True)
+    about = visible(f"{request['id'][:8]}  {request['server']}: {request['tool']}")
+    click.secho(f"{about}\n{_KEYS.format(_TOOL_KEY if can_stand else '')}", bold=True)
     while (key := _key(_LOOK_SECONDS)) != "s":
-        try:
-            with line_to(instance) as line:
-                if key in ("a", "r", "t"):
+        if key in ("a", "r") or (key == "t" and can_stand):
+            try:
+                with line_to(instance) as line:
                     _answer(line, request, "reject" if key == "r" else "approve")
                     if key == "t":
                         _stand(line, request["server"], request["tool"], _STANDING_SECONDS)
-                    return None
-                if all(each["id"] != request["id"] for each in line.ask("pending", seen)):
-                    return click.echo("It no longer waits.")
-        except Problem as problem:
-            return warn(str(problem))
-    return click.echo("Skipped.")
+            except Problem as problem:
+                warn(str(problem))
+            return None
+        if all(each["id"] != request["id"] for each in _waiting(instance, seen) or ()):
+            return click.echo("It no longer waits.")
+    return click.echo(f"Skipped. `approve {request['id'][:8]}` can still let it through.")
 
 
 def _key(seconds: float) -> str:

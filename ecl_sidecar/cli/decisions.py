@@ -76,6 +76,9 @@ def list_(instance: Instance, as_json: bool) -> None:
     if as_json:
         return print_json({"principal": principal, "desktops": rows})
     click.echo(f"This service's principal is {principal}")
+    click.echo(f"Its trust policy is {instance.trust_policy_file}")
+    if not rows:
+        return click.echo("No desktop is enrolled.")
     return print_table([("NAME", "PRINCIPAL", "TRUST POLICY"), *([*r.values()] for r in rows)])
 
 

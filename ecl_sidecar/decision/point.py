@@ -19,6 +19,7 @@ from ecl_sidecar.claim.register import (
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.restrictions import LOCAL, Entry, Restrictions
 from ecl_sidecar.decision.verdict import (
+    GRANT_ASKS,
     NO_AUTHORITY,
     OUT_OF_SCOPE,
     POLICY,
@@ -99,7 +100,10 @@ class DecisionPoint:
         _, binding = binding_of(request) or ("", {})
         entry = self._restrictions.entries.get(binding.get("mapping_id", ""))
         if entry is None or not _as_mapped(request["action"], binding, entry.mapped.mapping):
-            return deny(NO_AUTHORITY, "the mapping is not one that was reviewed")  # MG1-004
+            why = "the mapping is not one that was reviewed"  # MG1-004
+            if known.desktop:
+                why = "the decision service has not reviewed this server, version and tool"
+            return deny(NO_AUTHORITY, why)
         alone = self._on_verifiable(entry, binding["method"], request, known)
         if alone.outcome == "deny":
             return alone
@@ -131,7 +135,7 @@ class DecisionPoint:
             return Verdict("admit", POLICY, "the grant is `allow`")
         if known.standing:
             return Verdict("admit", POLICY, f"the tool is approved until {known.standing['until']}")
-        return Verdict("challenge", POLICY, "the grant is `ask`", GRANT)
+        return Verdict("challenge", POLICY, GRANT_ASKS, GRANT)
 
     async def _on_supplied(
         self, entry: Entry, method: str, request: Json, known: Circumstances

@@ -13,6 +13,8 @@ STOPPING = "ecl.error.safe-state-required.v1"
 OUT_OF_SCOPE = "ecl.error.scope-mismatch.v1"
 UNCERTAIN_REPEAT = "ecl.error.replay-detected.v1"
 
+GRANT_ASKS = "the grant is `ask`"
+
 
 class Verdict(NamedTuple):
     """`detail` names what decided. It is signed and logged, so it holds no argument's value."""
