@@ -263,6 +263,7 @@ def test_mcp_server_fetch(net):
         response = client.call("fetch", url=url)
         assert "error" in response or response["result"]["isError"]
     assert "/never" not in net.asked() and "from-a-redirect" not in net.asked()
+    assert net.service_log().count("egress of fetch: intranet.test was refused") >= 2
 
 
 @pytest.mark.skipif(not NODE, reason="needs Node")

@@ -81,6 +81,6 @@ def test_a_key_that_expires_stops_the_spawner_though_no_file_changes(instance, s
 
 
 def test_a_clock_set_back_before_the_key_stops_it_too(spawner):
-    spawner.now -= HOUR
+    spawner.now = 0
     with pytest.raises(Problem, match="not yet valid"):
         spawner.again()
