@@ -119,7 +119,7 @@ class Crash(BaseException):
     ids=["rotate", "revoke"],
 )
 def test_a_crash_at_any_step_leaves_a_gateway_that_works(stopped, tmp_path, monkeypatch, change):
-    monkeypatch.setattr(trusting, "_announce", lambda instance: None)
+    monkeypatch.setattr(trusting, "record_change", lambda instance: None)
     for steps in itertools.count():
         instance, left = instance_at(copy_of(stopped, tmp_path)), iter(range(steps))
 
@@ -153,7 +153,7 @@ def test_a_lost_private_key_can_be_replaced(home):
 
 
 def test_a_full_policy_makes_room(home, monkeypatch):
-    monkeypatch.setattr(trusting, "_announce", lambda instance: None)
+    monkeypatch.setattr(trusting, "record_change", lambda instance: None)
     monkeypatch.setattr(trusting, "_MOST_KEYS", 11)
     for _ in range(2):
         trusting.rotate(instance_at(home), False)
