@@ -255,7 +255,7 @@ commands()
 """
 
 
-@pytest.mark.parametrize(("wrap_writes", "unwrap_writes"), [(1, 0), (6, 3)])
+@pytest.mark.parametrize(("wrap_writes", "unwrap_writes"), [(3, 1), (7, 3)])
 def test_a_killed_run_loses_nothing(desk, wrap_writes, unwrap_writes):
     def killed(command, writes):
         script = [sys.executable, "-c", KILLED_AT_A_WRITE, str(writes)]
@@ -273,6 +273,7 @@ def test_a_killed_run_loses_nothing(desk, wrap_writes, unwrap_writes):
     killed("unwrap", unwrap_writes)
     desk.run("unwrap", "--yes")
     assert not desk.changed() and "servers" not in desk.claim()
+    assert desk.gateway.json("secret", "list") == []
 
 
 def test_a_value_is_asked_for_and_an_edit_made_meanwhile_is_kept(desk):

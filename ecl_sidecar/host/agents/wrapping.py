@@ -64,6 +64,8 @@ class Wrapping:
         self._declared = review.draft.claim.servers
         self._in_force = review.before.claim.servers if review.before else {}
         self._provisional: set[tuple[str, str]] = set()
+        self._unsigned: undo.Ledger | None = None
+        """The ledger to go back to, from when a server is declared until the lock is signed."""
 
     def plan(self, entry: Entry, choices: Choices) -> None:
         """Changes nothing and runs nothing."""
@@ -105,8 +107,9 @@ class Wrapping:
             and _serves_as(other, server)
             and self._has_secrets(name, conversion.secrets, named_alike=name == base)
         )
-        self.plans.append(next(same, None) or Plan(self._free_name(base, conversion), server, True))
-        return self.plans[-1]
+        plan = next(same, None) or Plan(self._free_name(base, server, conversion), server, True)
+        self.plans.append(plan)
+        return plan
 
     def _has_secrets(self, name: str, secrets: dict[str, str], named_alike: bool) -> bool:
         return all(
@@ -118,9 +121,13 @@ class Wrapping:
     def is_stored(self, name: str, variable: str) -> bool:
         return (name, variable) in self._stored
 
-    def _free_name(self, base: str, conversion: Conversion) -> str:
+    def _free_name(self, base: str, server: Server, conversion: Conversion) -> str:
         """No stored secret is ever overwritten."""
-        taken = {*self._declared, *self._in_force, *(plan.name for plan in self.plans)}
+        taken = {*self._in_force, *(plan.name for plan in self.plans)}
+        for name, other in self._declared.items():
+            # A run that was cut short may have declared it without signing.
+            if not (name in self.ledger.servers and _serves_as(other, server)):
+                taken.add(name)
 
         def is_free(name: str) -> bool:
             stored = {v: text for v, text in conversion.secrets.items() if self.is_stored(name, v)}
@@ -168,7 +175,11 @@ class Wrapping:
         before = draft.claim.disclosures
         declare_server(draft, plan.name, plan.settings)
         disclosed = [folder for folder in draft.claim.disclosures if folder not in before]
-        self.ledger.servers[plan.name] = undo.Added(values, disclosed)
+        self._unsigned = self._unsigned or undo.read_ledger(self._instance)
+        added = self.ledger.servers.setdefault(plan.name, undo.Added({}, []))
+        added.secrets.update(values)
+        added.disclosures.extend(disclosed)
+        undo.write_ledger(self._instance, self.ledger)
         for variable, value in values.items():
             self._provisional.add((plan.name, variable))
             self._store.set(plan.name, variable, value)
@@ -181,7 +192,7 @@ class Wrapping:
 
     def commit(self, blanking: Blanking) -> None:
         """Once the lock is signed. What undoes a change is on disk before the change is."""
-        kept = {plan.name for plan in self.plans}
+        kept, self._unsigned = {plan.name for plan in self.plans}, None
         self._provisional = {each for each in self._provisional if each[0] not in kept}
         undo.write_ledger(self._instance, self.ledger)
         blanking.blank(self._instance, self.ledger, self.secrets())
@@ -244,9 +255,11 @@ class Wrapping:
         return [each for each in dict.fromkeys(found) if not unknowns(each.value)]
 
     def close(self) -> None:
-        """Forgets the secrets of servers that were not signed."""
+        """Forgets the servers that were not signed, and their secrets."""
         for name, variable in self._provisional:
             self._store.remove(name, variable)
+        if self._unsigned:
+            undo.write_ledger(self._instance, self._unsigned)
 
 
 def drop_disclosures(review: Review, ledger: undo.Ledger, name: str) -> None:
