@@ -179,11 +179,12 @@ class DecisionPoint:
 
     def _basis(self, action: Json, mapping_id: str, known: Circumstances, verdict: Verdict) -> Json:
         state = [known.stop and known.stop.detail, known.uncertain, known.standing]
-        references = {
+        answer = known.answer
+        references: dict[DecisionInput, Json | None] = {
             GRANT: self._grants.get(mapping_id),
             CALLER: known.caller,
             CONTROLS: {"uri": f"{self._lock.instance}:controls", "digest": digest_of(state)},
-            APPROVAL: known.answer and {"uri": known.answer.id, "digest": known.answer.digest},
+            APPROVAL: {"uri": answer.id, "digest": answer.digest} if answer else None,
             ARGUMENTS: {"uri": action["action_id"], "digest": action["parameters_digest"]},
             RULES: self._rules,
         }

@@ -188,6 +188,9 @@ class Proofs:
             )
             for each in proof.signatures
         ]
+        said = rpc.member(record, "event", "decision") or rpc.member(record, "event", "operation")
+        if said and said not in ("pass", "approve"):
+            raise _bad(f"{issuer} answered `{said}`.")
         fresh_until = _fresh_until(record, declared)
         entry = {
             "obligation_id": obligation["id"],

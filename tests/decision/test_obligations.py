@@ -166,7 +166,7 @@ BAD_WITNESSES = {
     "stale": lambda asked, now: OBSERVER.witness(asked, now - 30 * SECOND),
     "future": lambda asked, now: OBSERVER.witness(asked, now + 10 * SECOND),
     "and this request": elsewhere,
-    "not of that obligation": lambda asked, now: OBSERVER.witness(asked, now, decision="fail"),
+    "answered `fail`": lambda asked, now: OBSERVER.witness(asked, now, decision="fail"),
     "of that obligation and": lambda asked, now: OBSERVER.witness(
         asked, now, subject={"uri": "urn:test:other"}
     ),
@@ -182,7 +182,7 @@ BAD_WITNESSES = {
 BAD_APPROVALS = {
     "had expired": lambda asked, now: APPROVALS.approve(asked, now - 9 * SECOND, seconds=9),
     "stale": lambda asked, now: APPROVALS.approve(asked, now - 31 * SECOND),
-    "not of that obligation": lambda asked, now: APPROVALS.approve(asked, now, operation="reject"),
+    "answered `reject`": lambda asked, now: APPROVALS.approve(asked, now, operation="reject"),
     "and this request": lambda asked, now: APPROVALS.approve(asked, now, target_id="urn:test:x"),
     "of that obligation and": lambda asked, now: APPROVALS.approve(
         asked, now, actor={"id": "urn:test:intern", "type": "ecl.principal.human.v1"}
