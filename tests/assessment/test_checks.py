@@ -258,15 +258,27 @@ def group_of(b):
     return grp.getgrgid(b.instance.gateway.gid).gr_name
 
 
+def link_evidence_away(b):
+    b.keep(b.instance.evidence / "elsewhere").symlink_to(b.gateway.code.parent)
+
+
+def second_name_of(b):
+    passwd, agent = Path("/etc/passwd"), b.agent
+    b.write(passwd, f"{passwd.read_text()}twin:x:{agent.uid}:{agent.gid}::/:/bin/false\n")
+    return replace(agent, name="twin")
+
+
 # The check, words of its message, and the fault.
 SEEDS = [
     ("claim", "Did you mean `grant`", lambda b: b.claim(of_server='grnat = "allow"')),
     ("claim", "names no server", lambda b: b.write(b.instance.claim_file, "format = 1")),
+    ("claim", "--npm x", lambda b: b.claim('[servers.n]\ncommand = ["npx", "-y", "x"]')),
     ("claim", "No such file", lambda b: b.keep(b.instance.claim_file).unlink()),
     ("annex", "/srv", lambda b: b.edit(b.instance.claim_file, "share = [", 'share = ["/srv", ')),
     ("annex", "network", lambda b: b.edit(b.instance.claim_file, 'network = "The', 'x = "The')),
     ("annex-age", "expired", lambda b: setattr(b, "later", YEAR)),
     ("accounts", "the group of", lambda b: b.join(group_of(b))),
+    ("accounts", "has the id of", lambda b: setattr(b.instance, "gateway", second_name_of(b))),
     ("accounts", "has gone", lambda b: b.edit(Path("/etc/passwd"), f"{group_of(b)}-p:", "gone:")),
     ("files", "claim.toml", lambda b: b.chmod(b.instance.claim_file, 0o606)),
     ("files", "claim.lock", lambda b: b.give(b.instance.lock_file)),
@@ -304,6 +316,7 @@ SEEDS = [
     ("edits", "rules.cedar", edit_rules),
     ("edits", ".pem", edit_anchors),
     ("plain-secrets", "API_KEY", lambda b: b.claim(of_server=f'env.API_KEY = "{SECRET}"')),
+    ("plain-secrets", "`GH`", lambda b: b.claim(of_server=f'env.GH = "ghp_{"a1" * 18}"')),
     ("plain-secrets", "a URL", lambda b: b.claim(of_server='env.DB = "pg://me:word@db/x"')),
     (
         "plain-secrets",
@@ -345,6 +358,7 @@ SEEDS = [
     ("guard", "max_age_seconds", lambda b: b.claim(f"{WITNESS}max_age_seconds = 2")),
     ("flush", "release guard of 5 ms", slow_disk),
     ("evidence-mode", "chmod 700", lambda b: b.chmod(b.instance.evidence, 0o750)),
+    ("evidence-mode", "symbolic link", link_evidence_away),
     ("evidence-closed", "evidence/x", lambda b: expose(b, b.instance.evidence, "x")),
     ("durable", "tmpfs", lambda b: b.mount()),
     ("room", "MiB is free", lambda b: b.mount("size=1m")),

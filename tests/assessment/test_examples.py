@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from ecl_sidecar import linux
 from scripts.support.machine import CHECKOUT
 from scripts.support.sdks import NODE
 from tests.support.client import code_of, text_of
@@ -47,7 +48,10 @@ def gateway(root, deploy_for_module):
     gateway = deploy_for_module(serve=False)
     gateway.project = gateway.agent_home / "project"
     subprocess.run([*gateway.as_agent, "git", "init", "-q", gateway.project], check=True, cwd="/")
-    return gateway
+    (packages := gateway.home / "packages").mkdir(exist_ok=True)
+    linux.mount("tmpfs", str(packages), "mode=700")  # thousands of files, which need no disk
+    yield gateway
+    subprocess.run(["umount", "--lazy", packages], check=True)
 
 
 @pytest.fixture(scope="module")

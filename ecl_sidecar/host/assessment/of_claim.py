@@ -15,6 +15,7 @@ from ecl_sidecar.claim.secrets import MIN_LENGTH
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.assessment.subject import Faults, Subject
+from ecl_sidecar.host.programs import refuse_downloader
 from ecl_sidecar.host.vetting import vet
 from ecl_sidecar.spawner.sandbox import is_within
 
@@ -22,6 +23,7 @@ _CREDENTIAL_NAME = re.compile(
     r"(^|[_-])(token|secret|passw(or)?d|pat|(api|access|secret|private)[_-]?key)\Z",
     re.IGNORECASE,
 )
+_ISSUED_TOKEN = re.compile(r"(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sk-|AKIA|AIza)[\w-]{16}")
 _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 
 
@@ -43,8 +45,14 @@ def endpoints(claim: Claim) -> dict[str, Endpoint | Server]:
 
 
 def is_valid(subject: Subject) -> Faults:
-    if not read_claim(subject.claim_file).servers:
+    if not (servers := read_claim(subject.claim_file).servers):
         yield Problem("The claim names no server.", "Declare one with `ecl-sidecar add`.")
+    for name, server in servers.items():
+        try:
+            if server.command:
+                refuse_downloader(server.command)
+        except Problem as problem:
+            yield Problem(f"{name}: {problem.cause}", problem.fix)
 
 
 def annex_is_complete(subject: Subject) -> Faults:
@@ -81,7 +89,7 @@ def holds_no_credential(subject: Subject) -> Faults:
         places = [
             f"`{key}`"
             for key, value in settings
-            if _CREDENTIAL_NAME.search(key)
+            if (_CREDENTIAL_NAME.search(key) or _ISSUED_TOKEN.match(value))
             and len(value) >= MIN_LENGTH
             and "${" not in value
             and not value.startswith(("/", "--"))

@@ -100,7 +100,7 @@ CHECKS = {
     "edits": Check(8, "No edit waits for review.", of_lock.edits_are_reviewed),
     "starts": Check(8, "Each server starts as locked.", of_servers.all_start),
     "pins": Check(8, "Each server matches its pins.", of_servers.match_their_pins),
-    "plain-secrets": Check(9, "The claim holds no credential.", of_claim.holds_no_credential),
+    "plain-secrets": Check(9, "The claim shows no credential.", of_claim.holds_no_credential),
     "secrets-set": Check(9, "Each secret is in the store.", of_lock.secrets_are_set),
     "secrets-closed": Check(9, "The agent cannot read a secret.", of_files.secrets_are_closed),
     "keys-closed": Check(9, "The agent cannot read a key.", of_files.keys_are_closed),
