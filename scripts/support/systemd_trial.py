@@ -19,6 +19,7 @@ PASSWORD, STORED, CREDENTIAL = "open-sesame", "a-stored-secret", "a-systemd-cred
 SERVICE = "ecl-sidecar@alice.service"
 ANSWERS = {r"password for \w+: $": PASSWORD, r"\[(y/N|Y/n)\]: $": "y"}
 PUPPET = "/usr/bin/python3 /usr/local/lib/puppet.py"
+IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin")
 STEPS = []
 
 
@@ -142,6 +143,71 @@ def a_node_server_works(desktop):
     with desktop.client("files") as client:
         assert text_of(client.call("read_text_file", path="/home/alice/project/notes")) == "mine\n"
     return None
+
+
+@contextlib.contextmanager
+def neighbour(desktop):
+    """A web site at 11.0.0.2, on a wire that leads only to the container."""
+    serve = ["unshare", "--net", sys.executable, "-um", "http.server", "--bind=0.0.0.0", "80"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(serve, cwd=desktop.root / "usr/local/lib", **pipes) as site:
+        try:
+            assert site.stdout.readline().startswith(b"Serving")
+            steps = [(site.pid, f"link add wire type veth peer name wire netns {desktop.init}")]
+            for number, pid in enumerate((desktop.init, site.pid), 1):
+                steps += [(pid, f"address add 11.0.0.{number}/24 dev wire")]
+                steps += [(pid, "link set wire up")]
+            for pid, words in steps:
+                subprocess.run(["nsenter", f"-t{pid}", "--net", IP, *words.split()], check=True)
+            yield "http://11.0.0.2/"
+        finally:
+            site.kill()
+
+
+@step
+def the_hardening_leaves_egress_working(desktop):
+    if not IP:
+        return "this machine has no iproute2"
+    desktop.type(f"sudo ecl-sidecar add web --network public --grant allow --yes -- {PUPPET}")
+    with neighbour(desktop) as url, desktop.client("web") as web, desktop.client("puppet") as none:
+        fetch = f"import urllib.request as r\nresult = text(r.urlopen('{url}').read().decode())"
+        assert "puppet.py" in text_of(web.call("run", code=fetch))
+        attempt = "__import__('socket').socket().connect_ex(('11.0.0.2', 80))"
+        assert evaluate(none, f"os.strerror({attempt})") == "Network is unreachable"
+    desktop.type("sudo ecl-sidecar remove web")
+    return None
+
+
+@step
+def an_operator_approves_and_releases(desktop):
+    desktop.type(f"sudo ecl-sidecar add held --grant ask --output quarantine --yes -- {PUPPET}")
+    with desktop.client("held") as client:
+        call = client.start("echo", text="from the server")
+        pending = "ecl-sidecar --for alice pending --json"
+        eventually(lambda: json.loads(desktop.run(pending).stdout))
+        desktop.type(f"sudo ecl-sidecar approve {json.loads(desktop.run(pending).stdout)[0]['id']}")
+        held = json.loads(text_of(client.answer(call)))["quarantine_id"]
+        desktop.type(f"sudo ecl-sidecar quarantine release {held}")
+        assert text_of(client.call("ecl_fetch_released", quarantine_id=held)) == "from the server"
+    desktop.type("sudo ecl-sidecar remove held")
+
+
+@step
+def verify_claim_finds_free_sudo_and_wrap_closes_a_config(desktop):
+    program, *words = PUPPET.split()
+    entry = {"command": program, "args": words, "env": {"API_TOKEN": "was-in-the-config"}}
+    config = "/home/alice/.cursor/mcp.json"
+    text = json.dumps({"mcpServers": {"direct": entry}})
+    desktop.run(f"mkdir .cursor; cat > {config}", "alice", stdin=text)
+    desktop.put(rule := "/etc/sudoers.d/alice", "alice ALL=(ALL) NOPASSWD: ALL\n")
+    shown = desktop.type("! sudo ecl-sidecar verify-claim")
+    assert "sudo runs anything for alice" in shown and config in shown, shown
+    desktop.run(f"rm {rule}")
+    desktop.type("sudo ecl-sidecar wrap --grant allow --yes; sudo ecl-sidecar verify-claim")
+    entry = json.loads(desktop.run(f"cat {config}", "alice").stdout)["mcpServers"]["direct"]
+    command = desktop.command(shlex.join(["exec", entry["command"], *entry["args"]]), "alice")
+    with contextlib.closing(Client(command)) as client:
+        assert evaluate(client, "os.environ['API_TOKEN'].upper()[::-1]") == "GIFNOC-EHT-NI-SAW"
 
 
 @step
