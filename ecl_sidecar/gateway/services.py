@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ecl_sidecar.wire.https import Response
 
 _TOKEN_SECONDS = 30
+_KEPT_CONNECTIONS = 64  # a client's calls in flight, so that its next burst needs no handshake
 
 
 class NoAnswer(Exception):
@@ -34,7 +35,7 @@ class Link:
         if launch.remote is None:
             raise NoAnswer("has no URL")
         self.launch, self._fetch_secrets = launch, fetch_secrets
-        self._client = Client(launch.remote.url, launch.remote.anchors)
+        self._client = Client(launch.remote.url, launch.remote.anchors, _KEPT_CONNECTIONS)
         self._token, self._token_until = "", 0.0
         self._fetching = anyio.Lock(fast_acquire=True)
 

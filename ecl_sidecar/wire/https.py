@@ -204,8 +204,8 @@ class Client:
     An `http` URL is taken only on loopback. Whether that is enabled is for the claim to say.
     """
 
-    def __init__(self, url: str, anchors: str | None = None) -> None:
-        self._url, self._anchors = urlsplit(url), anchors
+    def __init__(self, url: str, anchors: str | None = None, most_idle: int = _MOST_IDLE) -> None:
+        self._url, self._anchors, self._most_idle = urlsplit(url), anchors, most_idle
         self._idle: list[_Connection] = []
         self._closed = False
 
@@ -279,7 +279,7 @@ class Client:
             self._idle.pop().close()
 
     def _keep(self, connection: _Connection) -> None:
-        if self._closed or len(self._idle) >= _MOST_IDLE:
+        if self._closed or len(self._idle) >= self._most_idle:
             connection.close()
         else:
             connection.idle_since = time.monotonic()
