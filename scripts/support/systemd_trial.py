@@ -96,10 +96,13 @@ def set_up(desktop):
     desktop.run("git init -q project; echo mine > project/notes; chmod 600 project/notes", "alice")
 
 
+def documented_steps():
+    return re.search(r"```sh\n(.*?)```", (CHECKOUT / "docs/deployment.md").read_text(), re.S)[1]
+
+
 @step
 def the_documented_steps_work(desktop):
-    block = re.search(r"```sh\n(.*?)```", (CHECKOUT / "docs/deployment.md").read_text(), re.S)[1]
-    for line in block.splitlines():
+    for line in documented_steps().splitlines():
         started = time.monotonic()
         shown = desktop.type(line)
         print(f"      {time.monotonic() - started:5.1f} s  $ {line}")

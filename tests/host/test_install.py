@@ -15,6 +15,8 @@ from ecl_sidecar.gateway.launcher import DRAIN_SECONDS
 from ecl_sidecar.host import copying, libraries, units
 from ecl_sidecar.host.programs import connect_command
 from ecl_sidecar.places import Places
+from scripts.support.machine import CHECKOUT
+from scripts.support.systemd_trial import documented_steps
 
 
 def instance_of(name="alice", home=None, operators=None):
@@ -51,6 +53,10 @@ def test_the_templates_agree_with_the_code():
     assert f"ListenStream={run}/operator.sock\n" in operator
     assert f"ExecStart={units.CURRENT}/bin/ecl-sidecar " in service
     assert int(re.search(r"TimeoutStopSec=(\d+)", service)[1]) >= DRAIN_SECONDS + 10
+
+
+def test_the_readme_has_the_steps_that_are_tried_under_systemd():
+    assert f"```sh\n{documented_steps()}```" in (CHECKOUT / "README.md").read_text()
 
 
 def test_operators_get_only_their_socket():
