@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import anyio
@@ -37,20 +37,27 @@ class Call:
         """The server has it, and its output mode lets the server's progress through."""
         self.withdrawn = ""
         self._waiting: anyio.CancelScope | None = None
+        self._too_late: Callable[[], bool] = bool
 
     def withdraw(self, why: str) -> None:
         self.withdrawn = self.withdrawn or why
-        if self._waiting:
+        if self._waiting and not (why == CANCELLED and self._too_late()):
             self._waiting.cancel()
 
     @contextlib.contextmanager
-    def waiting(self, seconds: float = math.inf) -> Iterator[None]:
-        """A wait that ends early if the call is withdrawn. Nothing else cuts an exchange short."""
+    def waiting(
+        self, seconds: float = math.inf, too_late: Callable[[], bool] = bool
+    ) -> Iterator[None]:
+        """A wait that ends early if the call is withdrawn. Nothing else cuts an exchange short.
+
+        While `too_late` holds, the client's cancellation does not end it.
+        """
+        self._too_late = too_late
         with anyio.CancelScope(deadline=anyio.current_time() + seconds) as self._waiting:
             if self.withdrawn:
                 self._waiting.cancel()
             yield
-        self._waiting = None
+        self._waiting, self._too_late = None, bool
 
 
 def read_message(line: bytes | rpc.Oversize) -> Call | Json:
@@ -78,7 +85,7 @@ def read_message(line: bytes | rpc.Oversize) -> Call | Json:
         raise Malformed(identifier, mcp.INVALID_REQUEST, "The message is not JSON-RPC 2.0.")
     if "id" not in message:
         return message
-    if identifier is None:
+    if identifier is None or identifier is not message["id"]:  # only an answer may have `2.0`
         raise Malformed(None, mcp.INVALID_REQUEST, "An id must be a string or an integer.")
     _check_revision(identifier, message)
     # Some servers also split lines at a carriage return, which in JSON is only ever a space.

@@ -138,7 +138,7 @@ class Connection:
             self._open[identifier].withdraw(CANCELLED)
         elif identifier in self._notices.subscriptions:
             self._notices.unsubscribe(identifier)
-            self._tasks.start_soon(self._pass_on_subscriptions)
+            self._upstream.listen(self._notices.wanted_of_server())
         elif identifier is not None and self._upstream.peer:
             self._upstream.peer.give_up(identifier, CANCELLED)
 
@@ -152,13 +152,9 @@ class Connection:
             await self._send(rpc.error(call.id, mcp.INVALID_REQUEST, why))
         else:
             await self._send(self._notices.subscribe(call, server))
-            self._tasks.start_soon(self._pass_on_subscriptions)
-            if "resourceSubscriptions" in self._notices.wanted_of_server():
+            self._upstream.listen(wanted := self._notices.wanted_of_server())
+            if "resourceSubscriptions" in wanted:
                 self._upstream.look_soon(server, policy.limits)
-
-    async def _pass_on_subscriptions(self) -> None:
-        with contextlib.suppress(ServerFault):
-            await self._upstream.listen(self._notices.wanted_of_server())
 
     async def _carry(self, call: Call) -> None:
         try:

@@ -1,6 +1,7 @@
 """From a call and its reviewed mapping to the action that is decided (MG1-002 to MG1-004)."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ TASK_METHODS = ("tasks/update", "tasks/get", "tasks/cancel")
 
 _MEMBERS = {"jsonrpc", "id", "method", "params"}
 _DIGESTED = {"inputResponses": "input_responses_digest", "requestState": "request_state_digest"}
+_READ = ("name", "arguments", "taskId", *_DIGESTED)
+_USUAL = {"_meta", *_READ}
+_MOST_ROOTS = 256
 _REVIEWED = (
     "mapping_id",
     "server_id",
@@ -49,6 +53,19 @@ class Bound(NamedTuple):
 
 def not_mapped(why: str, advice: str) -> Refusal:
     return Refusal(Cause.NOT_MAPPED, why, advice)
+
+
+def disguised_member(params: Json) -> str | None:
+    """A member that the decision reads, and that a server could take another member for.
+
+    Parsers in Go and C match names in any letter case, so `Name` there overrides `name`.
+    """
+    for other in params.keys() - _USUAL:
+        plain = other.partition("\0")[0].replace("_", "").replace("-", "").upper().casefold()
+        for name in _READ:
+            if plain == name.lower():
+                return name
+    return None
 
 
 def find_mapping(
@@ -102,7 +119,7 @@ def bind(
         binding = extension(MCP_BINDING, value, critical=True)
     else:
         binding = extension(METHOD_BINDING, value)
-    roots = list(_offered_roots(params.get("inputResponses")))
+    roots = _roots(params["inputResponses"]) if "inputResponses" in params else None
     same = canonical([mapping["mapping_id"], call.method, own, action["parameters_digest"]])
     fingerprint = hashlib.sha256(same).hexdigest()
     constraints = {"roots": roots} if roots else {}
@@ -137,16 +154,19 @@ def _target(mapping: Json, arguments: Json) -> Any:
     return target
 
 
-def _offered_roots(responses: Any) -> Iterator[str]:
+def _roots(responses: Any) -> list[str]:
     """So that the decision can see an agent trying to widen a server's folders."""
+    roots = list(itertools.islice(_offered_roots(responses), _MOST_ROOTS + 1))
+    return roots if len(roots) <= _MOST_ROOTS else ["too many"]
+
+
+def _offered_roots(responses: Any) -> Iterator[str]:
     for response in responses.values() if isinstance(responses, dict) else ():
         roots = rpc.member(response, "roots")
         if roots is not None:
-            for root in (roots if isinstance(roots, list) else [roots])[:256]:
+            for root in roots if isinstance(roots, list) else [roots]:
                 uri = rpc.member(root, "uri")
                 yield uri if is_uri(uri) else digest_of(verbatim(root).decode())["value"]
-            if isinstance(roots, list) and len(roots) > 256:
-                yield "too many"
 
 
 def check_pins(bound: Bound, listing: Listing, review: Callable[[], str]) -> None:

@@ -27,7 +27,7 @@ from ecl_sidecar.text import brief
 from ecl_sidecar.wire import rpc
 from ecl_sidecar.wire.channel import NotWritten
 
-_MOST_TASKS = 10_000
+_MOST_TASKS, _LONGEST_TASK_ID = 10_000, 4096
 
 
 class Callee(Protocol):
@@ -64,6 +64,8 @@ class _Passage:
         if related:
             self._exchange.note["related"] = related
         self._on_behalf = bool(related)
+        self._lock = policy.lock
+        """The one that the call was last mapped under."""
 
     async def run(self) -> Json:
         exchange, call = self._exchange, self._call
@@ -81,8 +83,7 @@ class _Passage:
         """After the operator answers, everything is checked and decided afresh (DCMP2-057)."""
         gateway, session, exchange = self._gateway, self._session, self._exchange
         for may_wait in (not self._on_behalf, False):
-            bound = self._bind()
-            callee = await self._reviewed_callee(bound)
+            bound, callee = await self._compared()
             answered = None if over_limit else asking.take_answer(gateway, exchange, bound)
             attempt, response = await deciding.decide(
                 gateway, session, exchange, bound, over_limit, answered
@@ -98,8 +99,25 @@ class _Passage:
             exchange.attempt = exchange.terminal = None
         raise deciding.refusal_for(response, embedded)
 
+    async def _compared(self) -> tuple[Bound, Callee]:
+        """A listing can wait behind a long call, and a review made meanwhile counts."""
+        while True:
+            bound = self._bind()
+            try:
+                callee = await self._reviewed_callee(bound)
+            except Refusal:
+                if self._gateway.policies.latest.lock is self._lock:
+                    raise
+            else:
+                if self._gateway.policies.latest.lock is self._lock:
+                    return bound, callee
+            self._exchange.policy = self._gateway.policies.latest
+
     def _bind(self) -> Bound:
         exchange, call, name = self._exchange, self._call, self._session.server
+        if self._lock is not exchange.policy.lock:  # nothing of the earlier one may stay
+            self._lock = exchange.policy.lock
+            exchange.record |= {"mapping": None, "tool_definition": None}
         server = exchange.policy.lock.servers.get(name)
         unknown = {"id": server_uri(name), "name": UNREPORTED, "version": UNREPORTED}
         exchange.record["server"] = server.identity if server else unknown
@@ -110,6 +128,9 @@ class _Passage:
         if exchange.whole is None:
             why = f"Programs would read this request in different ways: {call.flaw}."
             raise mapping.not_mapped(why, "Correct it, then call again.")
+        if member := mapping.disguised_member(call.params):
+            why = f"Some servers would read another member of `params` as `{member}`."
+            raise mapping.not_mapped(why, "Leave it out.")
         task_id = call.params.get("taskId") if call.method in mapping.TASK_METHODS else None
         task = self._session.tasks.get(task_id) if isinstance(task_id, str) else None
         mapped = mapping.find_mapping(call, server, task, self._review)
@@ -151,6 +172,12 @@ class _Passage:
             raise unusable("The operator has halted all calls.", advice="Tell the user.")
         if why := self._call.withdrawn or (self._session.gone() and ABANDONED):
             raise unusable(why, advice="")
+        then, now, name = self._lock, self._gateway.policies.latest.lock, self._session.server
+        if now is not then and (now.servers.get(name), now.rules) != (
+            then.servers[name],
+            then.rules,
+        ):
+            raise unusable("A review has changed what the decision rested on.")
 
     async def _release(
         self, bound: Bound, callee: Callee, attempt: Attempt, admit: Signed
@@ -164,7 +191,8 @@ class _Passage:
         async def write(last_check: LastCheck) -> None:
             nonlocal reply
             try:
-                with call.waiting(self._seconds(bound)):
+                # Half a line would end the server, and with it the other calls that it has.
+                with call.waiting(self._seconds(bound), too_late=lambda: release.began):
                     reply = await callee.forward(call.message, call.line, last_check, may_ask)
                     call.may_report = may_ask
                     return
@@ -221,8 +249,10 @@ class _Passage:
 
     def _why(self, response: Json, state: str) -> str:
         why: str = self._exchange.note["why"]
-        if state != "unknown":
+        if state == "succeeded":
             return why
+        if state == "failed":
+            return f"{why}; the server reported an error"
         is_task = response["result"]["resultType"] == "task"
         return f"{why}; the server {'made it a task' if is_task else 'asked for input'}"
 
@@ -247,7 +277,8 @@ class _Passage:
             about = {"server": session.server, "tool": bound.mapped.mapping["tool"]}
             exchange.keep_in_quarantine(stage.quarantined, about)
         task_id = rpc.member(response, "result", "taskId")
-        if rpc.member(response, "result", "resultType") == "task" and isinstance(task_id, str):
+        is_task = rpc.member(response, "result", "resultType") == "task"
+        if is_task and isinstance(task_id, str) and len(task_id) <= _LONGEST_TASK_ID:
             target = bound.action["target"]["uri"]
             session.tasks.setdefault(task_id, Task(bound.mapped.mapping["tool"], target))
             if len(session.tasks) > _MOST_TASKS:

@@ -90,6 +90,11 @@ class Policies:
                 changes.read(1 << 16)
                 self.current()
 
+    @property
+    def latest(self) -> Policy:
+        """As `watch` or the last request found it, at no cost."""
+        return self._policy
+
     def current(self) -> Policy:
         """Costs two `stat` calls, so every request asks."""
         if (stamp := files_stamp(self._instance)) != self._stamp:

@@ -83,7 +83,8 @@ class LegacyPeer(Peer):
         return params
 
     def _complete(self, result: Json) -> Json:
-        result["resultType"] = "complete"
+        is_task = "content" not in result and rpc.member(result, "task", "taskId") is not None
+        result["resultType"] = "task" if is_task else "complete"
         if "contents" in result:  # the answer to resources/read must now say how to cache it
             result |= mcp.NOT_CACHED
         if "serverInfo" in self._hello:
@@ -167,9 +168,9 @@ class LegacyPeer(Peer):
     async def _asked(self, request: Json) -> None:
         method, identifier = request["method"], request["id"]
         if method == "ping":
-            return await self._tell(rpc.result(identifier, {}))
+            return await self._respond(rpc.result(identifier, {}))
         if method == "roots/list":
-            return await self._tell(rpc.result(identifier, {"roots": self.launch.root_list()}))
+            return await self._respond(rpc.result(identifier, {"roots": self.launch.root_list()}))
         capability = _CAPABILITY_FOR.get(method) if isinstance(method, str) else None
         if capability is None or capability not in self.capabilities():
             return await super()._asked(request)
@@ -179,7 +180,7 @@ class LegacyPeer(Peer):
         calls.sort(key=lambda running: not running.questions)
         if not (calls and all(each.can_take(request, capability) for each in self._running())):
             nobody = f"The client cannot be asked for {capability} now."
-            return await self._tell(rpc.error(identifier, mcp.METHOD_NOT_FOUND, nobody))
+            return await self._respond(rpc.error(identifier, mcp.METHOD_NOT_FOUND, nobody))
         calls[-1].questions.append(request)
         return self._put_question(calls[-1])
 

@@ -19,7 +19,8 @@ from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 
 GATEWAY_INFO = {"name": "ecl-sidecar", "version": "1"}
-_MOST_ABANDONED = 10_000
+_MOST_ABANDONED, _LONGEST_ABANDONED = 10_000, 1024
+_UNTOLD_BYTES, _TASK_BYTES = 1 << 20, 4096
 _RELISTEN_SECONDS = 2
 _ESCAPES = re.compile(
     rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE
@@ -62,6 +63,7 @@ class Peer:
         self._own_ids = (f"ecl-sidecar-{secrets.token_hex(4)}-{n}" for n in itertools.count())
         self.pending: dict[str | int, Reply] = {}
         self._abandoned: set[str | int] = set()
+        self._untold_bytes = 0
         self._listening: Reply | None = None
         self._retiring = False
         self.alive = True
@@ -157,13 +159,18 @@ class Peer:
         """Whether an answer under this id may still come, and be taken for a later call's."""
         return identifier in self._abandoned or identifier in self.pending
 
+    def _hold(self, identifier: str | int) -> None:
+        """Only a new process frees these ids, so it gets one before they take much memory."""
+        self._abandoned.add(identifier)
+        if len(self._abandoned) > _MOST_ABANDONED or len(str(identifier)) > _LONGEST_ABANDONED:
+            self._retiring = True
+
     def abandon(self, reply: Reply, reason: str) -> None:
         """Stops waiting for an answer, and tells the server so."""
         if self.pending.get(reply.id) is not reply:
             return
         del self.pending[reply.id]
-        self._abandoned.add(reply.id)
-        self._retiring |= len(self._abandoned) > _MOST_ABANDONED
+        self._hold(reply.id)
         params = {"requestId": reply.id, "reason": reason}
         self.tell(rpc.notification("notifications/cancelled", params))
         self._leave_if_retired()
@@ -174,7 +181,20 @@ class Peer:
     def tell(self, message: Json) -> None:
         """Sends a message that nothing waits for."""
         if self.alive:
-            self._tasks.start_soon(self._tell, message)
+            size = len(verbatim(message)) + _TASK_BYTES
+            self._untold_bytes += size
+            self._tasks.start_soon(self._tell_later, message, size)
+
+    async def _tell_later(self, message: Json, size: int) -> None:
+        await self._tell(message)
+        self._untold_bytes -= size
+
+    async def _respond(self, response: Json) -> None:
+        """Reading goes on meanwhile, since the server may be stuck writing. A flood must wait."""
+        if self._untold_bytes < _UNTOLD_BYTES:
+            self.tell(response)
+        else:
+            await self._tell(response)
 
     async def _tell(self, message: Json) -> None:
         with contextlib.suppress(NotWritten, PartlyWritten):
@@ -258,13 +278,14 @@ class Peer:
         if (identifier := rpc.id_of(outline)) is None:
             return
         if "method" in outline or "params" in outline:
-            await self._tell(rpc.error(identifier, mcp.INVALID_REQUEST, f"Unreadable: {problem}."))
+            why = f"Unreadable: {problem}."
+            await self._respond(rpc.error(identifier, mcp.INVALID_REQUEST, why))
         else:
             self._fail(identifier, f"The server's answer cannot be used: {problem}.")
 
     async def _asked(self, request: Json) -> None:
         """Servers of this revision send no requests, but one that does must not wait for ever."""
-        await self._tell(rpc.error(request["id"], mcp.METHOD_NOT_FOUND, "Method not found"))
+        await self._respond(rpc.error(request["id"], mcp.METHOD_NOT_FOUND, "Method not found"))
 
     def _answered(self, response: Json) -> None:
         identifier = rpc.id_of(response)
@@ -291,7 +312,7 @@ class Peer:
 
     def _fail(self, identifier: str | int, failure: str, arrived: bool = True) -> None:
         if reply := self.pending.pop(identifier, None):
-            self._abandoned.add(identifier)
+            self._hold(identifier)
             reply.settle(None, failure, arrived)
             self._leave_if_retired()
 

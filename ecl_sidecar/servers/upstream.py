@@ -1,5 +1,6 @@
 """One connection's server: started when needed, started again when it dies, and listed."""
 
+import contextlib
 from collections.abc import Callable
 
 import anyio
@@ -51,7 +52,7 @@ class Upstream:
         self._listing: Listing | None = None
         self._fresh_until, self._changes_seen = 0.0, 0
         self._next: tuple[_Round, LockedServer, Limits] | None = None
-        self._looking = self._closed = False
+        self._looking = self._subscribing = self._closed = False
         self._fault, self._failures, self._paused_until = ServerFault(""), 0, 0.0
         self._wanted: Json = {}
 
@@ -155,12 +156,22 @@ class Upstream:
         peer.retire()  # it is stuck; the next call gets a new one
         raise ServerFault(f"The server did not list its tools within {seconds} s.")
 
-    async def listen(self, wanted: Json) -> None:
+    def listen(self, wanted: Json) -> None:
         """Holds for this process and for any that replaces it."""
         if wanted != self._wanted:
             self._wanted = wanted
-            if self.peer and self.peer.usable:
-                await self.peer.listen(wanted)
+            if not self._subscribing:
+                self._subscribing = True
+                self._tasks.start_soon(self._subscribe)
+
+    async def _subscribe(self) -> None:
+        """Only the latest wish waits for a server that is slow to take it."""
+        passed = None
+        while passed is not self._wanted and self.peer and self.peer.usable:
+            passed = self._wanted
+            with contextlib.suppress(ServerFault):
+                await self.peer.listen(passed)
+        self._subscribing = False
 
     def holds(self, identifier: str | int) -> bool:
         return self.peer is not None and self.peer.alive and self.peer.holds(identifier)

@@ -4,6 +4,8 @@ import contextlib
 import re
 from typing import Any, NamedTuple
 
+from jiter import LosslessFloat
+
 from ecl_sidecar.ecl.canonical import Json, Unreadable, parse
 
 EDGE_BYTES = 2048
@@ -45,10 +47,8 @@ def id_of(message: Json) -> str | int | None:
     identifier = message.get("id")
     if type(identifier) in (str, int):
         return identifier
-    with contextlib.suppress(AttributeError):
-        number = identifier.as_float()  # type: ignore[union-attr]
-        if number.is_integer():
-            return int(number)
+    if isinstance(identifier, LosslessFloat) and (number := float(identifier)).is_integer():
+        return int(number)
     return None
 
 

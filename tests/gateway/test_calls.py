@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.support import schemas
-from tests.support.client import META, code_of, text_of
+from tests.support.client import META, code_of, eventually, text_of
 from tests.support.gateway import puppet
 from tests.support.shared import needs_shared
 
@@ -76,6 +76,10 @@ def test_an_older_clients_digits_and_members_survive_the_upgrade(gateway):
         (line(arguments="null"), -31007, "not an object"),
         (line(params=',"x":0.1000000000000000055'), -31007, "round"),
         (line(top=',"extra":1'), -31007, "member other than"),
+        (line(params=',"Name":"write"'), -31007, "as `name`"),
+        (line(params=',"name\\u0000":"write"'), -31007, "as `name`"),
+        (line(params=',"argument\\u017f":{}'), -31007, "as `arguments`"),
+        (line(params=',"input_responses":{}'), -31007, "as `inputResponses`"),
         (line(method="tools/other"), -31007, "tools/other"),
         (line(method="resources/read"), -31007, "resources/read"),
         (line(method="tasks/update"), -31007, "no task"),
@@ -110,7 +114,9 @@ def clients(gateway):
     return clients
 
 
-@pytest.mark.parametrize("sent", ["[]", "7", "noise", line("null"), line("1.5"), line("{}")])
+@pytest.mark.parametrize(
+    "sent", ["[]", "7", "noise", line("null"), line("1.5"), line("2.0"), line("{}")]
+)
 def test_a_message_without_a_usable_id_gets_a_null_one(clients, sent):
     clients["modern"].raw(sent)
     assert code_of(clients["modern"].answer(None)) in (-32600, -32700)
@@ -161,6 +167,11 @@ def test_fractions_in_a_result_are_returned_as_written_and_recorded_encoded(gate
     assert b'"big":12345678901234567000,' in base64.b64decode(held["rfc8785"])
 
 
+def test_a_server_may_write_the_id_with_a_fraction(gateway):
+    code = "send(id=float(request['id']), result=text('mine')); result = text('second')"
+    assert text_of(gateway.client("modern").call("run", code=code)) == "mine"
+
+
 def test_many_connections_with_many_calls_in_flight_get_their_own_answers(gateway):
     clients = [gateway.client(ERAS[n % 2], ERAS[n // 2 % 2]) for n in range(4)]
     sent = [
@@ -180,6 +191,64 @@ def test_a_slow_call_holds_up_no_other_and_its_id_cannot_be_reused(gateway):
     assert code_of(client.answer(slow)) == -32600
     (gateway.home / "servers/modern/go").touch()
     assert text_of(client.answer(slow)) == "done"
+
+
+STOP_READING = """
+import fcntl, termios
+write, gate = os.write, threading.Event()
+os.write = lambda *line: gate.wait() and write(*line)
+def until(name):
+    while not os.path.exists(name): time.sleep(0.01)
+threading.Thread(target=lambda: until('read') or gate.set()).start()
+os.mkdir('stopped')
+while int.from_bytes(fcntl.ioctl(0, termios.FIONREAD, bytes(4)), sys.byteorder) < 50_000:
+    time.sleep(0.01)
+os.mkdir('full')
+until('answer')
+send(id='own', method='ping')
+ANSWERS['own'] = queue.Queue()
+"""
+
+
+@pytest.fixture
+def clogged(deploy):
+    """A server that is on one call and reads no more, with a large call half written to it."""
+    gateway = deploy("[limits]\ntool_list_seconds = 600\n" + puppet())
+    gateway.instruct(ttlMs=600_000, capabilities={"tools": {}, "prompts": {}})
+    gateway.run("review", "--yes")
+    client, home = gateway.client(), gateway.home / "servers/p"
+    first = client.start("run", code=STOP_READING)
+    eventually((home / "stopped").exists)
+    client.start("echo")
+    large = client.start("echo", text="x" * 1_000_000)
+    eventually((home / "full").exists)
+    return gateway, client, home, first, large
+
+
+def test_a_full_pipe_costs_no_other_call_and_builds_no_backlog(clogged):
+    gateway, client, home, first, large = clogged
+    client.post(method="notifications/cancelled", params={"requestId": large})
+    for _ in range(50):
+        listening = client.send("subscriptions/listen", notifications={"promptsListChanged": True})
+        client.notice("notifications/subscriptions/acknowledged")
+        client.post(method="notifications/cancelled", params={"requestId": listening})
+    (home / "answer").touch()
+    assert text_of(client.answer(first)) == "done"
+    (home / "read").touch()
+    assert text_of(client.call("echo", text="next")) == "next"
+    assert len(gateway.received(method="subscriptions/listen")) < 5
+    cancelled = gateway.received(method="notifications/cancelled")
+    assert large in [each["params"]["requestId"] for each in cancelled]
+
+
+def test_an_admit_that_waits_to_be_written_does_not_outlive_its_grant(clogged):
+    gateway, client, home, _, large = clogged
+    queued = client.start("read", path="puppet.json")
+    client.request("tools/list")
+    gateway.declare("[limits]\ntool_list_seconds = 600\n" + puppet(more='grant = "deny"'))
+    (home / "read").touch()
+    assert "result" in client.answer(large)
+    assert code_of(client.answer(queued)) == -31006
 
 
 @needs_shared

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from tests.support.client import code_of, text_of
+from tests.support.client import code_of, eventually, text_of
 from tests.support.gateway import PUPPET, PYTHON, puppet
 
 ECHO = {
@@ -162,3 +162,25 @@ def test_a_target_can_come_from_an_argument(deploy):
     assert all(
         words in text for words in (json.dumps("file:///a"), "admit: the grant is", "succeeded")
     )
+
+
+def test_a_call_that_waits_for_a_listing_is_decided_under_the_newest_lock(deploy):
+    gateway = deploy(puppet())
+    client, home = gateway.client(), gateway.home / "servers/p"
+    slow_once = (
+        "if not os.path.exists('held'):\n"
+        "    os.mkdir('held')\n"
+        "    while not os.path.exists('go'): time.sleep(0.01)\n"
+        "result = {'tools': TOOLS}"
+    )
+    gateway.instruct(on={"tools/list": slow_once})
+    waiting = client.start("echo")
+    eventually((home / "held").exists)
+    gateway.declare(puppet(more='grant = "ask"'))
+    (home / "go").touch()
+    (pending,) = eventually(lambda: gateway.json("pending"))
+
+    gateway.run("remove", "p")
+    gateway.run("approve", pending["id"])
+    assert code_of(client.answer(waiting)) == -31007
+    assert "mapping" not in gateway.last_call()["record"]

@@ -132,3 +132,16 @@ def test_a_task_is_governed_under_its_creators_mapping_and_only_for_its_connecti
     assert "result" in client.request("tasks/update", taskId="t1", inputResponses={}, _meta=META)
     binding = gateway.last_call()["record"]["decision_request"]["extensions"][0]["value"]
     assert (binding["method"], binding["tool"]) == ("tasks/update", "run")
+
+
+def test_an_older_servers_task_is_not_recorded_as_a_success(gateway):
+    code = "result = {'task': {'taskId': 't', 'status': 'working'}}"
+    gateway.client("legacy").request("tools/call", name="run", arguments={"code": code}, task={})
+    assert gateway.calls()[-1]["outcome"] == "unknown"
+
+
+def test_a_flood_of_roots_does_not_swell_the_decision_request(gateway):
+    offer = {str(n): {"roots": [0] * 200} for n in range(200)}
+    answer = gateway.client("modern").request("tools/call", name="echo", inputResponses=offer)
+    assert code_of(answer) == -31001
+    assert len(gateway.last_call()["record"]["decision_request"]["constraints"]["roots"]) < 300
