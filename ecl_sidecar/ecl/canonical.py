@@ -119,8 +119,12 @@ class _Numbers:
     """Writes the numbers that orjson would not write as RFC 8785 does, and notes what they were."""
 
     whole = exact = True
+    most, count = math.inf, 0
 
     def __call__(self, number: Any) -> orjson.Fragment:
+        self.count += 1
+        if self.count > self.most:
+            raise OverLimit(f"it holds more than {self.most:,} numbers that are not plain integers")
         written = _digits(number)
         nearest = float(written)
         if math.isinf(nearest):
@@ -166,9 +170,10 @@ def _order_may_differ(text: bytes) -> bool:
     return (0xEE in text or 0xEF in text) and any(lead in text for lead in range(0xF0, 0xF5))
 
 
-def content(value: Any) -> Content:
-    """Raises `Unreadable` for a value that has no RFC 8785 form."""
+def content(value: Any, most_rewritten: float = math.inf) -> Content:
+    """Raises `Unreadable` for a value with no RFC 8785 form, or too many numbers to rewrite."""
     numbers = _Numbers()
+    numbers.most = most_rewritten
     try:
         text = orjson.dumps(value, default=numbers, option=_SORTED)
     except orjson.JSONEncodeError:
@@ -176,6 +181,7 @@ def content(value: Any) -> Content:
     if text and text.isascii():
         return Content(value, text, numbers.whole, numbers.exact)
     if not text or _order_may_differ(text):
+        numbers.count = 0
         text = orjson.dumps(_rebuilt(value, numbers, sort=True))
     return Content(value, text, numbers.whole and not has_noncharacter(text), numbers.exact)
 

@@ -41,7 +41,7 @@ class Connection:
         self, gateway: Gateway, channel: Channel, name: str, caller: Json, tasks: TaskGroup
     ) -> None:
         self._gateway, self._channel, self._name, self._tasks = gateway, channel, name, tasks
-        self._upstream = Upstream(gateway.connect, tasks, self._notified, self._seen)
+        self._upstream = Upstream(gateway.connect, tasks, self._notified, self._seen, self._pace)
         self._notices = Notices()
         self._policy = gateway.policies.current()
         self._slots = asyncio.Semaphore(self._policy.limits.calls_in_flight)
@@ -49,7 +49,7 @@ class Connection:
         self._open: dict[str | int, Call] = {}
         self._held: dict[Call, asyncio.Task[None]] = {}
         """Open calls, and answered ones that still pay for a flood. No scope can cancel these."""
-        self._held_bytes = 0
+        self._held_bytes = self._unsent_bytes = 0
         self._room = asyncio.Event()
         self._compared: Listing | None = None
         self.session = Session(
@@ -162,7 +162,9 @@ class Connection:
                 response = await self._response(call)
                 line = verbatim(response)
                 if call.withdrawn != CANCELLED:
+                    self._unsent_bytes += len(line)
                     await self._send_line(line)
+                    self._unsent_bytes -= len(line)
                 del self._open[call.id]
                 self._room.set()
                 refused = rpc.member(response, "error", "code") in CODES
@@ -196,6 +198,10 @@ class Connection:
                 self._held_bytes += size
                 await allowance.pay(amount, limit, self._debts)
                 self._held_bytes -= size
+
+    async def _pace(self) -> None:
+        if self._unsent_bytes > self._policy.limits.message_bytes:
+            await self._channel.idle()
 
     async def _send(self, message: Json) -> None:
         await self._send_line(verbatim(message))

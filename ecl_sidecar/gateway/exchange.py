@@ -21,6 +21,9 @@ from ecl_sidecar.gateway.policy import Policy
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire import mcp
 
+_MOST_REWRITTEN = 10_000
+"""Each such number is slow to write, a call is written many times, and no other runs meanwhile."""
+
 log = logging.getLogger(__name__)
 
 
@@ -49,7 +52,7 @@ class Exchange:
         call, whole = self.call, None
         if not call.flaw:
             try:
-                whole = content(call.message)
+                whole = content(call.message, _MOST_REWRITTEN)
             except Unreadable as error:
                 call.flaw = str(error)
         exact = whole is not None and whole.exact

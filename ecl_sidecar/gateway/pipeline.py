@@ -126,7 +126,7 @@ class _Passage:
         if server is None:
             raise unknown_server(self._gateway, name)
         if exchange.whole is None:
-            why = f"Programs would read this request in different ways: {call.flaw}."
+            why = f"No decision can be bound to this request: {call.flaw}."
             raise mapping.not_mapped(why, "Correct it, then call again.")
         if member := mapping.disguised_member(call.params):
             why = f"Some servers would read another member of `params` as `{member}`."

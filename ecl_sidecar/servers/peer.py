@@ -22,11 +22,14 @@ GATEWAY_INFO = {"name": "ecl-sidecar", "version": "1"}
 _MOST_ABANDONED, _LONGEST_ABANDONED = 10_000, 1024
 _UNTOLD_BYTES, _TASK_BYTES = 1 << 20, 4096
 _RELISTEN_SECONDS = 2
+_LARGE_BYTES = 128 << 10
 _ESCAPES = re.compile(
     rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE
 )
 
 Notify = Callable[[Json], Awaitable[None]]
+Pace = Callable[[], Awaitable[None]]
+"""Awaited after each large message, so that answers come no faster than the agent takes them."""
 
 
 class Refused(ServerFault):
@@ -66,6 +69,7 @@ class Peer:
         self._untold_bytes = 0
         self._listening: Reply | None = None
         self._retiring = False
+        self.pace: Pace | None = None
         self.alive = True
         self.fate = self.last_words = ""
         self.ended = anyio.Event()
@@ -237,7 +241,12 @@ class Peer:
     async def _read_all(self) -> None:
         try:
             while True:
-                await self._read(await self.transport.receive())
+                line = await self.transport.receive()
+                large = isinstance(line, bytes) and len(line) > _LARGE_BYTES
+                await self._read(line)
+                del line  # or an idle connection would keep its last answer
+                if large and self.pace:
+                    await self.pace()
         except EOFError:
             pass
         finally:

@@ -11,7 +11,7 @@ from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.servers.legacy import LegacyPeer
 from ecl_sidecar.servers.listing import Listing, list_tools
-from ecl_sidecar.servers.peer import Notify, Peer
+from ecl_sidecar.servers.peer import Notify, Pace, Peer
 from ecl_sidecar.servers.transport import Connect, ServerFault
 
 _FREE_FAILURES, _LONGEST_PAUSE = 3, 30
@@ -46,8 +46,10 @@ class Upstream:
         tasks: TaskGroup,
         notify: Notify,
         seen: Callable[[Listing | ServerFault], None],
+        pace: Pace,
     ) -> None:
         self._connect, self._tasks, self._notify, self._seen = connect, tasks, notify, seen
+        self._pace = pace
         self.peer: Peer | None = None
         self._listing: Listing | None = None
         self._fresh_until, self._changes_seen = 0.0, 0
@@ -134,6 +136,7 @@ class Upstream:
             peer = self.peer = await start_peer(
                 self._connect, server.launch, server.era, limits, self._tasks, self._notify
             )
+            peer.pace = self._pace
             if self._closed:
                 raise ServerFault("The connection is closing.")
             await peer.open()

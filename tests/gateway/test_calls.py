@@ -2,6 +2,8 @@
 
 import base64
 import json
+import socket
+import time
 
 import pytest
 
@@ -73,6 +75,7 @@ def test_an_older_clients_digits_and_members_survive_the_upgrade(gateway):
         (line(arguments='{"text":"\\uffff"}'), -31007, "`text`"),
         (line(arguments='{"text":"\\ud800"}'), -31007, "surrogate"),
         (line(arguments='{"text":"a","text":"b"}'), -31007, "repeats"),
+        (line(arguments='{"a":[' + "1.0," * 10_001 + "1]}"), -31007, "more than 10,000 numbers"),
         (line(arguments="null"), -31007, "not an object"),
         (line(params=',"x":0.1000000000000000055'), -31007, "round"),
         (line(top=',"extra":1'), -31007, "member other than"),
@@ -249,6 +252,23 @@ def test_an_admit_that_waits_to_be_written_does_not_outlive_its_grant(clogged):
     (home / "read").touch()
     assert "result" in client.answer(large)
     assert code_of(client.answer(queued)) == -31006
+
+
+def test_large_answers_stay_with_the_server_while_the_client_does_not_read(deploy):
+    gateway = deploy("[limits]\nmessage_bytes = 600_000\n" + puppet(), separate=False)
+    large = "result = text('x' * 500_000)"
+    later = f"while not os.path.exists('go'): time.sleep(0.01)\n{large}"
+    with socket.socket(socket.AF_UNIX) as slow, slow.makefile("rb") as answers:
+        slow.connect(str(gateway.home / "run/agent.sock"))
+        slow.sendall(b"ecl-sidecar/1 p\n")
+        for n, code in enumerate([large] * 2 + [later] * 10):
+            sent = line(n, json.dumps({"code": code})).replace('"echo"', '"run"')
+            slow.sendall(sent.encode() + b"\n")
+        eventually(lambda: len(gateway.calls()) == 2)
+        (gateway.home / "servers/p/go").touch()
+        time.sleep(0.5)
+        assert len(gateway.calls()) <= 3
+        assert all(len(text_of(json.loads(answers.readline()))) == 500_000 for _ in range(12))
 
 
 @needs_shared
