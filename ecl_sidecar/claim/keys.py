@@ -1,6 +1,7 @@
 """The instance's signing keys, and the trust policy that says what each may sign."""
 
 import base64
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,9 +92,10 @@ def load_policy(path: Path, fix: str = "Name a gateway's trust-policy.json.") ->
         raise Problem(f"{path} is not a valid trust policy: {error}", fix) from None
 
 
-def earlier_versions(folder: Path, trust: TrustPolicy) -> list[TrustPolicy]:
-    """Those in a folder such as `earlier-policies`, newest first."""
-    found = [load_policy(path, "Restore it, or move it away.") for path in folder.glob("*.json")]
+def earlier_versions(paths: Iterable[Path], trust: TrustPolicy) -> list[TrustPolicy]:
+    """Those among these files, newest first."""
+    paths = filter(Path.is_file, paths)  # a pipe in a stranger's folder would never end
+    found = [load_policy(path, "Restore it, or move it away.") for path in paths]
     found.sort(key=lambda each: -each.reference["epoch"])
     return [
         each

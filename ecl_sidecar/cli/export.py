@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.cli.common import on_instance
+from ecl_sidecar.cli.common import on_instance, warn
 from ecl_sidecar.cli.filters import filter_options
 from ecl_sidecar.cli.progress import progress
 from ecl_sidecar.errors import Problem
@@ -14,6 +14,7 @@ from ecl_sidecar.evidence.exported import REPORT
 from ecl_sidecar.host.exporting import export_to
 from ecl_sidecar.host.operating import line_to
 from ecl_sidecar.host.private import PrivateFolder
+from ecl_sidecar.host.verifying import unsettled
 from ecl_sidecar.text import visible
 
 
@@ -30,9 +31,12 @@ def export(instance: Instance, path: Path, html: bool, **filters: str | None) ->
             ends, folder = line.ends(), stack.enter_context(PrivateFolder.opened(path))
             with progress("Exporting", ends.last) as advance:
                 counts = export_to(folder, instance, line, ends, chosen, advance)
+            absent = list(unsettled(line))
         exchanges = f"{counts['exported']:,} exchange{'s' * (counts['exported'] != 1)}"
         pruned = f" The content of {counts['pruned']:,} more was pruned." * bool(counts["pruned"])
         click.echo(f"Exported {exchanges} to {visible(str(path))}.{pruned}")
+        for finding in absent:
+            warn(f"The export may lack exchanges. {finding.detail}")
         if html:
             from ecl_sidecar.host.reporting import write_report
 

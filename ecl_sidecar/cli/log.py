@@ -63,7 +63,7 @@ def line_of(row: Json) -> str:
     colour = _COLOURS.get(outcome, "red") if row["kind"] == "call" else "cyan"
     subject = " / ".join(filter(None, (row.get("server"), row.get("tool") or row.get("method"))))
     why = row["why"] + (" LOOK: it may have run." if row.get("needs_a_look") else "")
-    parts = [local_time(row["at"]), row["id"][:8], click.style(f"{outcome:12}", fg=colour)]
+    parts = [local_time(row["at"]), row["id"][:8], click.style(f"{brief(outcome):12}", fg=colour)]
     return "  ".join(
         [*parts, f"{brief(subject):24}", visible(why)] if subject else [*parts, visible(why)]
     )

@@ -39,7 +39,12 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
 @click.command()
 @click.argument("paths", metavar="[FILE]…", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--trust-policy", type=_FILE, help="Whose signatures count.")
-@click.option("--at", metavar="TIME", callback=moment, help="Judge as of this time. [now]")
+@click.option(
+    "--earlier-policies",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Earlier versions that you trust, even for keys that the policy lacks.",
+)
+@click.option("--at", metavar="TIME", callback=moment, help="When keys must still be good. [now]")
 @click.option(
     "--head", "kept", metavar="HEAD", callback=_head, help="An earlier head that must be there."
 )
@@ -50,6 +55,7 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
 def verify(
     paths: tuple[Path, ...],
     trust_policy: Path | None,
+    earlier_policies: Path | None,
     at: str | None,
     kept: tuple[int, str] | None,
     accept: bool,
@@ -61,12 +67,14 @@ def verify(
     export = next((path for path in paths if path.is_dir()), None)
     if export and len(paths) > 1:
         raise click.UsageError("Name one folder, or only files.")
+    if export:
+        verifying.require_export(export)
     if kept and paths and not (export and (export / CHAIN).is_file()):
         raise click.UsageError(f"--head needs the archive, or an export with its {CHAIN}.")
     tally = Tally(lists_all=bool(paths) and not export)
 
-    def trust_in(path: Path) -> Trust:
-        policy, earlier = verifying.policies(path, export)
+    def trust_in(path: Path, source: Path | None, vouched: Path | None) -> Trust:
+        policy, earlier = verifying.policies(path, source, earlier_policies or vouched)
         return Trust(policy, earlier, instant(at) if at else Clock().wall(), accept)
 
     trust: Trust | None
@@ -74,21 +82,24 @@ def verify(
         instance = chosen_instance(home)
         with line_to(instance) as line:
             ends = line.ends()  # first, so that no entry is later than the policy or the time
-            trust = trust_in(trust_policy or instance.trust_policy_file)
+            if trust_policy:
+                trust = trust_in(trust_policy, instance.config, None)
+            else:
+                trust = trust_in(instance.trust_policy_file, None, instance.earlier_policies)
             with progress("Verifying", ends.last) as advance:
                 tally.watch = lambda result: advance()
                 verifying.check_archive(line, ends, trust, kept, tally)
     else:
         own = export / POLICY if export and (export / POLICY).is_file() else None
-        trust = trust_in(path) if (path := trust_policy or own) else None
+        trust = trust_in(path, export, None) if (path := trust_policy or own) else None
         with progress("Verifying", verifying.size_of(paths)) as advance:
             tally.watch = lambda result: advance()
             if export is None:
                 verifying.check_files(paths, trust, tally)
-            elif not (export / CHAIN).is_file():
-                verifying.check_chainless(export, trust, tally)
             elif trust is None:
                 raise Problem(f"{export} has no {POLICY}.", "Name one with --trust-policy FILE.")
+            elif not (export / CHAIN).is_file():
+                verifying.check_chainless(export, trust, tally)
             else:
                 verifying.check_export(export, trust, kept, tally, accept_partial=accept_partial)
     found = tallying.outcome(tally, trust, from_export=bool(export and not trust_policy))
@@ -117,6 +128,12 @@ def _print_outcome(tally: Tally, found: Json) -> None:
             _field("Head", chain["head"])
     if policy := found["trust_policy"]:
         _field("Policy", f"version {policy['version']}, {policy['digest']['value']}")
+    if found["profile"]:
+        _field("Judged", f"at {found['evaluation_time']}, by {found['profile']}")
+    if levels := found["evidence_levels"]:
+        _field("Effects", ", ".join(f"{count:,} {level}" for level, count in levels.items()))
+    if tally.established:
+        _field("Checked", ", ".join(tallying.counted(tally.established, tally.judged)))
     unchecked = tallying.counted(tally.unchecked, tally.judged) or NEVER_ESTABLISHED
     _field("Unchecked", ", ".join(unchecked))
     for note in [*tallying.counted(tally.notes, tally.judged)[:_MOST_SHOWN], *found["limits"]]:

@@ -1,6 +1,6 @@
 """Trust policies (TRUST-POLICY-1): which key may sign what, for whom, and when."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from ecl_sidecar.ecl import keys
@@ -49,6 +49,9 @@ class Key:
     def revoked(self, at: int) -> bool:
         return self.revoked_at is not None and self.revoked_at <= at
 
+    def ended(self, at: int) -> bool:
+        return self.revoked(at) or (self.valid_until is not None and self.valid_until <= at)
+
     def signed(self, entry: Json, message: bytes) -> bool:
         """IE1-040 steps 6 (d) and (e). Raises `Invalid` for a signature in the wrong encoding."""
         try:
@@ -86,6 +89,16 @@ class TrustPolicy:
         }
         return cls(document, reference, _read_keys(document))
 
+    def within(self, current: "TrustPolicy") -> Self:
+        """This earlier version, less each key and purpose that the current one does not give."""
+        held = {
+            name: replace(key, purposes=key.purposes & now.purposes)
+            for name, key in self.keys.items()
+            if (now := current.keys.get(name))
+            and (now.public_key, now.principal) == (key.public_key, key.principal)
+        }
+        return replace(self, keys=held)
+
     def acceptable_key(self, key_id: str, suite_id: str, *, purpose: str, at: int) -> Key:
         """IE1-040 steps 6 (a) to (c), as far as the trust policy decides them."""
         key = self.keys.get(key_id)
@@ -96,7 +109,7 @@ class TrustPolicy:
             raise Invalid(SIGNATURE_POLICY_INVALID, f"The key {key_id} lacks {purpose}.")
         if key.revoked(at):
             raise Invalid(REVOKED, f"The key {key_id} is revoked.")
-        if at < key.valid_from or (key.valid_until is not None and at >= key.valid_until):
+        if at < key.valid_from or key.ended(at):
             raise Invalid(EXPIRED, f"The key {key_id} is expired or not yet valid.")
         return key
 

@@ -18,6 +18,7 @@ from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.chain import (
     HANDOVER,
+    PRUNED,
     START,
     is_prunable,
     next_link,
@@ -25,6 +26,7 @@ from ecl_sidecar.evidence.chain import (
     signed_head,
     subject_of,
 )
+from ecl_sidecar.evidence.queries import stored_state
 from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.files import flush_folder
 
@@ -108,8 +110,7 @@ class Archive:
         return bool(found)
 
     def state(self) -> dict[str, Json]:
-        rows = self._db.execute("SELECT name, value FROM state")
-        return {name: orjson.loads(value) for name, value in rows}
+        return stored_state(self._db)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -188,10 +189,17 @@ class Archive:
         return oldest
 
     def drop_bodies(self, before: str) -> bool:
-        """Overwrites a few of those dated before that time. False once there are none."""
-        query = "SELECT position, length(zstd) FROM bodies WHERE prunable_at < ? LIMIT 500"
+        """Overwrites a few of those dated before that time. False once there are none.
+
+        One that was entered after the last pruning waits for the next.
+        """
+        query = (
+            "SELECT position, length(zstd) FROM bodies WHERE prunable_at < ? AND +position <"
+            " (SELECT max(position) FROM entries WHERE subject ="
+            " (SELECT subject FROM subjects WHERE kind = 'control' AND outcome = ?)) LIMIT 500"
+        )
         with self.transaction() as db:
-            room, old = _PRUNED_AT_ONCE, db.execute(query, (before,)).fetchall()
+            room, old = _PRUNED_AT_ONCE, db.execute(query, (before, PRUNED)).fetchall()
             for position, size in old:
                 db.execute("DELETE FROM bodies WHERE position = ?", (position,))
                 if (room := room - size) <= 0:

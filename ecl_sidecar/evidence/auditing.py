@@ -15,6 +15,7 @@ from ecl_sidecar.evidence.chain import (
     HEAD_TYPE,
     PRUNED,
     START,
+    TRUST_POLICY,
     Entry,
     Summary,
     Time,
@@ -38,6 +39,15 @@ HEAD_DISTRUSTED = "ecl-sidecar.chain.head-no-longer-trusted"
 TRUNCATED = "ecl-sidecar.chain.kept-head-absent"
 PARTIAL = "ecl-sidecar.chain.exchanges-left-out"
 STATE_EDITED = "ecl-sidecar.chain.state-edited"
+POLICY_OUTDATED = "ecl-sidecar.chain.policy-outdated"
+UNSETTLED = "ecl-sidecar.chain.exchanges-not-entered"
+
+VERDICT_OF: dict[str, Verdict] = {
+    HEAD_DISTRUSTED: "current-trust-failed",
+    PARTIAL: "incomplete",
+    UNSETTLED: "incomplete",
+}
+"""Any other finding makes the evidence invalid."""
 
 
 class Trust(NamedTuple):
@@ -102,6 +112,10 @@ class Walk:
         self.length, self.link = 0, START
         self.state: dict[str, Json] = {}
         self._passed_kept = False
+        self._to_be_pruned = ""
+        """The latest time of an absent body that no pruning has covered yet."""
+        self._last_policy: str | None = None
+        self._distrusted: Finding | None = None
 
     def step(self, entry: Entry) -> tuple[Summary | None, list[Finding]]:
         """Goes on from the link as stored, so that one edit gives one finding."""
@@ -122,15 +136,21 @@ class Walk:
         if summary:
             self._apply(summary)
             if summary.kind == "control" and summary.outcome == HANDOVER:
-                found += self._check_handover(summary.previous_head)
+                found += self._check_handover(summary.previous_head, instant(summary.at))
+            if summary.kind == "control" and summary.outcome == TRUST_POLICY:
+                self._last_policy = entry.body_digest.hex()
         if entry.body is not None and not has_its_body(entry):
             found.append(Finding(BODY_EDITED, "The entry's body is not the one that it names."))
         self.length, self.link = entry.position, entry.link
         self._passed_kept |= self.kept == (self.length, self.link.hex())
         return summary, found
 
-    def was_pruned(self, summary: Summary) -> bool:
-        return is_prunable(summary.kind, summary.outcome) and summary.at < self._pruned_before
+    def takes_as_pruned(self, summary: Summary) -> bool:
+        """Whether this entry may lack its body. If so, `end` requires a pruning after it."""
+        may = is_prunable(summary.kind, summary.outcome) and summary.at < self._pruned_before
+        if may:
+            self._to_be_pruned = max(self._to_be_pruned, summary.at)
+        return may
 
     def end(self) -> Iterator[Finding]:
         verdict, why = head_standing(self.head, self._trust)
@@ -146,10 +166,23 @@ class Walk:
                 yield Finding(EXTRA, f"The head covers {length} entries, and more follow it.")
             elif self.link.hex() != self.head["head"]["link"]:
                 yield Finding(EDITED, "The chain was rewritten: it does not lead to its head.")
-            if verdict != "verified" and not self._trust.accept_failures:
-                yield Finding(HEAD_DISTRUSTED, f"The head's key is no longer trusted. {why}")
+            if verdict != "verified":
+                detail = f"The head's key is no longer trusted. {why}"
+                self._distrusted = Finding(HEAD_DISTRUSTED, detail)
+        if self._distrusted and not self._trust.accept_failures:
+            yield self._distrusted
+        versions = (self._trust.policy, *self._trust.earlier)
+        if self._last_policy not in (None, *(v.reference["digest"]["value"] for v in versions)):
+            yield Finding(
+                POLICY_OUTDATED,
+                "The last trust policy in the chain is neither this one nor an earlier version, and"
+                " may revoke a key. Get the current one from the operator.",
+            )
         if self._pruned_before > str(self.state.get(PRUNED, {}).get("before", "")):
             yield Finding(BODY_MISSING, "The pruning that is claimed is not in the chain.")
+        elif self._to_be_pruned:
+            detail = f"A body of {self._to_be_pruned} is gone, and no pruning follows it."
+            yield Finding(BODY_MISSING, detail)
         if self.kept and not self._passed_kept:
             how = "cut short" if self.length < self.kept[0] else "rewritten, or is another one"
             yield Finding(TRUNCATED, f"The chain does not hold the kept head: it was {how}.")
@@ -160,10 +193,16 @@ class Walk:
                 self.state.pop(name, None)
             else:
                 self.state[name] = value
+                if name == PRUNED and self._to_be_pruned < str(value.get("before", "")):
+                    self._to_be_pruned = ""
 
-    def _check_handover(self, signed: Json | None) -> Iterator[Finding]:
+    def _check_handover(self, signed: Json | None, at: int) -> Iterator[Finding]:
         verdict, why = head_standing(signed, self._trust)
         if signed is None or verdict == "invalid":
             yield Finding(HEAD_INVALID, f"The head before this entry does not verify. {why}")
         elif (signed["head"]["length"], signed["head"]["link"]) != (self.length, self.link.hex()):
             yield Finding(EDITED, "The entries before this one do not lead to their head.")
+        elif (key := self._trust.policy.keys.get(signed["signature"]["key_id"])) and key.ended(at):
+            # Whoever had copied that key could have chosen the head, and the time in it.
+            detail = f"Entries 1 to {self.length} rest on {key.key_id}, which had ended by then."
+            self._distrusted = Finding(HEAD_DISTRUSTED, detail)

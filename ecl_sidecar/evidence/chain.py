@@ -16,7 +16,9 @@ HANDOVER = "handover"
 """The outcome of an entry that holds the head before it, which another key had signed."""
 PRUNED = "pruned"
 """The outcome of a pruning, and the name of the state that says how far prunings have reached."""
-NEVER_PRUNED = ("trust-policy", "review", HANDOVER, PRUNED)
+TRUST_POLICY = "trust-policy"
+"""The outcome of an entry whose body is a version of the policy, in canonical form."""
+NEVER_PRUNED = (TRUST_POLICY, "review", HANDOVER, PRUNED)
 
 Time = Annotated[str, msgspec.Meta(pattern=r"^[0-9-]{10}T[0-9:]{8}\.[0-9]{6}Z\Z")]
 

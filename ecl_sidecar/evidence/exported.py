@@ -1,7 +1,7 @@
 """The layout of an export, and the lines of its `chain.jsonl`."""
 
 from collections.abc import Iterator
-from typing import BinaryIO, Literal
+from typing import Annotated, BinaryIO, Literal
 
 import msgspec
 import orjson
@@ -35,11 +35,14 @@ class Header(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return not self.filter or Filter(**self.filter).matches(summary)  # type: ignore[arg-type]
 
 
+_Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+
 class _Line(msgspec.Struct, forbid_unknown_fields=True):
     position: int
     summary: str
-    body_digest: str
-    link: str
+    body_digest: _Digest
+    link: _Digest
     body: str | None
 
 

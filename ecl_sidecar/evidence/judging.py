@@ -22,6 +22,7 @@ from ecl_sidecar.evidence.auditing import (
     BODY_MISSING,
     FILE_DIFFERS,
     SUMMARY_DISAGREES,
+    VERDICT_OF,
     Trust,
 )
 from ecl_sidecar.evidence.chain import Summary
@@ -131,7 +132,7 @@ class Loose(NamedTuple):
 
 
 def failed(finding: Finding) -> Report:
-    return Report("invalid", finding, unchecked=NEVER_ESTABLISHED)
+    return Report(VERDICT_OF.get(finding.id, "invalid"), finding, unchecked=NEVER_ESTABLISHED)
 
 
 def read_input(path: Path | str) -> bytes:

@@ -12,7 +12,7 @@ import zstandard
 
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.chain import Entry, Summary, has_its_body, subject_of
+from ecl_sidecar.evidence.chain import Entry, Summary, has_its_body, read_summary, subject_of
 from ecl_sidecar.text import brief
 
 PAGE_BYTES = 1 << 20
@@ -103,8 +103,6 @@ class Queries(NamedTuple):
                 yield db
         except sqlite3.Error as error:
             raise Problem(f"The archive cannot be read: {error}.", "Check its disk.") from None
-        except (orjson.JSONDecodeError, TypeError):
-            raise Problem("The archive holds something damaged.", _VERIFY) from None
 
     def summaries(self, wanted: Filter) -> list[Json]:
         """The last entries that match, oldest first."""
@@ -139,12 +137,13 @@ class Queries(NamedTuple):
                 f" ({chosen} ORDER BY position DESC LIMIT :last) ORDER BY position",
                 values,
             )
-            return [{"position": position} | orjson.loads(text) for position, text in rows]
+            return [{"position": at} | checked_summary(at, text) for at, text in rows]
 
     def find(self, prefix: str) -> Stored:
         """The one entry whose id starts so."""
         found = self._stored("id >= ? AND id < ? LIMIT 2", prefix, prefix + "~")
         if len(found) == 1:
+            checked_summary(found[0].position, found[0].summary)
             return found[0]
         if found:
             raise Problem(f"More than one id starts with {brief(prefix)}.", "Give more of it.")
@@ -161,8 +160,7 @@ class Queries(NamedTuple):
     def ends(self) -> Ends:
         with self._reading() as db:
             last = db.execute("SELECT max(position) FROM entries").fetchone()[0] or 0
-            rows = db.execute("SELECT name, value FROM state")
-            return Ends(_head(db), last, {name: orjson.loads(value) for name, value in rows})
+            return Ends(_head(db), last, stored_state(db))
 
     def _stored(self, condition: str, *values: object) -> list[Stored]:
         query = (
@@ -179,6 +177,25 @@ class Queries(NamedTuple):
                 if size > PAGE_BYTES and len(found) > 1:
                     break
         return found
+
+
+def stored_state(db: sqlite3.Connection) -> dict[str, Json]:
+    try:
+        rows = db.execute("SELECT name, value FROM state")
+        return {name: msgspec.json.decode(value, type=Json) for name, value in rows}
+    except (ValueError, RecursionError, sqlite3.DatabaseError):
+        raise Problem(
+            "The halts and approvals in the archive are damaged.", "Restore it from a backup."
+        ) from None
+
+
+def checked_summary(position: int, text: str) -> Json:
+    try:
+        read_summary(text)
+        summary: Json = {"why": ""} | orjson.loads(text)
+    except (ValueError, RecursionError):
+        raise Problem(f"Entry {position} of the archive is damaged.", _VERIFY) from None
+    return summary
 
 
 def _head(db: sqlite3.Connection) -> Json | None:

@@ -13,6 +13,7 @@ from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.journal import Journal, Journals
 from ecl_sidecar.evidence.summary import summary
 from ecl_sidecar.evidence.trail import Damaged, Roles, Trail, entry, whole_lines
+from ecl_sidecar.text import visible
 
 DECISION, COMPLETION = "recovery-decision", "recovery-completion"
 _UNCERTAIN = "The gateway stopped after the release. Whether the server acted is not known."
@@ -36,6 +37,9 @@ def recover(journals: Journals, archive: Archive, signer: Signer, clock: Clock) 
     decided: list[_Decided] = []
     finished: list[Journal] = []
     for journal in journals.leftovers():
+        if not journal.id.isascii():  # perhaps not even text
+            report.damaged.append({"journal": visible(journal.path), "reason": "it is misnamed"})
+            continue
         try:
             data = journals.read(journal)
         except OSError as error:

@@ -48,10 +48,11 @@ def export_to(
             entry = stored.entry()
             try:
                 status, with_body = _write_files(entry, header, inner)
-            except (ValueError, Damaged):
-                status, with_body = "damaged", False
+                text = exported.line_of(entry if with_body else entry._replace(body=None))
+            except (ValueError, LookupError, TypeError, AttributeError, Damaged):
+                status, text = "damaged", exported.line_of(entry._replace(body=None))
             counts[status] += 1
-            chain.write(exported.line_of(entry if with_body else entry._replace(body=None)))
+            chain.write(text)
             advance()
     return counts
 

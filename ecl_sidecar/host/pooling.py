@@ -41,14 +41,14 @@ def _judge(jobs: list[Job], whole: bool) -> list[Report]:
     if whole:
         return reports
     alike: dict[object, Report] = {}
-    return [
-        alike.setdefault(
-            (each.unchecked, each.notes), replace(each, evidence_levels={}, dependencies=())
-        )
-        if each.passed
-        else each
-        for each in reports
-    ]
+
+    def shared(report: Report) -> Report:
+        levels = {str(n): level for n, level in enumerate(report.evidence_levels.values())}
+        said = report.established, report.unchecked, report.notes, report.completion_after_window
+        nameless = replace(report, evidence_levels=levels, dependencies=())
+        return alike.setdefault((*said, *levels.values()), nameless)
+
+    return [shared(each) if each.passed else each for each in reports]
 
 
 def _batches(steps: Iterable[Step]) -> Iterator[list[Step]]:

@@ -34,7 +34,8 @@ _PAGE = """<!doctype html>
 def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[], None]) -> str:
     """Verifies the export as a stranger would, and returns the verdict."""
     export = Path(f"/proc/{os.getpid()}/fd/{folder.descriptor}")
-    trust = Trust(*verifying.policies(instance.trust_policy_file, None), Clock().wall())
+    policies = verifying.policies(instance.trust_policy_file, None, instance.earlier_policies)
+    trust = Trust(*policies, Clock().wall())
     body, style, script = (
         (resources.files(__package__) / "report" / name).read_text("utf-8")
         for name in ("body.html", "style.css", "script.js")
@@ -50,7 +51,8 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
 
         def row(result: Result) -> None:
             advance()
-            if (summary := result.summary) is None or result.status == tallying.LEFT_OUT:
+            summary = result.summary
+            if summary is None or (result.status, summary.kind) == (tallying.LEFT_OUT, "call"):
                 return
             finding = result.report.primary if result.report else None
             texts = (

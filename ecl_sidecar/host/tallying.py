@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES
 from ecl_sidecar.ecl.report import Report
 from ecl_sidecar.ecl.times import timestamp
 from ecl_sidecar.evidence import auditing
 from ecl_sidecar.evidence.auditing import Trust
 from ecl_sidecar.evidence.chain import Summary
+from ecl_sidecar.text import visible
 
 VERDICTS = ("invalid", "incomplete", "current-trust-failed", "verified")
 """The worst first."""
@@ -35,20 +37,34 @@ class Tally:
     watch: Callable[[Result], None] = lambda result: None
     lists_all: bool = False
     totals: Counter[str] = field(default_factory=Counter)
+    established: Counter[str] = field(default_factory=Counter)
     unchecked: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)
+    levels: Counter[str] = field(default_factory=Counter)
+    profile: str | None = None
+    late: int = 0
+    """The results with a completion after the window (EBMP2-072)."""
+    unsigned: int = 0
+    """The records that passed with no bundle."""
     listed: list[Result] = field(default_factory=list)
     unlisted: int = 0
     chain: Json | None = None
     judged: int = 0
-    """The results that `unchecked` and `notes` count."""
+    """The results that `established`, `unchecked` and `notes` count."""
     chain_is_broken: bool = False
 
     def add(self, result: Result) -> None:
         self.totals[result.status] += 1
         if report := result.report:
+            self.profile = self.profile or report.profile
+            self.levels.update(report.evidence_levels.values())
+            self.late += report.completion_after_window
+            self.unsigned += (
+                RECORD_RULES in report.established and MATCHES_BUNDLE not in report.established
+            )
             if report.established or self.lists_all:
                 self.judged += 1
+                self.established.update(report.established)
                 self.unchecked.update(report.unchecked)
                 self.notes.update(report.notes)
             if report.verdict == "invalid" and report.primary:
@@ -73,6 +89,16 @@ def counted(items: Counter[str], judged: int) -> list[str]:
 def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
     """What `--json` prints. `from_export` says that the export supplied its own trust policy."""
     chain, limits = tally.chain, []
+    if tally.unsigned:
+        limits.append(
+            f"Records checked without their bundle: {tally.unsigned:,}. Nothing signs those,"
+            " so anyone could have written them."
+        )
+    if tally.late:
+        limits.append(
+            f"Answers that came after their authorization had ended: {tally.late:,}."
+            " That is not a finding (completion_after_window)."
+        )
     if chain is None:
         limits.append("With no chain, nothing shows whether other exchanges were removed.")
     elif not chain["kept_head"]:
@@ -90,7 +116,8 @@ def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
     if trust and trust.accept_failures:
         limits.append("Current trust failures were accepted, as asked.")
     results = [
-        {"subject": each.subject, "id": each.summary and each.summary.id} | each.report.as_json()
+        {"subject": visible(each.subject), "id": each.summary and each.summary.id}
+        | each.report.as_json()
         for each in tally.listed
         if each.report
     ]
@@ -99,11 +126,15 @@ def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
         "verdict": tally.verdict,
         "primary": next((r["primary"] for r in results if r["verdict"] == tally.verdict), None),
         "evaluation_time": trust and timestamp(trust.at),
+        "profile": tally.profile,
         "trust_policy": trust and trust.policy.reference,
         "totals": {
             name: tally.totals[name] for name in (*reversed(VERDICTS), PRUNED, LEFT_OUT, CONTROL)
         },
         "chain": chain,
+        "evidence_levels": dict(tally.levels),
+        "completion_after_window": bool(tally.late),
+        "established": dict(tally.established),
         "unchecked": dict(tally.unchecked),
         "notes": dict(tally.notes),
         "limits": limits,

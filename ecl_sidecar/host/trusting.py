@@ -117,7 +117,8 @@ def revoke(instance: Instance, name: str, since: int | None, reason: str) -> tup
         trust = keys.read_trust_policy(instance)
         key_id = _named(trust, name)
         before = next((r for r in trust.document["revocations"] if r["key_id"] == key_id), None)
-        if before and (since is None or not _is_earlier(timestamp(since), before)):
+        asked = timestamp(Clock().wall() if since is None else since)
+        if before and not _is_earlier(asked, before):
             raise Problem(
                 f"{key_id} is already revoked, from {before['effective_at']}.",
                 "Only an earlier --since changes that.",

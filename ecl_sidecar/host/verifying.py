@@ -13,7 +13,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence import auditing, exported
 from ecl_sidecar.evidence.auditing import Trust, Walk
 from ecl_sidecar.evidence.chain import Entry, Summary
-from ecl_sidecar.evidence.exported import BUNDLES, CHAIN, EARLIER, FOLDERS, Header
+from ecl_sidecar.evidence.exported import BUNDLES, CHAIN, EARLIER, FOLDERS, POLICY, Header
 from ecl_sidecar.evidence.judging import Chained, Loose, failed
 from ecl_sidecar.evidence.queries import Ends
 from ecl_sidecar.evidence.retention import pruned_before
@@ -23,18 +23,19 @@ from ecl_sidecar.host.tallying import CONTROL, LEFT_OUT, PRUNED, Result, Tally
 from ecl_sidecar.wire import rpc
 
 
-def policies(path: Path, export: Path | None) -> tuple[TrustPolicy, list[TrustPolicy]]:
-    """Earlier versions lie beside the policy. An export adds only those that bring no new key."""
+def policies(
+    path: Path, source: Path | None, vouched: Path | None
+) -> tuple[TrustPolicy, list[TrustPolicy]]:
+    """Only the earlier versions in `vouched` count in full (TP1-001).
+
+    The policy's digest says nothing of those beside it or in `source`, so they add no trust.
+    """
     policy = load_policy(path)
-    earlier = earlier_versions(path.parent / EARLIER, policy)
-    if export and not export.samefile(path.parent):
-
-        def holders(version: TrustPolicy) -> set[tuple[str, bytes, str]]:
-            return {(key.key_id, key.public_key, key.principal) for key in version.keys.values()}
-
-        theirs = earlier_versions(export / EARLIER, policy)
-        earlier += [each for each in theirs if holders(each) <= holders(policy)]
-    return policy, earlier
+    earlier = earlier_versions(vouched.glob("*.json"), policy) if vouched else []
+    found = {*path.parent.glob(f"{EARLIER}/*.json")}
+    if source:
+        found |= {source / POLICY, *source.glob(f"{EARLIER}/*.json")}
+    return policy, earlier + [each.within(policy) for each in earlier_versions(found, policy)]
 
 
 def check_archive(
@@ -52,7 +53,18 @@ def check_archive(
     if walk.state != ends.state:
         detail = "The stored halts, approvals or prunings are not those that the chain records."
         found.append(Finding(auditing.STATE_EDITED, detail))
+    else:
+        found += unsettled(line)
     _conclude(walk, found, tally, {})
+
+
+def unsettled(line: Line) -> Iterator[Finding]:
+    """A sound chain can still lack calls that were made."""
+    status = line.ask("status")
+    for each in status["damaged"]:
+        yield Finding(auditing.UNSETTLED, f"{each['journal']} is damaged: {each['reason']}.")
+    if trouble := status["archive_problem"]:
+        yield Finding(auditing.UNSETTLED, f"The archive cannot be written: {trouble}.")
 
 
 def check_export(
@@ -79,35 +91,38 @@ def check_export(
         for file in sorted(files):
             tally.add(Result(f"{name}/{file}", "invalid", stray))
     if tally.totals[LEFT_OUT] and not accept_partial:
-        detail = "A filter has left exchanges out. If you expected that, add --accept-partial."
-        report = replace(failed(Finding(auditing.PARTIAL, detail)), verdict="incomplete")
+        detail = "A filter has left entries out. If you expected that, add --accept-partial."
+        report = failed(Finding(auditing.PARTIAL, detail))
         tally.add(Result(CHAIN, report.verdict, report))
     _conclude(walk, list(walk.end()), tally, header.filter)  # type: ignore[arg-type]
 
 
 def check_files(paths: Sequence[Path], trust: Trust | None, tally: Tally) -> None:
     """A record is checked with its bundle when both are named, as an export lays them out."""
-    bundles = {path for path in paths if path.parent.name == BUNDLES}
+    named = {Path(os.path.abspath(path)): path for path in paths}
     partners = {
         path: partner
-        for path in paths
-        if path.parent.name in FOLDERS[:2]
-        and (partner := path.parent.with_name(BUNDLES) / path.name) in bundles
+        for whole, path in named.items()
+        if whole.parent.name in FOLDERS[:2]
+        and (partner := named.get(whole.parent.with_name(BUNDLES) / whole.name))
     }
     paired = set(partners.values())
-    jobs = (Loose(path, partners.get(path)) for path in paths if path not in paired)
+    jobs = (Loose(path, partners.get(path)) for path in named.values() if path not in paired)
     judge_all(((Result(str(job.path), ""), job) for job in jobs), trust, tally)
 
 
-def check_chainless(folder: Path, trust: Trust | None, tally: Tally) -> None:
+def check_chainless(folder: Path, trust: Trust, tally: Tally) -> None:
     """Another gateway's export has no chain. One of this product's must."""
     files = [folder / name / file for name in FOLDERS for file in sorted(_names(folder / name))]
-    if not files:
-        raise Problem(f"{folder} is not an export.", "Name the folder above records/, or files.")
     check_files(files, trust, tally)
-    if trust and trust.policy.reference["id"].startswith("urn:ecl-sidecar:"):
+    if trust.policy.reference["id"].startswith("urn:ecl-sidecar:"):
         lost = failed(Finding(auditing.MISSING, "The export has lost its chain."))
         tally.add(Result(CHAIN, "invalid", lost))
+
+
+def require_export(folder: Path) -> None:
+    if not ((folder / CHAIN).is_file() or any(_names(folder / name) for name in FOLDERS)):
+        raise Problem(f"{folder} is not an export.", "Name the folder above records/, or files.")
 
 
 def size_of(paths: Sequence[Path]) -> int:
@@ -137,12 +152,12 @@ class _Export(NamedTuple):
 
 
 def _names(folder: Path) -> set[str]:
-    """Plain files only, so that a pipe or a device in a stranger's folder is never opened."""
+    """Plain files only, so that a link, a pipe or a device in a stranger's folder is never opened."""
     if not folder.is_dir():
         return set()
     with os.scandir(folder) as entries:
-        held = [each for each in entries if each.name.endswith(".json")]
-        if odd := next((each for each in held if not each.is_file()), None):
+        held = [each for each in entries if not each.name.startswith(".")]
+        if odd := next((each for each in held if not each.is_file(follow_symlinks=False)), None):
             raise Problem(f"{odd.path} is not a plain file.", "Move it away, or export again.")
         return {each.name for each in held}
 
@@ -157,13 +172,15 @@ def _step(walk: Walk, entry: Entry, export: _Export | None, more: list[Finding])
         pass
     elif is_call and (entry.body is not None or has_files):
         job = Chained(summary, entry.body, export.folder if export else None)
-        if entry.body is None and not (walk.was_pruned(summary) or exported.is_withheld(summary)):
+        if entry.body is None and not (
+            exported.is_withheld(summary) or walk.takes_as_pruned(summary)
+        ):
             found.append(Finding(auditing.BODY_MISSING, "Its body is not in the chain."))
     elif entry.body is not None:
         pass
     elif export and not export.header.includes(summary):
-        status = LEFT_OUT if is_call else CONTROL
-    elif walk.was_pruned(summary):
+        status = LEFT_OUT
+    elif walk.takes_as_pruned(summary):
         status = PRUNED if is_call else CONTROL
     else:
         found.append(Finding(auditing.BODY_MISSING, "Its body is gone, and no pruning covers it."))
@@ -176,8 +193,6 @@ def _step(walk: Walk, entry: Entry, export: _Export | None, more: list[Finding])
 def _conclude(walk: Walk, found: list[Finding], tally: Tally, chosen: dict[str, str]) -> None:
     for finding in found:
         report = failed(finding)
-        if finding.id == auditing.HEAD_DISTRUSTED:
-            report = replace(report, verdict="current-trust-failed")
         tally.add(Result("the chain", report.verdict, report))
     tally.chain = {
         "intact": not tally.chain_is_broken,

@@ -1,5 +1,6 @@
 """`verify` on an archive that was altered in each way."""
 
+import hashlib
 import json
 import os
 
@@ -9,6 +10,7 @@ import zstandard
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.chain import START, next_link
 from ecl_sidecar.evidence.disk import lock_folder
+from ecl_sidecar.evidence.retention import pruning
 from ecl_sidecar.evidence.summary import control
 from tests.evidence.auditor import append, copy_of, database, items_of, rebuild, run, verify
 from tests.support.gateway import puppet
@@ -177,6 +179,45 @@ def test_a_kept_head_exposes_an_archive_that_was_rolled_back(home):
     rebuild(home, items[:-1])
     assert verify(home=home).status == 0
     assert verify("--head", kept, home=home).findings == ["kept-head-absent"]
+
+
+def test_a_pruning_excuses_no_later_entry(home):
+    """Its cut-off lies in the future if the clock was once far ahead."""
+    *items, last = items_of(home)
+    rebuild(home, [*items, pruning("2999-01-01T00:00:00.000000Z", 1, {}, 0), last])
+    with database(home) as db:
+        db.execute("DELETE FROM bodies WHERE position = ?", (FIRST_CALL,))
+    assert verify(home=home).status == 0
+    with database(home) as db:
+        db.execute("DELETE FROM bodies WHERE position = ?", (len(items) + 2,))
+    assert verify(home=home).findings == ["body-missing"]
+
+
+@pytest.mark.parametrize("name", ["0" * 24, "\udcff"])
+def test_a_damaged_journal_leaves_the_evidence_incomplete(home, tmp_path, name):
+    (home / f"evidence/journals/{name}.journal").write_bytes(b"rubbish\n")
+    found = verify(home=home)
+    assert (found.json["verdict"], found.findings) == ("incomplete", ["exchanges-not-entered"])
+    assert "may lack exchanges" in run("export", tmp_path / "out", home=home).out
+
+
+def test_a_damaged_archive_gets_a_message_and_drives_no_terminal(home, tmp_path, capfd):
+    name = items_of(home)[FIRST_CALL - 1].summary["id"]
+    with database(home) as db:
+        edit = "json_set(summary, '$.outcome', char(27) || ']0;x')"
+        db.execute(f"UPDATE entries SET summary = {edit} WHERE position = 3")
+        db.execute("UPDATE bodies SET zstd = ? WHERE position = 2", (zstandard.compress(b"\xff"),))
+        digest = hashlib.sha256(b"\xff").digest()
+        db.execute("UPDATE entries SET body_digest = ? WHERE position = 2", (digest,))
+    assert "<U+001B>]0;x" in run("log", home=home).out
+    assert "damaged" in run("export", tmp_path / "out", home=home).err
+    with database(home) as db:
+        db.execute("UPDATE entries SET summary = '{}' WHERE position = 3")
+    assert "Entry 3" in run("log", home=home).err and "Entry 3" in run("show", name, home=home).err
+    with database(home) as db:
+        db.execute("INSERT INTO state VALUES ('pruned', '1')")
+    assert run("verify", home=home).status == 1
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_damaged_content_is_neither_shown_nor_exported(home, tmp_path):

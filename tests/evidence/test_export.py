@@ -90,6 +90,14 @@ def drop_line(out, number):
     (out / "chain.jsonl").write_bytes(b"".join(lines[:number] + lines[number + 1 :]))
 
 
+def drop_control_bodies(out):
+    """Behind a filter that every call passes."""
+    header, policy, review, *calls = lines_of(out)
+    header["filter"] = {"since": json.loads(calls[0]["summary"])["at"]}
+    lines = [header, policy | {"body": None}, review | {"body": None}, *calls]
+    (out / "chain.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
 @pytest.mark.parametrize(
     ("change", "findings"),
     [
@@ -106,6 +114,12 @@ def drop_line(out, number):
             lambda out: shutil.copy(file_of(out, "bundles"), out / "bundles/more.json"),
             ["entry-not-signed"],
         ),
+        (
+            lambda out: shutil.copy(file_of(out, "records"), out / "records/more.JSON"),
+            ["entry-not-signed"],
+        ),
+        (lambda out: (out / "records/\udcff.json").touch(), ["entry-not-signed"]),
+        (drop_control_bodies, ["exchanges-left-out"]),
         (lambda out: drop_line(out, 3), ["entry-missing", "entry-not-signed", "entry-not-signed"]),
         (
             lambda out: replace_in(out / "chain.jsonl", b'{"position":2', b"{"),
@@ -131,13 +145,55 @@ def test_a_record_is_checked_with_its_bundle_when_both_are_named(out):
     assert {"record-matches-bundle", "envelope-signatures"} <= {*result["established"]}
 
 
+def test_they_are_paired_however_their_paths_are_written(out, monkeypatch):
+    record, policy = file_of(out, "records"), ("--trust-policy", out / "trust-policy.json")
+    shutil.copy(file_of(out, "records", 4), record)
+    monkeypatch.chdir(record.parent)
+    assert verify(record.name, f"../bundles/{record.name}", *policy).json["verdict"] == "invalid"
+    assert "anyone could have written" in verify(record.name, *policy).json["limits"][0]
+
+
+def test_a_folder_stripped_of_all_that_is_signed_does_not_pass(out):
+    shutil.rmtree(out / "bundles")
+    (out / "chain.jsonl").unlink()
+    (out / "trust-policy.json").unlink()
+    done = verify(out)
+    assert done.status == 1 and "--trust-policy" in done.err
+
+
+def test_no_pipe_or_link_in_the_folder_is_opened(out):
+    os.mkfifo(out / "earlier-policies/0.json")
+    assert verify(out).status == 0
+    record = file_of(out, "records")
+    record.symlink_to(record.rename(out.parent / "elsewhere"))
+    assert "not a plain file" in verify(out).err
+
+
+def test_the_verdict_comes_with_its_profile_levels_and_scope(out):
+    found, text = verify(out).json, run("verify", out).out
+    assert found["evidence_levels"] == {"issuer-asserted": 3}
+    assert found["established"]["release-within-authority"] == 2
+    assert found["profile"] == "ecl.verification-profile.reference.v1" and found["profile"] in text
+
+
+def test_a_late_answer_is_reported_among_timely_ones(out, monkeypatch):
+    late = file_of(out, "records", 4).stem
+    monkeypatch.setattr(
+        "ecl_sidecar.ecl.bundle.verifier.completed_after_window",
+        lambda terminal, response: late in terminal["object_id"],
+    )
+    found = verify(out)
+    assert (found.status, found.json["completion_after_window"]) == (0, True)
+    assert "authorization had ended: 1." in found.json["limits"][0]
+
+
 def test_a_filtered_export_holds_nothing_else_and_says_that_it_is_partial(gateway, tmp_path):
     assert "1 exchange " in run("export", tmp_path, "--server", "q", home=gateway.home).out
     assert b"first-words" not in contents(tmp_path)
     found = verify(tmp_path)
     assert (found.json["verdict"], found.findings) == ("incomplete", ["exchanges-left-out"])
     found = verify(tmp_path, "--accept-partial")
-    assert (found.status, found.json["totals"]["left-out"]) == (0, 2)
+    assert (found.status, found.json["totals"]["left-out"]) == (0, 4)
     assert "partial (server q)" in run("verify", tmp_path).out
     assert run("export", tmp_path, home=gateway.home).status == 0
     assert verify(tmp_path).json["totals"]["verified"] == 3

@@ -10,7 +10,7 @@ const STEPS = [[1, "second"], [10, "10 seconds"], [60, "minute"], [600, "10 minu
 const SELECTS = [["server", SERVER], ["outcome", OUTCOME], ["status", STATUS]];
 const COLOURS = new Map([["succeeded", "good"], ["confirmed", "good"], ["failed", "failed"],
   ["mismatch", "failed"], ["unknown", "unknown"], ["unconfirmed", "unknown"]]);
-const CALM = ["pruned", "control-changes"];
+const CALM = ["pruned", "left-out", "control-changes"];
 let matching = [], page = 0, period = null;
 
 const number = (n) => n.toLocaleString("en");
@@ -39,6 +39,8 @@ function drawAbout() {
     ["Checked", `${about.evaluation_time.slice(0, 19).replace("T", " ")} UTC. This page is not signed: run "ecl-sidecar verify" on its folder to check for yourself.`],
     ["Chain", chain.intact ? `intact, with the head ${chain.head}` : "BROKEN"],
     ["Trust policy", `version ${policy.version}, ${policy.digest.value}`],
+    ["Profile", about.profile],
+    ["Effects", Object.entries(about.evidence_levels).map(([level, n]) => `${number(n)} ${level}`).join(", ")],
     ["Unchecked", about.unchecked.join(", ")],
     ["Notes", [...about.limits, ...about.notes].join("\n")],
   ];
