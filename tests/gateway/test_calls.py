@@ -196,6 +196,18 @@ def test_a_slow_call_holds_up_no_other_and_its_id_cannot_be_reused(gateway):
     assert text_of(client.answer(slow)) == "done"
 
 
+def test_a_long_id_of_a_cancelled_call_is_not_kept(gateway):
+    client, identifier = gateway.client("modern"), "i" * 2000
+    held = line(json.dumps(identifier), '{"code":"result = None"}').replace('"echo"', '"run"')
+    client.raw(held)
+    eventually(lambda: identifier in str(gateway.received("modern")[-1]))
+    client.post(method="notifications/cancelled", params={"requestId": identifier})
+    eventually(lambda: gateway.calls()[-1]["outcome"] == "unknown")
+    client.call("echo")
+    client.raw(line(json.dumps(identifier)))
+    assert text_of(client.answer(identifier)) == "x"
+
+
 STOP_READING = """
 import fcntl, termios
 write, gate = os.write, threading.Event()

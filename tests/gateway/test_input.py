@@ -134,6 +134,12 @@ def test_a_task_is_governed_under_its_creators_mapping_and_only_for_its_connecti
     assert (binding["method"], binding["tool"]) == ("tasks/update", "run")
 
 
+def test_an_overlong_task_id_is_not_remembered(gateway):
+    client, code = gateway.client("modern"), "result = {'resultType': 'task', 'taskId': 't' * 5000}"
+    task = client.call("run", code=code)["result"]["taskId"]
+    assert code_of(client.request("tasks/get", taskId=task)) == -31007
+
+
 def test_an_older_servers_task_is_not_recorded_as_a_success(gateway):
     code = "result = {'task': {'taskId': 't', 'status': 'working'}}"
     gateway.client("legacy").request("tools/call", name="run", arguments={"code": code}, task={})
