@@ -152,7 +152,7 @@ class _Export(NamedTuple):
 
 
 def _names(folder: Path) -> set[str]:
-    """Plain files only, so that a link, a pipe or a device in a stranger's folder is never opened."""
+    """Plain files only, so that no link, pipe or device in a stranger's folder is opened."""
     if not folder.is_dir():
         return set()
     with os.scandir(folder) as entries:
