@@ -20,6 +20,8 @@ def response(method: object, line: str) -> str:
     """Structured output had to be an object, and one schema of another kind spoils a whole list."""
     if method == "tools/call" and _BARE_DATA.search(line):
         result = Members(line, within=("result",)).inner
+        if result and result.values.get("structuredContent", {}) is None:
+            return result.without("structuredContent")  # a client may show it in place of the text
         if result and not isinstance(result.values.get("structuredContent", {}), dict):
             wrapped = joined({"result": result.raw("structuredContent")})
             return result.with_members({"structuredContent": wrapped})

@@ -57,6 +57,11 @@ class Members:
         comma = "," if added != "{}" and self.spans else ""
         return text[: self.start] + added[1:-1] + comma + text[self.start :]
 
+    def without(self, name: str) -> str:
+        """The whole text, with this member of this object left out."""
+        rest = joined({each: self.raw(each) for each in self.spans if each != name})
+        return self.text[: self.text.rindex("{", 0, self.start)] + rest + self.text[self.end :]
+
 
 def joined(members: dict[str, str]) -> str:
     """An object, from names and pieces of JSON."""

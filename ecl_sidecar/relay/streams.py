@@ -9,8 +9,9 @@ import sys
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.places import Places, locate, own_name
+from ecl_sidecar.relay.ledger import Output
 from ecl_sidecar.relay.reaching import reach
-from ecl_sidecar.relay.session import Output, Session
+from ecl_sidecar.relay.session import Session
 
 _PIECE = 80 << 20
 """More than any limit of the gateway, to which a longer line goes in pieces."""

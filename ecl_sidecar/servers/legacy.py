@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.ecl.canonical import Json, canonical, verbatim
 from ecl_sidecar.servers.peer import GATEWAY_INFO, Notify, Peer, Refused, Reply, add_meta
-from ecl_sidecar.servers.transport import LastCheck, ServerFault, Transport
+from ecl_sidecar.servers.transport import LastCheck, Lost, ServerFault, Transport
 from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.channel import PartlyWritten
 
@@ -22,6 +22,10 @@ _CAPABILITY_FOR = {"elicitation/create": "elicitation", "sampling/createMessage"
 _MAY_NEED_INPUT = ("tools/call", "resources/read", "prompts/get")
 _MOST_QUESTIONS = 16
 _MOST_PARKED = 64
+_STALE = (
+    "ecl-sidecar: The server no longer waits for this input, or never did. The call that asked for"
+    " it may have run in part. Find out what it did before you make it again."
+)
 
 
 class _Running(Reply):
@@ -64,6 +68,7 @@ class LegacyPeer(Peer):
         self._opened = False
         self._parked: dict[str, _Running] = {}
         self._subscribed: set[str] = set()
+        self._unasked_levels: tuple[str, ...] = mcp.LOG_LEVELS
 
     async def open(self) -> None:
         offer = {"protocolVersion": mcp.LEGACY_REVISIONS[0], "capabilities": self.capabilities()}
@@ -108,10 +113,20 @@ class LegacyPeer(Peer):
         if "requestState" in call["params"]:
             await self._resume(call, waiter, last_check)
         else:
+            await self._lower_log_level(call)
             running = _Running(call, may_ask)
             running.waiter = waiter
             await self._send(running, call, line, last_check)
         return waiter
+
+    async def _lower_log_level(self, call: Json) -> None:
+        """Only an admitted call moves it (MG1-002). The gateway drops what nobody asked for."""
+        level = _meta(call, mcp.LOG_LEVEL)
+        logs = isinstance(rpc.member(self._hello, "capabilities", "logging"), dict)
+        if logs and level in self._unasked_levels and not _meta(call, mcp.LOG_LEVEL_UNSET):
+            self._unasked_levels = mcp.LOG_LEVELS[: mcp.LOG_LEVELS.index(level)]
+            # Waiting for its answer would spend the release guard.
+            await self._tell(rpc.request(next(self._own_ids), "logging/setLevel", {"level": level}))
 
     async def _resume(self, retry: Json, waiter: Reply, last_check: LastCheck) -> None:
         """A retry never reaches the server as a call, which would run the tool a second time."""
@@ -119,24 +134,26 @@ class LegacyPeer(Peer):
         running = self._parked.get(state) if isinstance(state, str) else None
         if running is None or _essence(running.call) != _essence(retry):
             last_check()
-            stale = "This requestState is unknown, used or for another call. Start the call again."
-            return waiter.settle(rpc.error(waiter.id, mcp.INVALID_PARAMS, stale))
+            return waiter.settle(rpc.error(waiter.id, mcp.INVALID_PARAMS, _STALE))
         answer = rpc.member(retry, "params", "inputResponses", "input")
         del self._parked[state]
         try:
-            if isinstance(answer, dict) and not running.done.is_set():
+            if isinstance(answer, dict):  # even if the call has ended: another may have asked
                 response = rpc.result(running.questions[0]["id"], answer)
                 await self.transport.send(response, verbatim(response), last_check)
                 running.questions.popleft()
             else:
                 last_check()
         except PartlyWritten:
+            running.questions.popleft()
             self._fail(running.id, "The server stopped reading in the middle of the answer.", False)
         except BaseException:
             self._parked[state] = running
             raise
         running.waiter, running.latest = waiter, retry
         running.pass_on()
+        while running.done.is_set() and running.questions:
+            await self._asked(running.questions.popleft())
         return self._put_question(running)
 
     def _readdressed(self, notification: Json) -> Json:
@@ -155,15 +172,20 @@ class LegacyPeer(Peer):
                 self.abandon(running, reason)
 
     def abandon(self, reply: Reply, reason: str) -> None:
-        for running in self._running():
-            if reply is running or reply is running.waiter:
-                for question in running.questions:
-                    self.tell(rpc.error(question["id"], mcp.INTERNAL_ERROR, reason))
-                return super().abandon(running, reason)
-        return super().abandon(reply, reason)
+        running = next((each for each in self._running() if each.waiter is reply), reply)
+        while isinstance(running, _Running) and running.questions:
+            self.tell(rpc.error(running.questions.popleft()["id"], mcp.INTERNAL_ERROR, reason))
+        super().abandon(running, reason)
 
     def _running(self) -> list[_Running]:
         return [reply for reply in self.pending.values() if isinstance(reply, _Running)]
+
+    async def _read(self, line: bytes | rpc.Oversize | Lost) -> None:
+        if isinstance(line, Lost):
+            return await super()._read(line)
+        for each in rpc.unbatched(line):
+            await super()._read(each)
+        return None
 
     async def _asked(self, request: Json) -> None:
         method, identifier = request["method"], request["id"]

@@ -18,6 +18,8 @@ ROOTS = "ecl-sidecar/roots"
 """In the `_meta` of a request for roots: the only ones that the gateway will let through."""
 LOGS_BETWEEN_CALLS = "ecl-sidecar/logsBetweenCalls"
 """In the `_meta` of a subscription for an older client, whose log level outlasts its requests."""
+LOG_LEVEL_UNSET = "ecl-sidecar/logLevelUnset"
+"""In the `_meta` of an older client that has set no level, and so takes all that a server logs."""
 ORIGINAL_DIGEST = "ecl-sidecar/originalDigest"
 
 PARSE_ERROR = -32700

@@ -4,11 +4,13 @@ import contextlib
 import re
 from typing import Any, NamedTuple
 
+import msgspec
 from jiter import LosslessFloat
 
 from ecl_sidecar.ecl.canonical import Json, Unreadable, parse
 
 EDGE_BYTES = 2048
+_BATCH_BYTES, _BATCH_MESSAGES = 1 << 20, 1000
 
 _SCALAR = rb'"(?:[^"\\]|\\.)*+"|[-+.\w]++'
 _MEMBER = rb'\s*+"(\w++)"\s*+:\s*+(%b)\s*+' % _SCALAR
@@ -57,6 +59,16 @@ def member(value: Any, *path: str) -> Any:
     for name in path:
         value = value.get(name) if type(value) is dict else None
     return value
+
+
+def unbatched(line: bytes | Oversize) -> list[bytes | Oversize]:
+    """The messages of a batch, which revision 2025-03-26 allows. Anything else stays whole."""
+    if isinstance(line, bytes) and len(line) <= _BATCH_BYTES and line[:64].lstrip()[:1] == b"[":
+        with contextlib.suppress(ValueError, RecursionError):
+            parts = msgspec.json.decode(line, type=list[msgspec.Raw])
+            if len(parts) <= _BATCH_MESSAGES:
+                return [bytes(each) for each in parts]
+    return [line]
 
 
 def outline(line: bytes | Oversize) -> Json:
