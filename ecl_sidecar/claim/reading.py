@@ -48,6 +48,8 @@ def read_claim(path: Path) -> Claim:
 
 
 def parse_claim(text: str, source: str) -> Claim:
+    if re.search("[\ud800-\udfff]", text):  # from an argument or a file's name
+        raise Problem(f"{source} cannot hold text that is not UTF-8.", "Retype or rename it.")
     try:
         data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -6,13 +6,17 @@ from urllib.parse import quote
 import msgspec
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.ecl.canonical import Json, digest, digest_of
-from ecl_sidecar.ecl.times import SECOND, timestamp
+from ecl_sidecar.ecl.times import SECOND, instant, timestamp
 
 EVIDENCE_PROFILE = "ecl.evidence.standard.v1"
 DISCLOSURE_LIFETIME = 365 * 86_400 * SECOND
+_ALWAYS_OPEN = {
+    "agent-account": "What the agent does without MCP, with a shell or a browser, is not governed.",
+    "administration": "Root and the kernel are shared with the agent's host, and are trusted.",
+}
 _YEAR_SECONDS = 31_622_400
 _RISK = "Root and the host's kernel can go round the gateway, and so can each path in the annex."
 _TRIAL_RISK = "The gateway runs under the agent's own account, so the agent can go round it."
@@ -116,9 +120,21 @@ def register(
                 "reviewed_at": timestamp(at),
                 "expires_at": timestamp(at + DISCLOSURE_LIFETIME),
             }
-            for path, rationale in claim.disclosures.items()
+            for path, rationale in annex(claim).items()
         ],
     }
+
+
+def annex(claim: Claim) -> dict[str, str]:
+    """ECL1N-0010: the claim's disclosures, and the paths that every deployment leaves open."""
+    return claim.disclosures | {
+        path: why for path, why in _ALWAYS_OPEN.items() if path not in claim.disclosures
+    }
+
+
+def annex_has_expired(lock: Lock, at: int) -> bool:
+    entries = (lock.register or {}).get("negative_boundary_annex", ())
+    return any(instant(entry["expires_at"]) <= at for entry in entries)
 
 
 def operator_uri(instance: Instance, name: str) -> str:

@@ -8,9 +8,12 @@ import click
 import msgspec
 
 from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
+from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import Claim, Tool
+from ecl_sidecar.claim.register import annex, annex_has_expired
+from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import parse, verbatim
+from ecl_sidecar.host.anchors import described
 from ecl_sidecar.host.launches import launch_cautions
 from ecl_sidecar.host.vetting import cautions
 from ecl_sidecar.text import visible, visible_lines
@@ -21,6 +24,9 @@ _GRANT_COLOURS = {"allow": "green", "ask": "yellow", "deny": "red"}
 def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
     """Styled lines, in which no text of a server's can hide. Empty if nothing would change."""
     lines = _section("Settings", _settings(before), _settings(after))
+    if before and annex_has_expired(before, Clock().wall()):
+        paths = [visible(f"{path}: {why}") for path, why in annex(after.claim).items()]
+        lines += _section("Open paths: last reviewed over a year ago", [], paths)
     old = before.servers if before else {}
     for name in old.keys() - after.servers:
         lines.append(click.style(f"Server {name}: removed", bold=True))
@@ -66,12 +72,19 @@ def _settings(lock: Lock | None) -> list[str]:
         return ["The last lock cannot be verified, so everything is shown as new."]
     claim = msgspec.to_builtins(lock.claim) | {"servers": {}}
     lines = list(_flat(claim, msgspec.to_builtins(Claim())))
-    lines += _flat(msgspec.to_builtins(lock.services), {}, "services")
+    lines += _flat({key: _launch(each) for key, each in lock.services.items()}, {}, "services")
     return lines + (visible_lines(lock.rules, "rule | ").split("\n") if lock.rules else [])
 
 
+def _launch(launch: Launch) -> dict[str, Any]:
+    shown: dict[str, Any] = msgspec.to_builtins(launch)
+    if launch.remote and launch.remote.anchors:
+        shown["remote"]["anchors"] = described(launch.remote.anchors)
+    return shown
+
+
 def _about(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
-    launch, declared = msgspec.to_builtins(server.launch), lock.claim.servers[server.launch.name]
+    launch, declared = _launch(server.launch), lock.claim.servers[server.launch.name]
     launch |= {"name": None, "account": server.launch.account and server.launch.account.name}
     launch |= {"require_read_back": declared.require_read_back, "features": server.features}
     if not server.launch.command:

@@ -36,13 +36,18 @@ def _wanted(instance: Instance) -> set[tuple[str, str]]:
     }
 
 
-@secret.command("set")
+@secret.command("set", context_settings={"allow_extra_args": True})
 @click.argument("name")
 @click.argument("variable", metavar="VAR")
 @on_instance
 def set_(instance: Instance, name: str, variable: str) -> None:
     """Store the value on standard input as the variable VAR of the server NAME."""
     store = _store(instance, name, variable)
+    if click.get_current_context().args:
+        raise click.UsageError(
+            "Leave out the value, which is asked for or read from standard input."
+            " The one that you typed may now be in your shell's history."
+        )
     if sys.stdin.isatty():
         data = os.fsencode(click.prompt(f"Value of {variable}", hide_input=True))
     else:

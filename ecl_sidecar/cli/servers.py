@@ -17,10 +17,13 @@ from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.changes import changes
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.launches import unseen_arguments
+from ecl_sidecar.host.access import resolved
+from ecl_sidecar.host.agents.user import User
+from ecl_sidecar.host.launches import unseen_arguments, unseen_modules
 from ecl_sidecar.host.programs import connect_command, locate_program, refuse_downloader
 from ecl_sidecar.host.reviewing import Review
 from ecl_sidecar.host.signing_in import sign_in_to
+from ecl_sidecar.host.vetting import plain_credentials
 from ecl_sidecar.text import brief, visible, visible_lines
 from ecl_sidecar.wire import mcp, rpc
 
@@ -61,7 +64,10 @@ def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -
     """
     if not re.fullmatch(mcp.SERVER_NAME, name):
         raise click.BadParameter("use up to 64 letters, digits, - and _.", param_hint="NAME")
-    settings = _settings(**options)
+    if any("=" in each for each in options["secret"]):
+        hint = "give only the variable's name. Its value is asked for, or set with `secret set`."
+        raise click.BadParameter(hint, param_hint="--secret")
+    settings = _settings(instance, **options)
     remote.complete(settings, token)
     with Review.opened(instance) as opened:
         if name in opened.draft.claim.servers:
@@ -71,6 +77,11 @@ def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -
             )
         declare_server(opened.draft, name, settings)
         declared = opened.draft.claim.servers[name]
+        for place in plain_credentials(declared):
+            raise Problem(
+                f"There seems to be a credential in {place}, where it would be kept in the clear.",
+                "Have the server take it from a variable, and name that with --secret VAR.",
+            )
         if token:
             remote.store_token(instance, name)
         _ask_for_secrets(instance, name, settings.get("secrets", []), yes)
@@ -84,7 +95,7 @@ def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -
     click.echo(f"  {json.dumps(name)}: {json.dumps({'command': command, 'args': arguments})}")
 
 
-def _settings(**options: Any) -> dict[str, Any]:
+def _settings(instance: Instance, **options: Any) -> dict[str, Any]:
     """The server's table in the claim."""
     command, network = list(options.pop("command")), options.pop("network")
     sources = [options[kind] for kind in ("npm", "pypi", "url", "scope") if options[kind]]
@@ -102,8 +113,8 @@ def _settings(**options: Any) -> dict[str, Any]:
         "args" if installed else "command": command,
         "scopes": list(options.pop("scope")),
         "secrets": list(options.pop("secret")),
-        "share": [share_setting(each) for each in options.pop("share")],
-        "code": [os.path.realpath(each) for each in options.pop("code")],
+        "share": [share_setting(instance, each) for each in options.pop("share")],
+        "code": [resolved(instance.agent, each) for each in options.pop("code")],
         **network_settings(network or ""),
         "ca_file": (ca_file := options.pop("ca_file")) and os.path.abspath(ca_file),
         "env": _pairs(options.pop("env"), "=", "--env"),
@@ -118,9 +129,11 @@ def network_settings(text: str) -> dict[str, Any]:
     return {"network": "hosts", "hosts": dict.fromkeys(text.replace(",", " ").split(), 600)}
 
 
-def share_setting(text: str) -> str:
+def share_setting(instance: Instance, text: str) -> str:
     folder, read_only = split_share(text)
-    return os.path.realpath(folder) + (":ro" if read_only else "")
+    if folder.startswith("~/"):  # no shell expands the ~ in --share=~/folder
+        folder = f"{User(instance.agent).home}{folder[1:]}"
+    return resolved(instance.agent, folder) + (":ro" if read_only else "")
 
 
 def _pairs(texts: tuple[str, ...], mark: str, option: str) -> dict[str, str]:
@@ -178,7 +191,11 @@ def _report_failures(opened: Review, outcome: str) -> None:
             click.echo(f"It said:\n{visible_lines(failure.detail, '  | ')}", err=True)
             server = opened.draft.claim.servers[name]
             words, given = (*server.command, *server.args), (*server.share, *server.code)
-            for hint in unseen_arguments(opened.instance, words, given):
+            hints = [*unseen_arguments(opened.instance, words, given)]
+            hints += (
+                unseen_modules(opened.instance, server.command, given) if server.command else ()
+            )
+            for hint in hints:
                 click.echo(visible(hint), err=True)
     if opened.failures:
         click.echo(outcome, err=True)

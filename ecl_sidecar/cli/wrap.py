@@ -21,6 +21,7 @@ from ecl_sidecar.host.agents import clients, leftovers
 from ecl_sidecar.host.agents.blanking import Blanking
 from ecl_sidecar.host.agents.converting import Choices
 from ecl_sidecar.host.agents.finding import Entry, config_files, entries_of
+from ecl_sidecar.host.agents.projects import known_configs
 from ecl_sidecar.host.agents.undo import Rewrite
 from ecl_sidecar.host.agents.unwrapping import Unwrapping
 from ecl_sidecar.host.agents.user import User
@@ -68,7 +69,7 @@ def wrap(instance: Instance, dry_run: bool, yes: bool, **options: Any) -> None:
         _check_options(entries, options)
         with contextlib.closing(Wrapping(review, user)) as wrapping:
             for entry in _to_wrap(entries, options["only"], options["skip"], review):
-                choices = _choices(entry.name, user.home, options)
+                choices = _choices(instance, entry.name, options)
                 if entry.disabled and not options["only"]:
                     click.echo(f"{_title(entry)} is disabled, so only --only wraps it.")
                     wrapping.pass_over(entry, choices)
@@ -77,12 +78,14 @@ def wrap(instance: Instance, dry_run: bool, yes: bool, **options: Any) -> None:
             for plan in wrapping.plans:
                 _preview(instance, wrapping, plan, options["keep_env_files"])
             env_files = (each.env_file for plan in wrapping.plans for each in plan.conversions)
-            blanking = Blanking(user, config_files(user) | files, filter(None, env_files))
+            more = [*filter(None, env_files), *wrapping.ledger.env_files(), *known_configs(user)]
+            blanking = Blanking(user, config_files(user) | files, more)
+            unmoved = not options["keep_env_files"] and _preview_unmoved(wrapping, entries)
             if copies := blanking.preview(wrapping.secrets()):
                 click.echo("\nThe secrets will also be blanked in these records and comments:")
                 click.echo("\n".join(f"  {visible(path)}" for path in copies))
             failed = _report_left(wrapping) or any(entry.problem for entry in entries)
-            if not (wrapping.plans or copies):
+            if not (wrapping.plans or copies or unmoved):
                 click.echo("Nothing to wrap." if entries else "No agent's config has a server.")
             elif not dry_run:
                 runs = any(plan.is_new for plan in wrapping.plans)
@@ -138,16 +141,14 @@ def _check_options(entries: list[Entry], options: dict[str, Any]) -> None:
         raise click.BadParameter("choose allow, ask or deny.", param_hint="--grant")
 
 
-def _choices(name: str, home: Path, options: dict[str, Any]) -> Choices:
+def _choices(instance: Instance, name: str, options: dict[str, Any]) -> Choices:
     def given(option: str, scope: str | None) -> list[str]:
         return [value for each, value in map(_scoped, options[option]) if each == scope]
 
     shares, network, grant = (given(each, name) or given(each, None) for each in _SCOPED[:3])
     settings: dict[str, Any] = network_settings(network[-1]) if network else {}
     if shares:
-        # Some shells leave the ~ in NAME=~/folder as it is.
-        folders = (str(home) + each[1:] if each[:2] == "~/" else each for each in shares)
-        settings["share"] = [share_setting(each) for each in folders if each != "none"]
+        settings["share"] = [share_setting(instance, each) for each in shares if each != "none"]
     settings["plain_http_for_testing"] = options["plain_http_for_testing"]
     if grant:
         settings["grant"] = grant[-1].lower()
@@ -232,19 +233,32 @@ def _report_left(wrapping: Wrapping) -> bool:
     return bool(left)
 
 
+def _env_files_of(entries: Iterable[Entry]) -> set[str]:
+    """Only their names, since the rest may be written with variables."""
+    return {os.path.basename(str(entry.members.get("envFile"))) for entry in entries}
+
+
+def _preview_unmoved(wrapping: Wrapping, entries: list[Entry]) -> bool:
+    """What an earlier run left in an `envFile`."""
+    still_read = _env_files_of(entries)
+    unmoved = {
+        p: lines for p, lines in wrapping.unmoved_lines().items() if p.name not in still_read
+    }
+    for path, lines in unmoved.items():
+        names = ", ".join(dict.fromkeys(each.name for each in lines))
+        click.echo(visible(f"{names} will be taken out of {path}."))
+    return bool(unmoved)
+
+
 def _empty_env_files(wrapping: Wrapping, entries: list[Entry]) -> bool:
     done, succeeded = [each.entry for each in wrapping.done], True
-    still_read = {
-        os.path.basename(str(entry.members.get("envFile")))
-        for entry in entries
-        if entry not in done
-    }
-    for path in {each.env_file for each in wrapping.done if each.env_file and each.env_lines}:
+    still_read = _env_files_of(entry for entry in entries if entry not in done)
+    for path, lines in wrapping.unmoved_lines().items():
         try:
             if path.name in still_read:
                 warn(f"{path} is left as it is, since an entry that is not wrapped may read it.")
             else:
-                wrapping.empty_env_file(path)
+                wrapping.empty_env_file(path, lines)
         except Problem as problem:
             click.echo(visible(f"Error: {problem}"), err=True)
             succeeded = False

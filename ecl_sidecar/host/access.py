@@ -88,6 +88,22 @@ def first_readable(account: Account, paths: Iterable[str]) -> str | None:
     return found
 
 
+def resolved(account: Account, path: str) -> str:
+    """Where the path leads. A link that the account can replace may not lead beyond its reach."""
+    way, real = os.path.join(os.getcwd(), path), os.path.realpath(path)
+
+    def misleads() -> bool:
+        planted = any(os.path.islink(each) and _can_replace(each) for each in _way_to(way))
+        return planted and os.path.exists(real) and not os.access(real, os.F_OK)
+
+    if real != os.path.abspath(path) and as_account(account, misleads, seeing_all=True):
+        raise Problem(
+            f"{path} leads through a link of {account.name}'s to {real}, which is closed to it.",
+            "If that is the folder you mean, name it directly.",
+        )
+    return real
+
+
 def _way_to(path: str) -> Iterator[Path]:
     """Each entry that the kernel looks up to reach the path, through every link."""
     here, parts, links = Path("/"), list(Path(path).parts[::-1]), 0

@@ -1,10 +1,9 @@
 """From what the claim says of a server to exactly how it will be started or reached."""
 
 import os
-import ssl
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 from ecl_sidecar.claim.headers import SIGN_IN_KEY
 from ecl_sidecar.claim.hosts import check_hosts
@@ -16,8 +15,11 @@ from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.access import as_account, first_changeable
 from ecl_sidecar.host.accounts import server_account
+from ecl_sidecar.host.anchors import read_anchors
+from ecl_sidecar.host.loading import loaded_by
 from ecl_sidecar.host.packages import needed_env, provide
 from ecl_sidecar.host.programs import (
+    SCRIPTS,
     code_of,
     code_words,
     locate_program,
@@ -42,6 +44,8 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         )
     for share in server.share:
         _check_share(instance, split_share(share)[0])
+    for path in (each for each in server.code if not os.path.exists(each)):
+        raise Problem(f"{path} does not exist.", "Correct `code`.")
     check_hosts(server.hosts)
     account, package = server_account(instance, name), None
     code = set(_looked_up(instance, server.code, lambda: map(os.path.realpath, server.code)))
@@ -63,9 +67,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         code |= code_of((f"{package.folder}/bin/python",)) if server.pypi else set()
         code.add(package.folder)
         env = needed_env(server, instance.server_homes / name) | env
-    if server.secrets and not instance.same_account:
-        _check_out_of_reach(instance, name, code | named)
-    return Launch(
+    launch = Launch(
         name=name,
         account=account,
         command=tuple(command),
@@ -79,6 +81,9 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         roots=server.roots,
         sampling=server.sampling,
     )
+    if server.secrets and not instance.same_account:
+        _check_out_of_reach(instance, name, code | named | loaded_by(launch))
+    return launch
 
 
 def _looked_up(
@@ -123,6 +128,21 @@ def unseen_arguments(
             yield f"It cannot see what is in {folder}. If it needs to, give it that with --share."
 
 
+def unseen_modules(
+    instance: Instance, command: Sequence[str], given: Iterable[str]
+) -> Iterator[str]:
+    """Of a hidden folder, a server is given only its script."""
+    seen = [split_share(each)[0] for each in given]
+    scripts = [each for each in code_words(command).values() if each.endswith(SCRIPTS)]
+    folders = {os.path.dirname(each) for each in scripts if "/node_modules/" not in each}
+    for folder in () if instance.same_account else out_of_sight(instance, folders):
+        if not is_within(folder, seen):
+            yield (
+                "It sees its script, but not the files beside it."
+                f" If it needs them, give it those with --code {shlex.quote(folder)}."
+            )
+
+
 def plan_services(claim: Claim) -> dict[str, Launch]:
     """The decision service and the sources of proofs. Each gets its secret `TOKEN` as a bearer."""
     endpoints: dict[str, Endpoint] = {"decision": claim.decision} if claim.decision else {}
@@ -143,15 +163,7 @@ def _service_name(key: str, claim: Claim) -> str:
 def _remote(
     endpoint: Endpoint | Server, headers: dict[str, str] | None = None, oauth: bool = False
 ) -> Remote:
-    anchors = None
-    if endpoint.ca_file:
-        try:
-            anchors = Path(endpoint.ca_file).read_text("utf-8-sig")
-            ssl.create_default_context(cadata=anchors)
-        except (ValueError, TypeError, ssl.SSLError):
-            raise Problem(
-                f"{endpoint.ca_file} holds no certificate.", "Give a file in PEM format."
-            ) from None
+    anchors = read_anchors(endpoint.ca_file) if endpoint.ca_file else None
     return Remote(str(endpoint.url), anchors, headers or {}, oauth)
 
 

@@ -1,12 +1,15 @@
-"""Checking a server's controls against its tools, before a review accepts them."""
+"""Checking a server's settings and controls, before a review accepts them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.claim.secrets import MIN_LENGTH
 from ecl_sidecar.decision.schemas import flaw_in
 from ecl_sidecar.ecl.canonical import Unreadable
 from ecl_sidecar.errors import Problem
@@ -15,6 +18,8 @@ from ecl_sidecar.text import brief
 from ecl_sidecar.wire import mirrors, rpc
 
 _NOTES = {"$schema", "title", "description", "default", "examples", "$comment"}
+# Under any other `$schema`, such as that of one vocabulary, a validator may ignore these keywords.
+_DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[67]/|draft/20(19-09|20-12)/)?schema#?")
 _BOUNDS = {
     "required",
     "minimum",
@@ -24,6 +29,36 @@ _BOUNDS = {
     "minItems",
     "maxItems",
 }
+_CREDENTIAL_NAME = re.compile(
+    r"(^|[_-])(token|secret|passw(or)?d|pat|(api|access|secret|private)[_-]?key)\Z",
+    re.IGNORECASE,
+)
+_ISSUED_TOKEN = re.compile(
+    r"(?<![\w/-])(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sk-|AKIA|AIza)[\w-]{16}"
+    r"|\bBearer [^\s$]{6}"
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
+
+
+def plain_credentials(server: Server) -> list[str]:
+    """Where it seems to have one. A claim is in the clear, and all can read a command line."""
+    words = (*server.command, *server.args)
+    options = [
+        word.partition("=")[::2] if "=" in word else (word, following)
+        for word, following in zip(words, (*words[1:], ""), strict=False)
+        if word.startswith("--")
+    ]
+    places = [
+        f"`{key}`"
+        for key, value in (*server.env.items(), *options)
+        if (_CREDENTIAL_NAME.search(key) or _ISSUED_TOKEN.search(value))
+        and len(value) >= MIN_LENGTH
+        and "${" not in value
+        and not value.startswith(("/", "--"))
+    ]
+    if any(map(_PASSWORD_IN_URL.search, (*words, *server.env.values()))):
+        places.append("a URL")
+    return places or ["an argument"] * any(map(_ISSUED_TOKEN.search, words))
 
 
 def vet(server: LockedServer) -> None:
@@ -61,6 +96,14 @@ def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]
             )
         elif reader.controls.grant != "allow" or reader.controls.read_back:
             yield "its `read_back` tool cannot be called unattended", "Grant that tool `allow`."
+        for pointer in (*controls.read_back.arguments.values(), *controls.read_back.match.values()):
+            if pointer.split("/")[1:2] not in (["arguments"], ["result"]):
+                fix = "Start it with /arguments or /result."
+                yield f"the pointer `{brief(pointer)}` in `read_back` leads nowhere", fix
+        if server.tools.get(mapped.mapping["tool"]) is not mapped:
+            yield "`read_back` is only for tools", "Remove it."
+    if controls.output_schema and controls.output != "strict_data":
+        yield "`output_schema` has no effect", 'Add output = "strict_data", or remove it.'
     if controls.output == "strict_data":
         fix = "Give the tool an `output_schema` that is closed, or choose another `output`."
         try:
@@ -87,8 +130,8 @@ def _openings(schema: Any, place: str) -> Iterator[str]:
     known = {"type", "properties", "additionalProperties", "items", "anyOf", "enum", "const"}
     for keyword in schema.keys() - known - _NOTES - _BOUNDS:
         yield f"{place} uses `{brief(keyword)}`"
-    if "draft-04" in str(schema.get("$schema")):
-        yield f"{place} is of a draft that has no `const`"
+    if "$schema" in schema and not _DRAFTS.fullmatch(str(schema["$schema"])):
+        yield f"{place} has a `$schema` other than drafts 6 to 2020-12"
     if fixed:
         return
     if isinstance(schema.get("anyOf"), list):

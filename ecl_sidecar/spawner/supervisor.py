@@ -99,14 +99,17 @@ def _wake_on_child_exit() -> int:
     return readable
 
 
+def search_path(launch: Launch) -> str:
+    """`#!/usr/bin/env node` must find the Node that the program was installed with."""
+    own = f"{launch.package.folder}/bin" if launch.package else os.path.dirname(launch.command[0])
+    return launch.env.get("PATH", PATH if own in PATH.split(":") else f"{own}:{PATH}")
+
+
 def _start(
     launch: Launch, name: str, home: str, secrets: dict[str, str], stdio: list[int]
 ) -> subprocess.Popen[bytes]:
-    basics = {"PATH": PATH, "HOME": home, "USER": name, "LOGNAME": name, "LANG": "C.UTF-8"}
-    # `#!/usr/bin/env node` must find the Node that the program was installed with.
-    own = f"{launch.package.folder}/bin" if launch.package else os.path.dirname(launch.command[0])
-    if own not in PATH.split(":"):
-        basics["PATH"] = f"{own}:{PATH}"
+    basics = {"HOME": home, "USER": name, "LOGNAME": name, "LANG": "C.UTF-8"}
+    basics["PATH"] = search_path(launch)
     if launch.package:
         basics["PYTHONDONTWRITEBYTECODE"] = "1"
     try:

@@ -156,6 +156,8 @@ class Bench(contextlib.ExitStack):
         self.write(units.UNIT_FOLDER / units.SERVICE, "")
         self.write(self.gateway.folder / "release" / "module.py", "")
         self.patch(units, "CURRENT", self.gateway.folder / "release")
+        self.patch(units, "PROGRAM", self.gateway.folder / "command")
+        self.write(units.PROGRAM, "")
         return self
 
     def mount(self, options="size=100m", flags=0):
@@ -268,6 +270,43 @@ def second_name_of(b):
     return replace(agent, name="twin")
 
 
+def relaunch(b, *command, **env):
+    """`{}` stands for the agent's home, where `lib/start` and `lib/start.py` are."""
+    home, server = b.gateway.agent_home, b.subject().lock.servers["p"]
+    for name in "start", "start.py":
+        b.write(home / "lib" / name, "")
+    command = tuple(str(word).format(home) for word in command)
+    env = {name: value.format(home) for name, value in env.items()}
+    launch = replace(server.launch, command=command or server.launch.command, env=env)
+    b.sign(servers={"p": replace(server, launch=launch)})
+
+
+def interpreter_by_name(b):
+    b.write(program := b.gateway.code.with_name("program"), "#!/usr/bin/env runtime\n", 0o755)
+    b.write(program.with_name("runtime"), "", 0o777)
+    relaunch(b, program)
+
+
+def other_project(b, name, text, listing=".claude.json"):
+    """One that is neither shared nor the current folder, and that a client has been used in."""
+    folder = b.gateway.agent_home / "my work"
+    lists = {
+        ".claude.json": json.dumps({"projects": {str(folder): {}}}),
+        ".codex/config.toml": f'[projects."{folder}"]\ntrust_level = "trusted"',
+    }
+    opened = json.dumps({"folder": folder.as_uri()})
+    b.write(b.gateway.agent_home / listing, lists.get(listing, opened))
+    b.write(folder / name, text)
+
+
+def open_root_socket(b):
+    b.write(path := b.gateway.folder / "docker.sock", "", 0o666)
+    b.patch(of_powers, "ROOT_SOCKETS", [str(path)])
+
+
+DIRECT = '{"mcpServers": {"x": {"command": "x"}}}'
+OPENED_IN_CURSOR = ".config/Cursor/User/workspaceStorage/1/workspace.json"
+
 # The check, words of its message, and the fault.
 SEEDS = [
     ("claim", "Did you mean `grant`", lambda b: b.claim(of_server='grnat = "allow"')),
@@ -290,6 +329,16 @@ SEEDS = [
     ("code", "agent", lambda b: b.patch(sys, "executable", str(b.gateway.agent_home / "python"))),
     ("server-code", "notes_server.py", lambda b: b.chmod(b.gateway.code, 0o666)),
     ("server-code", "/code.", lambda b: b.give(b.gateway.code.parent)),
+    ("code", "/command", lambda b: b.install().give(units.PROGRAM)),
+    ("server-code", "aid.py", lambda b: b.write(b.gateway.code.with_name("aid.py"), "", 0o666)),
+    ("server-code", "/runtime", interpreter_by_name),
+    ("server-code", "/agent", lambda b: relaunch(b, PYTHONPATH="{}/lib")),
+    ("server-code", "/agent", lambda b: relaunch(b, PATH="/usr/bin:{}/lib")),
+    ("server-code", "/agent", lambda b: relaunch(b, NODE_OPTIONS="--require={}/lib/start")),
+    ("server-code", "/agent", lambda b: relaunch(b, "/bin/uv", "--directory", "{}", "run", "a")),
+    ("server-code", "/agent", lambda b: relaunch(b, "/bin/python3", "-X", "dev", "{}/lib/start")),
+    ("server-code", "/agent", lambda b: relaunch(b, "/bin/env", "A=b", "node", "{}/lib")),
+    ("server-code", "/agent", lambda b: relaunch(b, "/bin/sh", "-c", "cd {}/lib; ./start")),
     ("signal", "can signal", lambda b: b.serve("setpriv", f"--ruid={b.agent.uid}", "--")),
     ("signal", "was started from", serve_from_the_agents_process),
     ("signal", "can signal", lambda b: setattr(b.instance, "gateway", b.agent)),
@@ -299,11 +348,18 @@ SEEDS = [
     ("sudo", "anything", lambda b: b.sudo("(ALL) ALL", defaults="!authenticate")),
     ("sudo", "anything", lambda b: b.sudo("(ALL) NOPASSWD: ALL", lists_for="0")),
     ("sudo", "some commands", lambda b: b.sudo("(root) NOPASSWD: /usr/bin/id, PASSWD: ALL")),
+    ("sudo", "anything", lambda b: b.sudo("(ALL) ALL", defaults=f"exempt_group={b.agent.name}")),
+    ("groups", "docker.sock", open_root_socket),
     ("groups", "docker", lambda b: b.join("docker")),
     ("groups", "disk", lambda b: b.start("/bin/cat", groups=["disk"])),
     ("configs", "mcp.json", lambda b: b.config({"command": "npx", "args": ["server"]})),
     ("configs", ".mcp.json", lambda b: b.config({"url": "https://mcp.test"}, ".mcp.json")),
     ("configs", "x", lambda b: b.config({"command": "ecl-sidecar", "args": ["connect", "p"]})),
+    ("configs", "work/.mcp.json'`", lambda b: other_project(b, ".mcp.json", DIRECT)),
+    ("configs", "my work", lambda b: other_project(b, ".mcp.json", DIRECT, ".codex/config.toml")),
+    ("configs", "my work", lambda b: other_project(b, ".mcp.json", DIRECT, OPENED_IN_CURSOR)),
+    ("config-secrets", "work/.env", lambda b: other_project(b, ".env", f"T={SECRET}")),
+    ("plain-secrets", "argument", lambda b: b.edit(b.instance.claim_file, "-IS", f"sk-{'a1' * 9}")),
     ("copies", "A copy of p", lambda b: b.start(PYTHON, "-IS", str(b.gateway.code))),
     ("lock", "not what a review signed", lambda b: b.edit(b.instance.lock_file, "ask", "allow")),
     ("lock", "revoked", revoke("review-1")),
@@ -391,6 +447,10 @@ def test_a_seeded_fault_fails_with_its_fix(bench, name, words, seed):
     ("name", "arrange"),
     [
         ("sudo", lambda b: b.sudo("(ALL : ALL) ALL", lists_for="0")),
+        ("sudo", lambda b: b.sudo("(ALL) ALL", defaults="exempt_group=root")),
+        ("server-code", lambda b: relaunch(b, "/bin/sh", "-e", b.gateway.code, "{}/lib/start.py")),
+        ("server-code", lambda b: relaunch(b, "/bin/env", "python3", "-m", "server", "{}")),
+        ("server-code", lambda b: relaunch(b, "/bin/cat", "--root", "{}")),
         ("units", lambda b: b.install()),
         ("code", lambda b: b.install()),
         ("code", lambda b: b.install().write(units.CURRENT / ".lock", "", 0o666)),

@@ -88,7 +88,9 @@ def test_the_documents_fit_their_schemas_and_name_each_other(good):
         "trust_boundary_diagram": diagram,
         "assessment": sha256(files["assessment"]),
     }
-    assert [entry["rationale"] for entry in register["negative_boundary_annex"]] == ["Shared."]
+    shared, *always = register["negative_boundary_annex"]
+    assert shared["rationale"] == "Shared."
+    assert [e["path_id"].rpartition(":")[2] for e in always] == ["agent-account", "administration"]
     assert {entry["enforcement_class"] for entry in register["entries"]} == {"soft"}
     for name in OF_CALLS:
         assert any(text.startswith(f"{name} was not checked") for text in claim["limitations"])

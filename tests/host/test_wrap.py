@@ -295,3 +295,43 @@ def test_a_value_is_asked_for_and_an_edit_made_meanwhile_is_kept(desk):
     assert config.read_text().count("// meanwhile") == 3
     assert entries_in(config)["a"]["args"][-2:] == ["connect", "a"]
     assert desk.gateway.json("secret", "list")[0]["state"] == "in use"
+
+
+def with_env_file(desk, *names):
+    """Entries that take their secret from one file, which is not where `.env` files usually are."""
+    file = desk.write("keys/vars", f"PORT=8080\nTOKEN={TOKEN}\n")
+    entries = {name: f'{RUN}, "envFile": "{file}", "env": {{"NAME": "{name}"}}' for name in names}
+    return file, desk.write(".cursor/mcp.json", servers(**entries))
+
+
+def test_a_run_killed_before_it_empties_an_env_file_is_finished(desk):
+    file, config = with_env_file(desk, "a")
+    kill = "import os, ecl_sidecar.cli.wrap as w; w._empty_env_files = lambda *_: os._exit(9)\n"
+    script = [sys.executable, "-c", f"{kill}from ecl_sidecar.cli.main import main; main()"]
+    with desk.start("wrap", "--yes", program=[*script, *desk.gateway.command[1:]]) as process:
+        assert process.communicate()[0] and process.returncode == 9
+    assert desk.changed() == [config]
+    assert f"{file}: TOKEN of a" in desk.run("wrap", "--yes", "--keep-env-files", status=1)
+    if desk.gateway.separate:
+        assert f"{file} holds the secret TOKEN of a" in desk.run("verify-claim", status=1)
+    assert f"TOKEN will be taken out of {file}" in desk.run("wrap", "--yes")
+    assert TOKEN not in file.read_text()
+
+    # With its entry deleted and its server removed, the ledger has the only copy.
+    config.unlink()
+    desk.run("remove", "a")
+    desk.run("unwrap", "--yes")
+    assert file.read_bytes() == desk.written[file]
+
+
+def test_an_env_file_gets_its_secret_back_whatever_became_of_it(desk):
+    file, _ = with_env_file(desk, "a", "b")
+    desk.run("wrap", "--yes")
+    file.unlink()
+    assert f"{file} is gone" in desk.run("unwrap", "--yes", "--only", "a", status=1)
+    desk.write("keys/vars", "PORT=9090")  # without the comment that marked the place
+    desk.run("unwrap", "--yes", "--only", "a")
+    assert file.read_text() == f"PORT=9090\nTOKEN={TOKEN}\n"
+    desk.write("keys/vars", "TOKEN=a-newer-value\n")
+    desk.run("unwrap", "--yes")
+    assert file.read_text() == "TOKEN=a-newer-value\n"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ecl_sidecar.claim.instance import Account
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents import clients
 from ecl_sidecar.host.agents.clients import Client
@@ -75,14 +74,8 @@ class Entry:
         return self.connects_to is not None
 
 
-def configured_servers(account: Account, folders: Iterable[Path] | None = None) -> list[Entry]:
-    """In the account's own configs, and those of these projects or else the current folder."""
-    user = User(account)
-    return entries_of(user, config_files(user, folders))
-
-
 def config_files(user: User, folders: Iterable[Path] | None = None) -> dict[Path, Client]:
-    """Those that exist, each under one name."""
+    """The user's own, and those of these projects or else the current folder, each named once."""
     projects = [Path.cwd()] if folders is None else list(folders)
     dialects = [*clients.BY_OPTION.values(), clients.VS_CODE_PORTABLE]
 

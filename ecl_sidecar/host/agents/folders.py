@@ -7,13 +7,13 @@ from typing import TypedDict
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents.secrecy import is_secret_name
+from ecl_sidecar.host.loading import CODE_VARIABLES
 from ecl_sidecar.host.programs import SCRIPTS, code_of, locate_program
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
 _OWN_PROGRAMS = (".local/bin", ".cargo/bin", "go/bin", ".bun/bin", ".deno/bin", ".volta/bin")
 _PROJECT_MARKS = ("package.json", "pyproject.toml", "requirements.txt")
-_CODE_VARIABLES = ("PYTHONPATH", "NODE_PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
 _PREFIX = re.compile(r"(--?[\w-]+=)?(file://|sqlite:///)?")
 
 
@@ -99,7 +99,7 @@ class Search:
         return prefix + str(path)
 
     def _variable(self, name: str, value: str) -> str:
-        if name in _CODE_VARIABLES:
+        if name in CODE_VARIABLES:
             paths = [
                 os.path.realpath(self._path(each) or each) for each in value.split(":") if each
             ]

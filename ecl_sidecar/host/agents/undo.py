@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
+from ecl_sidecar.host.agents import clients
 from ecl_sidecar.host.agents.documents import Document, Key, at, shared_start
 
 _FILE = "wrapped.sealed"
@@ -29,6 +31,13 @@ class Rewrite(msgspec.Struct, frozen=True):
     put: dict[str, Any]
     old_text: str
     new_text: str
+
+    @property
+    def dialect(self) -> clients.Client:
+        """At least enough of one to find the entries."""
+        usual = clients.CODEX if self.toml else clients.CLAUDE_CODE
+        named = clients.client_of(Path(self.path))
+        return named if named and named.toml == self.toml else usual
 
     def undone(self, document: Document, key: Key) -> Document:
         """To the very character if that part of the file is as it was left."""
@@ -92,6 +101,12 @@ class Ledger(msgspec.Struct):
     servers: dict[str, Added] = {}
     lines: list[MovedLine] = []
     blanks: list[Blank] = []
+
+    def configs(self) -> dict[Path, clients.Client]:
+        return {Path(each.path): each.dialect for each in self.rewrites}
+
+    def env_files(self) -> list[Path]:
+        return [Path(each.path) for each in self.lines]
 
 
 def _cipher(instance: Instance) -> AESGCM:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.agents import clients, undo
+from ecl_sidecar.host.agents import undo
 from ecl_sidecar.host.agents.documents import Document, Key, at
-from ecl_sidecar.host.agents.finding import Entry, config_files, entries_of
+from ecl_sidecar.host.agents.finding import Entry, entries_of
+from ecl_sidecar.host.agents.projects import known_configs
 from ecl_sidecar.host.agents.user import User
-from ecl_sidecar.host.agents.variables import moved_line, with_lines
+from ecl_sidecar.host.agents.variables import with_line_back
 from ecl_sidecar.host.agents.wrapping import drop_disclosures
 from ecl_sidecar.host.reviewing import Review
 
@@ -21,7 +22,7 @@ class Unwrapping:
         self.ledger = undo.read_ledger(review.instance)
         self._review, self._instance, self._user = review, review.instance, user
         self._restored: set[str] = set()
-        self._files = {Path(each.path): _dialect(each) for each in self.ledger.rewrites}
+        self._files = self.ledger.configs()
 
     def restore(self, rewrite: undo.Rewrite) -> bool:
         """False if the entry is gone, or the user has made it something else."""
@@ -40,10 +41,10 @@ class Unwrapping:
         if self._user.exists(path):
             self._user.edit(path, change)
         if found:
-            self._restore_lines(rewrite.server)
             self._restored.add(rewrite.server)
         # Until its server is removed, an entry that comes back can still be restored.
         if found or rewrite.server not in self._review.draft.claim.servers:
+            self._restore_lines(rewrite.server)
             self.ledger.rewrites.remove(rewrite)
             undo.write_ledger(self._instance, self.ledger)
         return found
@@ -57,8 +58,7 @@ class Unwrapping:
             (*table, name)
             for name, members in (entries.items() if isinstance(entries, dict) else ())
             if isinstance(members, dict)
-            and Entry(document.path, _dialect(rewrite), members=members).connects_to
-            == rewrite.server
+            and Entry(document.path, rewrite.dialect, members=members).connects_to == rewrite.server
         ]
         if rewrite.key in keys:
             return rewrite.key
@@ -69,9 +69,12 @@ class Unwrapping:
 
     def _restore_lines(self, server: str) -> None:
         for moved in [each for each in self.ledger.lines if each.server == server]:
-            if self._user.exists(Path(moved.path)):
-                lines = {moved_line(moved.name): moved.line}
-                self._user.edit(Path(moved.path), partial(with_lines, new=lines))
+            if not self._user.exists(path := Path(moved.path)):
+                raise Problem(
+                    f"{path} is gone, so {moved.name} has nowhere to go back to.",
+                    "Make that file, even empty, and run `unwrap` again.",
+                )
+            self._user.edit(path, partial(with_line_back, name=moved.name, line=moved.line))
             self.ledger.lines.remove(moved)
 
     def fill_blanks(self) -> None:
@@ -85,7 +88,7 @@ class Unwrapping:
 
     def unused_servers(self, all_added: bool) -> list[str]:
         """Those that no entry now reaches, of the restored ones or of all that `wrap` added."""
-        entries = entries_of(self._user, config_files(self._user) | self._files)
+        entries = entries_of(self._user, known_configs(self._user) | self._files)
         used = {each.connects_to for each in entries} | {e.server for e in self.ledger.rewrites}
         added = (name for name in self.ledger.servers if all_added or name in self._restored)
         return sorted(name for name in added if name not in used)
@@ -109,8 +112,3 @@ class Unwrapping:
                     if store.get(name, variable) == value:
                         store.remove(name, variable)
             undo.write_ledger(self._instance, self.ledger)
-
-
-def _dialect(rewrite: undo.Rewrite) -> clients.Client:
-    """Enough of one to find the entries."""
-    return clients.CODEX if rewrite.toml else clients.CLAUDE_CODE

@@ -67,6 +67,14 @@ def with_lines(text: str, new: Mapping[str, str]) -> str:
     )
 
 
+def with_line_back(text: str, name: str, line: str) -> str:
+    """Where it was, or else at the end. A value that was set since then stays."""
+    if any(each.name == name for each in assignments(text)):
+        return with_lines(text, {moved_line(name): line})
+    newline = "\r\n" if "\r\n" in text else "\n"
+    return text + newline * (text[-1:] not in "\n") + line + newline
+
+
 class Variables:
     """As the entry's own client would expand them."""
 

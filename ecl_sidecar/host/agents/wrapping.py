@@ -24,7 +24,7 @@ from ecl_sidecar.host.agents.converting import MOVED_MEMBERS, Choices, Conversio
 from ecl_sidecar.host.agents.documents import Document, at
 from ecl_sidecar.host.agents.finding import Entry
 from ecl_sidecar.host.agents.user import User
-from ecl_sidecar.host.agents.variables import filled, moved_line, unknowns, with_lines
+from ecl_sidecar.host.agents.variables import assignments, filled, moved_line, unknowns, with_lines
 from ecl_sidecar.host.programs import connect_command
 from ecl_sidecar.host.reviewing import Review
 from ecl_sidecar.host.vetting import vet
@@ -200,12 +200,16 @@ class Wrapping:
             command, *args = connect_command(self._instance, plan.name)
             for conversion in plan.conversions:
                 try:
-                    self._rewrite(conversion.entry, plan.name, {"command": command, "args": args})
+                    self._rewrite(conversion, plan.name, {"command": command, "args": args})
                     self.done.append(conversion)
                 except Problem as problem:
                     self._leave([conversion.entry], problem)
 
-    def _rewrite(self, entry: Entry, server: str, put: dict[str, Any]) -> None:
+    def _rewrite(self, conversion: Conversion, server: str, put: dict[str, Any]) -> None:
+        """The ledger notes its `envFile` first, since the new entry no longer names that."""
+        entry, file = conversion.entry, str(conversion.env_file)
+        lines = [undo.MovedLine(file, server, e.name, e.line) for e in conversion.env_lines]
+
         def moved(members: Any) -> dict[str, Any]:
             pairs = members.items() if isinstance(members, dict) else ()
             return {name: value for name, value in pairs if name in MOVED_MEMBERS or name in put}
@@ -225,24 +229,24 @@ class Wrapping:
                 each for each in self.ledger.rewrites if (each.path, each.toml, each.key) != place
             )
             self.ledger.rewrites = [*others, rewrite]
+            self.ledger.lines = list(dict.fromkeys([*self.ledger.lines, *lines]))
             undo.write_ledger(self._instance, self.ledger)
             return after
 
         toml = entry.dialect.toml
         self._user.edit(entry.path, lambda text: change(Document(entry.path, text, toml)).text)
 
-    def empty_env_file(self, path: Path) -> None:
-        """Takes out the secrets that wrapped entries had from it."""
-        lines = {
-            line: plan.name
-            for plan in self.plans
-            for conversion in plan.conversions
-            if conversion in self.done and conversion.env_file == path
-            for line in conversion.env_lines
-        }
-        moved = (undo.MovedLine(str(path), lines[each], each.name, each.line) for each in lines)
-        self.ledger.lines = list(dict.fromkeys([*self.ledger.lines, *moved]))
-        undo.write_ledger(self._instance, self.ledger)
+    def unmoved_lines(self) -> dict[Path, list[undo.MovedLine]]:
+        """The secrets that are still in the files from which wrapped entries had them."""
+        found: dict[Path, list[undo.MovedLine]] = {}
+        for moved in self.ledger.lines:
+            with contextlib.suppress(Problem):
+                text = self._user.read(path := Path(moved.path))
+                if any(each.line == moved.line for each in assignments(text)):
+                    found.setdefault(path, []).append(moved)
+        return found
+
+    def empty_env_file(self, path: Path, lines: list[undo.MovedLine]) -> None:
         new = {each.line: moved_line(each.name) for each in lines}
         self._user.edit(path, lambda text: with_lines(text, new))
 

@@ -6,6 +6,7 @@ import msgspec
 
 from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
+from ecl_sidecar.claim.register import annex
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.gateway.undecided import UNDECIDED
 from ecl_sidecar.host.vetting import cautions
@@ -70,7 +71,7 @@ def declarations(claim: Claim, lock: Lock | None) -> Json:
             "storage_failure": "not survived: calls stop, and what was not exported may be lost",
             "evidence_service_loss": "does not apply: it writes to none",
         },
-        "negative_boundary_annex": claim.disclosures,
+        "negative_boundary_annex": annex(claim),
     }
 
 

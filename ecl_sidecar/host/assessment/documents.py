@@ -8,7 +8,7 @@ import orjson
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Lock
 from ecl_sidecar.claim.model import split_share
-from ecl_sidecar.claim.register import operator_uri
+from ecl_sidecar.claim.register import annex, operator_uri
 from ecl_sidecar.ecl.canonical import Json, digest, digest_of
 from ecl_sidecar.host.assessment.report import Report
 
@@ -70,7 +70,7 @@ def _diagram(instance: Instance, lock: Lock) -> str:
             lines.append(f"      --HTTPS--> [remote: {name}]")
     lines += (f"      --HTTPS--> [remote: {name}]" for name in lock.services)
     lines += ["", "Open paths, outside the boundary:"]
-    lines += (f"  {path}" for path in lock.claim.disclosures or ["none is disclosed"])
+    lines += (f"  {path}" for path in annex(lock.claim))
     return "\n".join(lines) + "\n"
 
 
@@ -78,7 +78,7 @@ def _claim(
     instance: Instance, register: Json, report: Report, diagram: bytes, assessor: str
 ) -> Json:
     """It gives no digest of a standard's text, since none was read here."""
-    uri, annex = register["register_id"], register["negative_boundary_annex"]
+    uri, open_paths = register["register_id"], register["negative_boundary_annex"]
     versioned = {"version": register["register_version"]}
     drawn = {"uri": f"{instance.urn}:boundary", "digest": digest(diagram)}
     unshown = [
@@ -116,7 +116,7 @@ def _claim(
         },
         "claim_boundary": {
             "action_register": {"uri": uri, "digest": digest_of(register)} | versioned,
-            "negative_boundary_annex": {"uri": f"{uri}:annex", "digest": digest_of(annex)}
+            "negative_boundary_annex": {"uri": f"{uri}:annex", "digest": digest_of(open_paths)}
             | versioned,
             "runtime_capability_inventory": register["capability_inventory"],
             "system_boundary_diagram": drawn,

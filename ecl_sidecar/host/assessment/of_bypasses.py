@@ -12,20 +12,20 @@ import psutil
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.agents import Entry, configured_servers
-from ecl_sidecar.host.agents.finding import config_files
+from ecl_sidecar.host.agents.clients import Client
+from ecl_sidecar.host.agents.finding import Entry, config_files, entries_of
 from ecl_sidecar.host.agents.leftovers import copies
+from ecl_sidecar.host.agents.projects import known_projects
+from ecl_sidecar.host.agents.undo import read_ledger
 from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.assessment.of_claim import disclosed, to_disclose
 from ecl_sidecar.host.assessment.of_powers import processes_of
 from ecl_sidecar.host.assessment.subject import Faults, Subject, Unchecked
+from ecl_sidecar.host.loading import RUNNER
 from ecl_sidecar.places import Places
 from ecl_sidecar.text import brief
 
-_RUNNER = re.compile(
-    r"python[\d.]*|node(js)?|deno|bunx?|p?npx|p?npm|yarn|uvx?|pipx|java|ruby|perl|(ba|da)?sh|env"
-    r"|exec|dlx|tool|run|-.*|\w+=.*"
-)
+_RUNNER = re.compile(rf"{RUNNER}|-.*|\w+=.*")
 _ANYONES_NAME = re.compile(r"(index|main|__main__|server|cli|app)(\.\w+)?")
 _PACKAGE = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
 
@@ -37,7 +37,7 @@ def direct_path(name: str) -> str:
 
 def _entries(subject: Subject) -> Iterator[Entry]:
     """Ends in `Unchecked` if a config could not be read."""
-    entries = configured_servers(subject.agent, _projects(subject))
+    entries = entries_of(User(subject.agent), _configs(subject))
     yield from (entry for entry in entries if not entry.problem)
     if unread := [str(entry.problem) for entry in entries if entry.problem]:
         raise Unchecked(" ".join(unread))
@@ -45,7 +45,16 @@ def _entries(subject: Subject) -> Iterator[Entry]:
 
 def _projects(subject: Subject) -> list[Path]:
     shares = (share for server in subject.claim.servers.values() for share in server.share)
-    return [Path.cwd(), *(Path(split_share(share)[0]) for share in shares)]
+    shared = (Path(split_share(share)[0]) for share in shares)
+    return [Path.cwd(), *shared, *known_projects(User(subject.agent))]
+
+
+def _configs(subject: Subject) -> dict[Path, Client]:
+    """With those that were named to `wrap`, wherever they are."""
+    user = User(subject.agent)
+    named = read_ledger(subject.instance).configs().items()
+    still_there = {path: client for path, client in named if user.exists(path)}
+    return still_there | config_files(user, _projects(subject))
 
 
 def configs_are_wrapped(subject: Subject) -> Faults:
@@ -53,9 +62,10 @@ def configs_are_wrapped(subject: Subject) -> Faults:
     for entry in _entries(subject):
         path, where = direct_path(entry.name), f"{entry.path} ({entry.client})"
         if not (_leads_here(subject, entry) or disclosed(subject.claim, path)):
+            wrap = subject.instance.command("wrap", str(entry.path))
             yield Problem(
                 f"{where} reaches {brief(entry.name)} without this gateway.",
-                f"Run `{subject.instance.command('wrap')}`, remove it, or {to_disclose(path)}.",
+                f"Run `{wrap}`, remove it, or {to_disclose(path)}.",
             )
 
 
@@ -70,8 +80,9 @@ def _leads_here(subject: Subject, entry: Entry) -> bool:
 def configs_hold_no_secret(subject: Subject) -> Faults:
     """Nor their backups, nor the shell's profiles and history."""
     user, secrets = User(subject.agent), _brokered(subject)
-    configs = config_files(user, _projects(subject))
-    for path, names in copies(user, configs, secrets.items()).items():
+    files = [*_configs(subject), *read_ledger(subject.instance).env_files()]
+    files += (folder / ".env" for folder in _projects(subject))
+    for path, names in copies(user, files, secrets.items()).items():
         yield Problem(
             f"{path} holds the secret {', '.join(names)}.",
             "Delete it there. Then replace the secret, since the agent could read it.",

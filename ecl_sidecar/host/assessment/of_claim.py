@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 
 from msgspec.structs import replace
 
@@ -11,20 +10,12 @@ from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.locking import lock_server
 from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
 from ecl_sidecar.claim.reading import read_claim
-from ecl_sidecar.claim.secrets import MIN_LENGTH
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.assessment.subject import Faults, Subject
 from ecl_sidecar.host.programs import refuse_downloader
-from ecl_sidecar.host.vetting import vet
+from ecl_sidecar.host.vetting import plain_credentials, vet
 from ecl_sidecar.spawner.sandbox import is_within
-
-_CREDENTIAL_NAME = re.compile(
-    r"(^|[_-])(token|secret|passw(or)?d|pat|(api|access|secret|private)[_-]?key)\Z",
-    re.IGNORECASE,
-)
-_ISSUED_TOKEN = re.compile(r"(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sk-|AKIA|AIza)[\w-]{16}")
-_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
 
 
 def disclosed(claim: Claim, path: str) -> bool:
@@ -77,26 +68,8 @@ def annex_is_complete(subject: Subject) -> Faults:
 
 
 def holds_no_credential(subject: Subject) -> Faults:
-    """A claim is kept in the clear, and every account can read a command line."""
     for name, server in subject.claim.servers.items():
-        words = (*server.command, *server.args)
-        options = [
-            word.partition("=")[::2] if "=" in word else (word, following)
-            for word, following in zip(words, (*words[1:], ""), strict=False)
-            if word.startswith("--")
-        ]
-        settings = [*server.env.items(), *options]
-        places = [
-            f"`{key}`"
-            for key, value in settings
-            if (_CREDENTIAL_NAME.search(key) or _ISSUED_TOKEN.match(value))
-            and len(value) >= MIN_LENGTH
-            and "${" not in value
-            and not value.startswith(("/", "--"))
-        ]
-        if any(map(_PASSWORD_IN_URL.search, (*words, *server.env.values()))):
-            places.append("a URL")
-        for place in places:
+        for place in plain_credentials(server):
             yield Problem(
                 f"The claim seems to hold a credential of {name}, in {place}.",
                 "Name it under `secrets`, and store it with `ecl-sidecar secret set`.",

@@ -12,7 +12,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.host import units
 from ecl_sidecar.host.access import first_changeable, first_readable
 from ecl_sidecar.host.assessment.subject import SEPARATE, Faults, Subject
-from ecl_sidecar.host.programs import code_of
+from ecl_sidecar.host.loading import loaded_by
 
 _ROOT_ONLY = "Give it to root, and take away the write permission of its group and of others."
 
@@ -45,6 +45,7 @@ def units_are_fixed(subject: Subject) -> Faults:
 def gateway_code_is_fixed(subject: Subject) -> Faults:
     """Without a service, `serve` is run from the installation that runs this."""
     if code := units.service_code(subject.instance):
+        code.append(units.PROGRAM)  # what `sudo ecl-sidecar` runs
         yield from _changeable(subject, "the gateway's code", code, _ROOT_ONLY)
         return
     libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -59,9 +60,7 @@ def server_code_is_fixed(subject: Subject) -> Faults:
     agent, clean = subject.agent, set[str]()
     for name, server in subject.lock.servers.items():
         if (launch := server.launch).command:
-            code = {launch.command[0], *code_of(launch.command), *launch.code}
-            code |= {*subject.lock.claim.servers[name].code}
-            code |= {launch.package.folder} if launch.package else set()
+            code = {*loaded_by(launch), *subject.lock.claim.servers[name].code}
             if found := first_changeable(agent, sorted(code - clean)):
                 yield Problem(f"{agent.name} can change the code of {name} through {found}.", fix)
             else:

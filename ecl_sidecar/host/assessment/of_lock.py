@@ -1,17 +1,16 @@
 """Checks of what a review signed, and of the keys that the trust policy accepts."""
 
-from pathlib import Path
-
 import msgspec
 
 from ecl_sidecar.claim import keys
 from ecl_sidecar.claim.lock import Remote, read_lock
-from ecl_sidecar.claim.register import mapping
+from ecl_sidecar.claim.register import annex_has_expired, mapping
 from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.ecl.findings import Invalid
-from ecl_sidecar.ecl.times import SECOND, instant
+from ecl_sidecar.ecl.times import SECOND
 from ecl_sidecar.ecl.trust import Key
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.host.anchors import read_anchors
 from ecl_sidecar.host.assessment.of_claim import endpoints
 from ecl_sidecar.host.assessment.subject import Faults, Subject
 from ecl_sidecar.host.pinning import rules_text
@@ -47,11 +46,10 @@ def mappings_are_whole(subject: Subject) -> Faults:
 
 
 def annex_is_current(subject: Subject) -> Faults:
-    annex = (subject.lock.register or {}).get("negative_boundary_annex", ())
-    if any(instant(entry["expires_at"]) <= subject.at for entry in annex):
+    if annex_has_expired(subject.lock, subject.at):
         yield Problem(
             "The disclosures were last reviewed over a year ago, and have expired.",
-            f"Bring their wording up to date. {subject.fix_by('review')}",
+            f"See that they still hold. {subject.fix_by('review')}",
         )
 
 
@@ -70,16 +68,16 @@ def edits_are_reviewed(subject: Subject) -> Faults:
     launches |= {f"obligations.{kind}": each for kind, each in lock.services.items()}
     launches |= lock.services
     for key, endpoint in endpoints(lock.claim).items():
-        if endpoint.ca_file and not _still_holds(Path(endpoint.ca_file), launches[key].remote):
+        if endpoint.ca_file and not _still_holds(endpoint.ca_file, launches[key].remote):
             edited.append(endpoint.ca_file)
     if edited:
         yield Problem(f"Edited since the review: {', '.join(edited)}.", subject.fix_by("review"))
 
 
-def _still_holds(path: Path, remote: Remote | None) -> bool:
+def _still_holds(path: str, remote: Remote | None) -> bool:
     try:
-        return remote is not None and path.read_text("utf-8-sig") == remote.anchors
-    except (OSError, ValueError):
+        return remote is not None and read_anchors(path) == remote.anchors
+    except Problem:
         return False
 
 

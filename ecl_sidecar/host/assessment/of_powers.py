@@ -10,7 +10,7 @@ import re
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -27,6 +27,7 @@ from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
 ROOT_GROUPS = ("root", "docker", "lxd", "incus-admin", "libvirt", "disk", "kmem", "shadow")
+ROOT_SOCKETS = ("/run/docker.sock", "/run/podman/podman.sock", "/run/containerd/containerd.sock")
 SUDO_PATH = "sudo"
 """The disclosure for single commands that sudo runs without a password."""
 
@@ -80,23 +81,39 @@ def _in_group(agent: Account, gid: int, what: str) -> Problem:
     )
 
 
-def has_no_root_group(subject: Subject) -> Faults:
-    groups = _groups(subject.agent)
-    for name in ROOT_GROUPS:
+def _memberships(agent: Account, names: Iterable[str]) -> Iterator[int]:
+    groups = _groups(agent)
+    for name in names:
         with contextlib.suppress(KeyError):
             if (gid := grp.getgrnam(name).gr_gid) in groups:
-                yield _in_group(subject.agent, gid, "a group that leads to root")
+                yield gid
+
+
+def has_no_root_group(subject: Subject) -> Faults:
+    """A socket that was opened with `chmod 666` gives what its group does."""
+    agent = subject.agent
+    if held := list(_memberships(agent, ROOT_GROUPS)):
+        yield from (_in_group(agent, gid, "a group that leads to root") for gid in held)
+        return
+    for path in as_account(agent, lambda: [s for s in ROOT_SOCKETS if os.access(s, os.W_OK)]):
+        yield Problem(
+            f"{agent.name} may use {path}, which leads to root.",
+            f"Run `sudo chmod o= {path}`, and remove any ACL that names the account.",
+        )
 
 
 def has_no_free_sudo(subject: Subject) -> Faults:
     agent = subject.agent
     listing = _sudo_listing(agent)
     rules = [line.strip() for line in listing.splitlines() if line.strip().startswith("(")]
-    free = [rule for rule in rules if "NOPASSWD:" in rule or "!authenticate" in listing]
+    exempt = re.findall(r'exempt_group="?([^\s,"]+)', listing)
+    unasked = "!authenticate" in listing or bool(exempt and [*_memberships(agent, exempt)])
+    free = [rule for rule in rules if "NOPASSWD:" in rule or unasked]
     if everything := [rule for rule in free if re.search(r"[:,)] ALL(,|\Z)", _unasked(rule))]:
         yield Problem(
             f"sudo runs anything for {agent.name} without a password: {brief(everything[0])}.",
-            "Remove NOPASSWD or !authenticate with `sudo visudo`; also see /etc/sudoers.d.",
+            "Remove NOPASSWD, !authenticate or exempt_group with `sudo visudo`;"
+            " also see /etc/sudoers.d.",
         )
     elif free and not disclosed(subject.claim, SUDO_PATH):
         yield Problem(

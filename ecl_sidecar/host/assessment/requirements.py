@@ -38,7 +38,7 @@ REQUIREMENTS = {
     1: Requirement(
         "The gateway is out of the agent's reach; open paths are disclosed",
         "Ways to root other than sudo and known groups (polkit, doas, a stolen password),"
-        " and configs in places that `wrap` does not know.",
+        " configs in folders that no client lists, and code that a server finds by itself.",
     ),
     2: Requirement("Each method on offer is mapped or listed", _DECLARED),
     3: Requirement("Each tool has a signed mapping", "That its action class and target are apt."),
@@ -90,7 +90,7 @@ CHECKS = {
     "signal": Check(1, "The agent cannot stop the gateway.", of_powers.cannot_signal_the_gateway),
     "operator": Check(1, "The agent cannot act as operator.", of_powers.is_no_operator),
     "sudo": Check(1, "The agent has no passwordless sudo.", of_powers.has_no_free_sudo),
-    "groups": Check(1, "No group makes the agent root.", of_powers.has_no_root_group),
+    "groups": Check(1, "No group or socket makes the agent root.", of_powers.has_no_root_group),
     "configs": Check(1, "No config holds a direct server.", of_bypasses.configs_are_wrapped),
     "copies": Check(1, "No server also runs as the agent.", of_bypasses.no_copy_runs),
     "methods": Check(2, "Servers offer the mapped methods.", of_servers.offer_what_is_mapped),
