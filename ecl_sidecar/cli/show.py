@@ -31,6 +31,8 @@ def show(instance: Instance, identifier: str, full: bool, as_json: bool) -> None
     trail = Trail.of(stored.id, body) if body and summary["kind"] == "call" else None
     if as_json:
         held = {"record": trail.record(), "bundle": trail.bundle()} if trail else {}
+        if trail and "digest_salt" in trail.note:
+            held["digest_salt"] = trail.note["digest_salt"]
         change = {"change": msgspec.Raw(body)} if body and not trail else {}
         return print_json({"summary": summary} | held | change)
     _field("Id", stored.id)

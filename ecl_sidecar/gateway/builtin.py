@@ -1,6 +1,8 @@
 """The gateway's own read-only tools. Whom they answer for comes from the socket alone."""
 
-from typing import Any
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -25,6 +27,8 @@ _QUERY_SECONDS = 2
 _ROWS_SEARCHED = 10_000
 # Not `why`, which names rules, nor `by`, which names people.
 _METADATA = ("id", "at", "server", "method", "tool", "outcome", "code", "ms", "read_back")
+
+T = TypeVar("T")
 
 
 class Builtin:
@@ -64,6 +68,11 @@ class Builtin:
         reply.settle(rpc.result(rpc.id_of(call), result))
         return reply
 
+    async def _from_archive(self, query: Callable[[], T]) -> T:
+        """Neither step can be interrupted, so at the time limit they are left to finish alone."""
+        await asyncio.shield(self._store.maintain())
+        return await anyio.to_thread.run_sync(query, abandon_on_cancel=True)
+
     async def _session_get(self) -> Json:
         session = self._session
         return {
@@ -77,14 +86,12 @@ class Builtin:
         }
 
     async def _exchange_get(self, id: str) -> Json:
-        await self._store.maintain()
-        stored = await anyio.to_thread.run_sync(self._store.queries.find, id)
+        stored = await self._from_archive(lambda: self._store.queries.find(id))
         if (summary := orjson.loads(stored.summary))["kind"] != "call":
             raise Problem("That id is not a call's.")
         return _metadata(summary)
 
     async def _evidence_query(self, limit: int = 20, **wanted: Any) -> Json:
-        await self._store.maintain()
         queries = self._store.queries
 
         def search() -> list[Json]:
@@ -92,7 +99,7 @@ class Builtin:
             after = max(0, length - _ROWS_SEARCHED)
             return queries.summaries(Filter(kind="call", last=limit, after=after, **wanted))
 
-        return {"calls": [_metadata(row) for row in await anyio.to_thread.run_sync(search)]}
+        return {"calls": [_metadata(row) for row in await self._from_archive(search)]}
 
     async def _budget_get(self) -> Json:
         policy, now = self._policy, self._gateway.clock.monotonic()
@@ -112,7 +119,7 @@ class Builtin:
         released = self._store.state.get(RELEASED + quarantine_id)
         if released is None or released["server"] != self._session.server:
             raise Problem("The user has not released a result of this server under that id.")
-        stored = await anyio.to_thread.run_sync(self._store.queries.find, quarantine_id)
+        stored = await self._from_archive(lambda: self._store.queries.find(quarantine_id))
         if (body := stored.body()) is None:
             raise Problem("That result is no longer kept.")
         trail = Trail.of(quarantine_id, body)

@@ -35,6 +35,8 @@ class Call:
         """The last that the gateway itself reported."""
         self.may_report = False
         """The server has it, and its output mode lets the server's progress through."""
+        self.unshaped: Json = {}
+        """For a call of the gateway's own: the answer as it was before the output stage."""
         self.withdrawn = ""
         self._waiting: anyio.CancelScope | None = None
         self._too_late: Callable[[], bool] = bool

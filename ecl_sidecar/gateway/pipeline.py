@@ -259,9 +259,9 @@ class _Passage:
     async def _shaped(self, bound: Bound, attempt: Attempt, response: Json) -> Json:
         """Output controls are a stage of the server, so the evidence binds what they give."""
         exchange, session = self._exchange, self._session
-        controls = bound.mapped.controls
+        mapped, controls = bound.mapped, bound.mapped.controls
         if self._on_behalf:
-            return response
+            self._call.unshaped, mapped = response, output.unattended(mapped)
         remark = ""
         if controls.read_back and self._call.method == "tools/call":
             remark = await readback.confirm(
@@ -271,8 +271,10 @@ class _Passage:
                 controls.read_back,
                 response,
             )
-        stage = output.Stage(bound.server, bound.mapped, self._call.message, exchange.id)
+        stage = output.Stage(bound.server, mapped, self._call.message, exchange.id)
         response = await stage.apply(response, exchange.policy.point.checkers[session.server])
+        if stage.salt:
+            exchange.note["digest_salt"] = stage.salt
         if stage.quarantined:
             about = {"server": session.server, "tool": bound.mapped.mapping["tool"]}
             exchange.keep_in_quarantine(stage.quarantined, about)

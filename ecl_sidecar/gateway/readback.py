@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ecl_sidecar.claim.model import ReadBack
-from ecl_sidecar.ecl.canonical import Json, canonical, digest_of, verbatim
+from ecl_sidecar.ecl.canonical import Json, content, digest_of, verbatim
 from ecl_sidecar.ecl.events import Attempt, event_record
 from ecl_sidecar.ecl.messages import workflow_after
 from ecl_sidecar.ecl.record.answers import terminal_state
@@ -44,8 +44,9 @@ async def confirm(
         pass
     else:
         if state == "succeeded":
-            answer = await govern(_read(exchange.id, contract.tool, arguments))
-            outcome = _compare(answer, expected)
+            read = _read(exchange.id, contract.tool, arguments)
+            answer = await govern(read)
+            outcome = _compare(answer if "error" in answer else read.unshaped, expected)
     exchange.note["read_back"] = outcome
     rule = {"tool": contract.tool, "arguments": contract.arguments, "match": contract.match}
     signer, identifier = attempt.signer, f"{attempt.request.id}:read-back"
@@ -77,12 +78,25 @@ def _compare(answer: Json, expected: Json) -> str:
         return "unconfirmed"
     try:
         same = terminal_state(answer) == "succeeded" and all(
-            canonical(_at(answer["result"], place)) == canonical(value)
-            for place, value in expected.items()
+            _same(_at(answer["result"], place), value) for place, value in expected.items()
         )
     except LookupError:
         same = False
     return "confirmed" if same else "mismatch"
+
+
+def _same(one: Any, other: Any) -> bool:
+    """RFC 8785 rounds a long number, such as a 64-bit id, so there the digits must agree too."""
+    first, second = content(one), content(other)
+    if first.canonical != second.canonical:
+        return False
+    return (first.exact and second.exact) or _digits(one) == _digits(other)
+
+
+def _digits(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _digits(item) for name, item in value.items()}
+    return list(map(_digits, value)) if isinstance(value, list) else verbatim(value)
 
 
 def _at(value: Any, pointer: str) -> Any:

@@ -1,11 +1,12 @@
 """The requests that MG1-002 lets pass without a decision."""
 
 from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.locking import METHODS_OF_FEATURE
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.record.answers import as_returned
 from ecl_sidecar.gateway.call import Call
-from ecl_sidecar.servers import output
+from ecl_sidecar.servers import output, trimming
 from ecl_sidecar.servers.peer import Refused
 from ecl_sidecar.servers.transport import ServerFault
 from ecl_sidecar.servers.upstream import Upstream
@@ -55,6 +56,11 @@ def from_the_lock(method: str, server: LockedServer) -> Json:
     )
 
 
+def _redacted(response: Json, server: LockedServer, feature: str) -> Json:
+    """A list is redacted as its items would be when read."""
+    return trimming.redacted(response, server.methods[METHODS_OF_FEATURE[feature]].controls)
+
+
 async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: Upstream) -> Json:
     """Of the agent's request, only the cursor reaches the server."""
     feature, member = LISTS[call.method]
@@ -68,9 +74,10 @@ async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: 
         with call.waiting(limits.call_seconds):
             peer, _ = upstream.current(server) or await upstream.look(server, limits)
             result = await peer.ask(call.method, {"cursor": cursor} if type(cursor) is str else {})
-            return rpc.result(call.id, mcp.NOT_CACHED | result)
+            return _redacted(rpc.result(call.id, mcp.NOT_CACHED | result), server, feature)
     except Refused as refused:
-        return as_returned({"jsonrpc": "2.0", "id": call.id, "error": refused.error})
+        response = {"jsonrpc": "2.0", "id": call.id, "error": refused.error}
+        return _redacted(as_returned(response), server, feature)
     except ServerFault as fault:
         why = str(fault)
     return rpc.error(call.id, mcp.INTERNAL_ERROR, f"ecl-sidecar: {why}")

@@ -42,7 +42,7 @@ class Egress:
         self._on_refusal = on_refusal
         self._rates = Rates()
         self._unlogged: Counter[str] = Counter()
-        self.connections = anyio.Semaphore(_CONNECTIONS_IN_ALL)
+        self.open = 0
         self.lookups = anyio.CapacityLimiter(_LOOKUPS_IN_ALL)
 
     def may_spend(self, budget: str, per_minute: int) -> bool:
@@ -141,13 +141,9 @@ class Outlet:
         room = anyio.Semaphore(_CONNECTIONS_EACH)
 
         async def carry(inner: socket.socket) -> None:
-            with inner, contextlib.suppress(OSError, anyio.WouldBlock):
+            with inner, contextlib.suppress(OSError):
                 _prepare(inner)
-                self._egress.connections.acquire_nowait()
-                try:
-                    await self._connect(inner)
-                finally:
-                    self._egress.connections.release()
+                await self._connect(inner)
             room.release()
 
         while True:
@@ -165,13 +161,17 @@ class Outlet:
         if objection := self._objection(address, port):
             name = next(reversed(self._names.get(address, {}).values()), None)
             return self._refuse(f"{name or address}:{port}", objection)
-        with socket.socket() as outer:
-            _prepare(outer)
-            outer.connect_ex((address, port))
-            with anyio.fail_after(_CONNECT_SECONDS):
-                await anyio.wait_writable(outer)
-            if not outer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                await _relay(inner, outer)
+        self._egress.open += 1
+        try:
+            with socket.socket() as outer:
+                _prepare(outer)
+                outer.connect_ex((address, port))
+                with anyio.fail_after(_CONNECT_SECONDS):
+                    await anyio.wait_writable(outer)
+                if not outer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    await _relay(inner, outer)
+        finally:
+            self._egress.open -= 1
         return None
 
     def _objection(self, address: str, port: int) -> str | None:
@@ -179,6 +179,8 @@ class Outlet:
             return "that address is not public"
         if any(address == own.address for each in psutil.net_if_addrs().values() for own in each):
             return "that address is this machine's own"
+        if self._egress.open >= _CONNECTIONS_IN_ALL:
+            return f"the servers have {_CONNECTIONS_IN_ALL} connections open"
         if self._rules is None:
             return None
         ways = (*reversed(self._names.get(address, {})), self._rules_for(address))

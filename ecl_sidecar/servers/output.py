@@ -1,15 +1,21 @@
 """The output stage: what the agent may get of a server's answer."""
 
+import secrets
 from typing import Any
+
+import anyio.to_thread
+from msgspec.structs import replace
 
 from ecl_sidecar.claim.builtin import FETCH_TOOL
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.decision.schemas import SchemaChecker
-from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, parse, verbatim
+from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest, parse, verbatim
 from ecl_sidecar.servers import trimming
 from ecl_sidecar.servers.peer import add_meta
 from ecl_sidecar.wire import mcp, rpc
+
+_QUICK_BYTES = 32 << 10
 
 
 def is_guarded(controls: Tool) -> bool:
@@ -24,6 +30,13 @@ def is_trimmed(controls: Tool) -> bool:
         or controls.max_result_bytes
         or controls.max_result_characters
     )
+
+
+def unattended(mapped: Mapped) -> Mapped:
+    """For an answer that only the evidence gets: nobody is to release it, or to check its data."""
+    if not is_guarded(mapped.controls):
+        return mapped
+    return replace(mapped, controls=replace(mapped.controls, output="metadata_only"))
 
 
 def listed(mapped: Mapped) -> Json:
@@ -51,19 +64,27 @@ class Stage:
         self._launch, self._mapped, self._controls = server.launch, mapped, mapped.controls
         self._call, self._exchange = call, exchange
         self.quarantined: Content | None = None
+        self.salt = ""
+        """Goes before a redacted original in its digest, or guesses could be tried against that."""
 
     async def apply(self, response: Json, checker: SchemaChecker) -> Json:
         """Raises `Unreadable` for an answer that has no canonical form."""
         controls = self._controls
         shaped = self._with_input_rules(response)
+        if controls.output == "strict_data":
+            shaped = _data_alone(shaped)
         if is_trimmed(controls):
-            shaped = self._trimmed(shaped)
+            if len(verbatim(shaped)) < _QUICK_BYTES:
+                shaped = self._trimmed(shaped)
+            else:  # this can take seconds, which other calls must not wait for
+                shaped = await anyio.to_thread.run_sync(self._trimmed, shaped)
         if controls.output == "strict_data":
             shaped = await self._strict(shaped, checker)
         elif is_guarded(controls):
             shaped = self._withheld(content(shaped))
         if shaped is not response and "result" in shaped:
-            add_meta(shaped["result"], mcp.ORIGINAL_DIGEST, content(response).digest)
+            original = self.salt.encode() + canonical(response)
+            add_meta(shaped["result"], mcp.ORIGINAL_DIGEST, digest(original))
         return shaped
 
     def _with_input_rules(self, response: Json) -> Json:
@@ -83,8 +104,10 @@ class Stage:
             add_meta(response["result"], mcp.ROOTS, self._launch.root_list())
         return response
 
-    def _trimmed(self, response: Json) -> Json:
-        response = trimming.redacted(response, self._controls)
+    def _trimmed(self, original: Json) -> Json:
+        response = trimming.redacted(original, self._controls)
+        if response is not original:
+            self.salt = secrets.token_hex(16)
         if "error" in response:
             error = response["error"]
             cut = trimming.cut(error, self._controls, [error["message"]])
@@ -97,8 +120,8 @@ class Stage:
             return response
         failed = payload.get("isError") is True or result.get("resultType") != "complete"
         if payload is not inner:
-            return self._answer(cut, failed or self._controls.output == "strict_data")
-        kept = {name: result[name] for name in result.keys() & trimming.TASK_MEMBERS}
+            return self._answer(cut, failed)
+        kept = trimming.task_around(result) | {"taskId": self._call["params"]["taskId"]}
         return rpc.result(response["id"], kept | {"result": tool_result(cut, failed)})
 
     def _withheld(self, held: Content) -> Json:
@@ -123,7 +146,8 @@ class Stage:
                 # Clients that read only `content` get the same data, written out by the gateway.
                 result = tool_result(text.decode(), failed=False)
                 return rpc.result(response["id"], result | {"structuredContent": parse(text)})
-        fault = "data outside its schema" if status == "ok" else f"the status `{status}`"
+        fault = "data outside its schema" if data is not None else "no data, or more than its cap"
+        fault = fault if status == "ok" else f"the status `{status}`"
         why = f"ecl-sidecar: The call ran. The server answered with {fault}, so it is withheld."
         return self._answer(why, failed=True)
 
@@ -146,6 +170,14 @@ class Stage:
 def tool_result(text: str, failed: bool) -> Json:
     blocks = [{"type": "text", "text": text}]
     return {"content": blocks, "isError": failed, "resultType": "complete"}
+
+
+def _data_alone(response: Json) -> Json:
+    """What never passes does not count towards a cap."""
+    if "error" in response:
+        return response
+    kept = response["result"].keys() & {"structuredContent", "isError", "resultType"}
+    return response | {"result": {name: response["result"][name] for name in kept}}
 
 
 def _status(response: Any) -> str:

@@ -1,8 +1,11 @@
 """The built-in, read-only server."""
 
+import contextlib
+import sqlite3
+
 import pytest
 
-from tests.support.client import code_of
+from tests.support.client import code_of, text_of
 from tests.support.gateway import puppet
 
 ALL = '[servers.all]\ngrant = "allow"\nscopes = ["session", "exchange", "evidence", "budget"]\n'
@@ -45,6 +48,15 @@ def test_answers_hold_metadata_only(gateway):
 @pytest.mark.parametrize("arguments", [{"account": "root"}, {"limit": 101}, {"server": ["p"]}])
 def test_schemas_are_closed_and_rows_capped(gateway, arguments):
     assert code_of(gateway.client("all").call("evidence_query", **arguments)) == -31001
+
+
+def test_a_query_ends_at_its_time_limit_while_the_archive_is_stuck(gateway):
+    client = gateway.client("all")
+    with contextlib.closing(sqlite3.connect(gateway.home / "evidence" / "archive.sqlite")) as db:
+        db.execute("BEGIN IMMEDIATE")
+        client.call("session_get")
+        assert "took too long" in text_of(client.call("evidence_query"))
+    assert data(client.call("evidence_query"))["calls"]
 
 
 def test_another_instance_reveals_nothing(gateway, deploy):

@@ -1,9 +1,11 @@
 """Output modes, caps and redaction, against a server that tries to get text past them."""
 
+import hashlib
 import json
 
 import pytest
 
+from ecl_sidecar.ecl.canonical import canonical
 from scripts.support.sdks import call, drive
 from tests.support.client import NS, code_of, text_of
 from tests.support.gateway import puppet
@@ -28,6 +30,7 @@ SERVERS = {
     f"{mode}-{era}": (era, f'output = "{mode}"') for mode in GUARDED for era in ("modern", "legacy")
 } | {
     "capped": ("modern", "max_result_characters = 10\nmax_result_bytes = 12"),
+    "strictcapped": ("modern", 'output = "strict_data"\nmax_result_bytes = 40'),
     "redacted": ("modern", "redact_fields = [\"password\"]\nredact_patterns = ['\\d{4}-\\d{4}']"),
 }
 
@@ -132,6 +135,7 @@ def test_metadata_gives_digest_size_and_status(gateway):
         ("result = text('ab') | {'structuredContent': {'X' * 50: 1}}", "ab"),
         ("result = text('ab') | {'_meta': {'a': 'X' * 50}}", "ab"),
         ("result = {'content': [{'type': 'image', 'data': 'X' * 50}]}", ""),
+        ("result = text('ab') | {'result': {'result': {NS + 'serverInfo': 'X' * 50}}}", "ab"),
     ],
 )
 def test_a_cap_cuts_and_says_so(gateway, code, kept):
@@ -161,6 +165,32 @@ result = text(data) | {'structuredContent': data, '_meta': data}
     assert failed["error"] == {"code": 1, "message": "card [redacted]"}
 
 
+def test_a_guess_at_a_redacted_value_cannot_be_tried_against_the_digest(gateway):
+    answer = gateway.client("redacted").call("run", code="result = text('1111' + '-2222')")
+    told = answer["result"]["_meta"].pop("ecl-sidecar/originalDigest")["value"]
+    answer["result"]["content"][0]["text"] = "1111-2222"
+    assert hashlib.sha256(canonical(answer)).hexdigest() != told
+    salt = gateway.last_call()["digest_salt"].encode()
+    assert hashlib.sha256(salt + canonical(answer)).hexdigest() == told
+
+
+def test_a_list_of_resources_and_a_long_answer_are_redacted(gateway):
+    listing = "result = {'resources': [{'uri': 'a:b', 'name': 'card 1111-2222'}]}"
+    gateway.instruct("redacted", **FEATURES | {"on": {"resources/list": listing}})
+    client = gateway.client("redacted")
+    assert client.request("resources/list")["result"]["resources"][0]["name"] == "card [redacted]"
+    answer = client.call("run", code="result = text('1111-2222' * 5000)")
+    assert text_of(answer) == "[redacted]" * 5000
+
+
+def test_a_cap_on_strict_data_counts_only_the_data(gateway):
+    client = gateway.client("strictcapped")
+    small = client.call("run", code="result = text('X' * 99) | {'structuredContent': {'n': 1}}")
+    assert small["result"]["structuredContent"] == {"n": 1}
+    large = client.call("run", code="result = {'structuredContent': {'n': 10**40}}")
+    assert large["result"]["isError"] and "more than its cap" in text_of(large)
+
+
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
@@ -169,6 +199,7 @@ result = text(data) | {'structuredContent': data, '_meta': data}
         (SCHEMA | {"properties": {"a": {"type": "string"}}}, "`a` can be a string"),
         (SCHEMA | {"properties": {"a": {"type": "array"}}}, "each item of `a`"),
         (SCHEMA | {"patternProperties": {".*": {}}}, "patternProperties"),
+        (SCHEMA | {"$schema": "https://json-schema.org/draft/2020-12/meta/core"}, "`$schema`"),
     ],
 )
 def test_a_review_refuses_a_schema_that_is_not_closed(unserved, schema, words):

@@ -19,9 +19,31 @@ match = { "/content/0/text" = "/arguments/text" }
 """
 
 
+BY_RESULT = """grant = "allow"
+[servers.NAME.tools.write.read_back]
+tool = "echo"
+match = { "/structuredContent" = "/result/structuredContent" }
+"""
+CONTROLLED = {
+    "plain": "",
+    "redacted": 'redact_fields = ["password"]\n',
+    "quarantined": 'output = "quarantine"\n',
+}
+
+
 @pytest.fixture(scope="module")
 def gateway(deploy_for_module):
-    return deploy_for_module(puppet(more=CONTROLS))
+    others = [
+        puppet(name, "legacy", line + BY_RESULT.replace("NAME", name))
+        for name, line in CONTROLLED.items()
+    ]
+    return deploy_for_module(puppet(more=CONTROLS) + "".join(others))
+
+
+def write(gateway, server, written, read):
+    data = f"{written!r} if request['params']['name'] == 'write' else {read!r}"
+    gateway.instruct(server, on={"tools/call": f"result['structuredContent'] = {data}"})
+    return gateway.client(server).call("write")
 
 
 def observed(gateway):
@@ -58,6 +80,28 @@ def test_a_server_that_only_says_it_wrote_is_found_out(gateway, reading, outcome
     assert "not confirmed" in text_of(answer)
     assert observed(gateway) == outcome
     gateway.instruct()
+
+
+@pytest.mark.parametrize(("read", "outcome"), [(2**60, "confirmed"), (2**60 + 1, "mismatch")])
+def test_long_numbers_are_compared_digit_by_digit(gateway, read, outcome):
+    write(gateway, "plain", {"id": 2**60, "a": 1}, {"a": 1, "id": read})
+    assert observed(gateway)[0] == outcome
+
+
+@pytest.mark.parametrize("server", ["redacted", "quarantined"])
+@pytest.mark.parametrize(("read", "outcome"), [("hunter2", "confirmed"), ("hunter3", "mismatch")])
+def test_the_read_is_compared_whole_and_stored_under_its_controls(gateway, server, read, outcome):
+    answer = write(gateway, server, {"password": "hunter2"}, {"password": read})
+    assert observed(gateway)[0] == outcome
+    stored = gateway.json("show", (row := gateway.calls()[-2])["id"])
+    assert row["tool"] == "echo" and "hunter" not in f"{stored} {answer}"
+    assert row["id"] not in str(gateway.json("quarantine", "list"))
+
+
+def test_a_review_refuses_a_pointer_that_leads_nowhere(deploy):
+    gateway = deploy(serve=False)
+    (gateway.home / "claim.toml").write_text(puppet(more=CONTROLS.replace("/arguments/", "/")))
+    assert "Start it with /arguments" in gateway.run("review", "--yes", check=False).stderr
 
 
 def test_a_write_without_a_read_back_is_refused_before_dispatch(gateway):
