@@ -5,7 +5,6 @@ import unicodedata
 
 import msgspec
 
-_NOT_PLAIN = re.compile(r"[^ -~]")
 # Letters and marks by category that draw nothing: fillers, joiners and variation selectors.
 _BLANK = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
@@ -13,16 +12,17 @@ _BLANK = re.compile(
 )
 
 
-def _shown(match: re.Match[str]) -> str:
-    character = match[0]
-    if unicodedata.category(character)[0] in "CZ" or _BLANK.match(character):
+def _shown(character: str) -> str:
+    if (unicodedata.category(character)[0] in "CZ" and character != " ") or _BLANK.match(character):
         return "\\n" if character == "\n" else f"<U+{ord(character):04X}>"
     return character
 
 
 def visible(text: str) -> str:
     """One line in which every control, format and blank character is spelled out."""
-    return _NOT_PLAIN.sub(_shown, text)
+    if text.isascii() and text.isprintable():
+        return text
+    return text.translate({ord(each): _shown(each) for each in set(text)})
 
 
 def visible_lines(text: str, indent: str = "") -> str:

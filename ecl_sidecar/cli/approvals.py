@@ -8,6 +8,7 @@ import termios
 import time
 import tty
 from collections.abc import Iterator
+from typing import Any
 
 import click
 
@@ -64,12 +65,11 @@ def _stand(line: Line, server: str, tool: str, seconds: int) -> None:
 
 
 def _show_one(line: Line, prefix: str) -> Json:
-    found: list[Json] = [
-        e for e in line.ask("pending", []) if prefix and e["id"].startswith(prefix)
-    ]
-    if len(found) != 1:
+    named = [each for each in line.ask("waiting") if prefix and each.startswith(prefix)]
+    found: list[Json] = line.ask("pending", named) if len(named) == 1 else []
+    if not found:
         raise Problem(
-            f"{'More than one' if found else 'No'} waiting call has the id {brief(prefix)}.",
+            f"{'More than one' if named[1:] else 'No'} waiting call has the id {brief(prefix)}.",
             "`ecl-sidecar pending` lists those that still wait.",
         )
     show_request(found[0])
@@ -119,25 +119,26 @@ def watch(instance: Instance) -> None:
     running = True
     with _single_keys(), contextlib.suppress(KeyboardInterrupt):
         while True:
-            waiting = _waiting(instance, seen)
+            waiting = _ask(instance, "waiting")
             if running != (running := waiting is not None):
                 warn(f"The gateway is {'running' if running else 'not running. Waiting for it'}.")
-            seen = [each["id"] for each in waiting or () if "text" not in each]
-            if request := next((each for each in waiting or () if "text" in each), None):
-                seen.append(request["id"])
-                _put(instance, request, seen)
+            seen = [each for each in waiting or () if each in seen]
+            if new := [each for each in waiting or () if each not in seen][:1]:
+                for request in _ask(instance, "pending", new) or ():
+                    seen += new
+                    _put(instance, request)
             else:
                 _key(_LOOK_SECONDS)
 
 
-def _waiting(instance: Instance, seen: list[str]) -> list[Json] | None:
+def _ask(instance: Instance, request: str, *arguments: object) -> list[Any] | None:
     """None while no gateway runs, so that `watch` outlasts a restart."""
     with contextlib.suppress(Stopped), line_if_running(instance) as line:
-        return line.ask("pending", seen) if line else None
+        return line.ask(request, *arguments) if line else None
     return None
 
 
-def _put(instance: Instance, request: Json, seen: list[str]) -> None:
+def _put(instance: Instance, request: Json) -> None:
     click.echo("\a")
     show_request(request)
     termios.tcdrain(0)
@@ -158,7 +159,7 @@ def _put(instance: Instance, request: Json, seen: list[str]) -> None:
             except Problem as problem:
                 warn(str(problem))
             return None
-        if all(each["id"] != request["id"] for each in _waiting(instance, seen) or ()):
+        if request["id"] not in (_ask(instance, "waiting") or ()):
             return click.echo("It no longer waits.")
     return click.echo(f"Skipped. `approve {request['id'][:8]}` can still let it through.")
 

@@ -8,16 +8,32 @@ from typing import Literal
 
 import anyio
 
+from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.decision.verdict import POLICY
-from ecl_sidecar.ecl.canonical import Json, digest
+from ecl_sidecar.ecl.canonical import Json, digest, digest_of
 from ecl_sidecar.ecl.events import event_record
 from ecl_sidecar.ecl.messages import extension, workflow_after
 from ecl_sidecar.ecl.signing import Signed, Signer
+from ecl_sidecar.ecl.strict import count_values
 from ecl_sidecar.ecl.times import instant, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
 
 Operation = Literal["approve", "reject"]
+
+_MOST_WEIGHT, _VALUE_BYTES = 32 * MIB, 32
+
+
+def weight_of(call: bytes) -> int:
+    """Many small values take far more memory than their text."""
+    return len(call) + _VALUE_BYTES * count_values(call)
+
+
+def reviewed_as(server: LockedServer, mapped: Mapped) -> str:
+    """What an approval rests on: the tool, and the command or URL that it leads to."""
+    value: str = digest_of([mapped.mapping, server.launch.fingerprint()])["value"]
+    return value
 
 
 @dataclass(eq=False)
@@ -31,6 +47,8 @@ class Pending:
     response: Signed
     terminal: Signed | None
     deadline: int
+    weight: int = 0
+    reviewed_as: str = ""
     answer: Signed | None = None
     approver: tuple[str, str] | None = None
     """For an obligation: the approver that it names, and the one operator who is that person."""
@@ -38,7 +56,8 @@ class Pending:
     waiters: int = 0
     announced: bool = False
     """The agent was told that it is pending, so it outlives the calls that wait for it."""
-    answered: anyio.Event = field(default_factory=anyio.Event)
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    """It was answered or withdrawn."""
 
     @property
     def approved(self) -> bool:
@@ -63,7 +82,14 @@ class Approvals:
         pending = self._by_fingerprint.get(fingerprint)
         return pending if pending and now < pending.deadline else None
 
+    def has_room(self, weight: int, most: int, now: int) -> bool:
+        """Only unanswered ones count, so that the operator can always make room."""
+        others = [each.weight for each in self.current(now) if not each.answer]
+        return not others or (len(others) < most and sum(others) + weight <= _MOST_WEIGHT)
+
     def add(self, pending: Pending) -> None:
+        if expired := self._by_fingerprint.get(pending.fingerprint):
+            self.withdraw(expired)
         self._by_fingerprint[pending.fingerprint] = pending
 
     def withdraw(self, pending: Pending) -> bool:
@@ -71,7 +97,12 @@ class Approvals:
         if self._by_fingerprint.get(pending.fingerprint) is not pending:
             return False
         del self._by_fingerprint[pending.fingerprint]
+        pending.ended.set()
         return True
+
+    def withdraw_all(self) -> None:
+        for pending in list(self._by_fingerprint.values()):
+            self.withdraw(pending)
 
     def find(self, prefix: str, now: int) -> Pending:
         found = [each for each in self.waiting(now) if prefix and each.id.startswith(prefix)]
@@ -83,9 +114,11 @@ class Approvals:
         return found[0]
 
     def settle(self, pending: Pending, answer: Signed) -> None:
+        if pending.ended.is_set():
+            raise Problem("The call no longer waits, so the answer has no effect.")
         pending.answer = answer
         pending.deadline = instant(answer.payload["event"]["expires_at"])
-        pending.answered.set()
+        pending.ended.set()
 
 
 def signed_answer(

@@ -1,9 +1,12 @@
 """What both ends of an exchange over HTTPS share (DCMP2-HTTP-1)."""
 
+import base64
+import contextlib
+
 import anyio
 
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.canonical import Json, Unreadable, digest_of, parse
+from ecl_sidecar.ecl.canonical import Json, OverLimit, Unreadable, digest_of, parse
 from ecl_sidecar.ecl.findings import LIMIT_EXCEEDED, SCHEMA_INVALID, Invalid
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.strict import parse_strict
@@ -26,6 +29,17 @@ def read_envelope(data: bytes, max_bytes: int) -> Json:
         raise Invalid(SCHEMA_INVALID, "The body is not one envelope.")
     if len(envelope["signatures"]) > _SIGNATURES:
         raise Invalid(LIMIT_EXCEEDED, f"The envelope has over {_SIGNATURES} signatures.")
+    return envelope
+
+
+def read_answer(data: bytes) -> Json:
+    """A service's envelope, whose payload is held to the same limits. Raises `Invalid`."""
+    envelope = read_envelope(data, ANSWER_BYTES)
+    with contextlib.suppress(Unreadable, ValueError, TypeError):  # verification names these
+        try:
+            parse(base64.b64decode(envelope.get("payload", "")), _DEPTH, _NODES)
+        except OverLimit as error:
+            raise Invalid(LIMIT_EXCEEDED, f"The payload cannot be read: {error}.") from None
     return envelope
 
 

@@ -151,7 +151,8 @@ class Store:
         """Archives a control change, and only then applies what it sets."""
         await self.maintain()  # so that the chain has things in the order they happened
         await self.write(lambda archive: archive.add([item], self.signer, self._clock.wall()))
-        self._apply(item.summary)
+        for each in (item, *(later for later, _ in self._finished)):  # such as a halt meanwhile
+            self._apply(each.summary)
 
     async def write(self, change: Callable[[Archive], T]) -> T:
         """Runs something that writes the archive, off the event loop."""

@@ -2,14 +2,15 @@
 
 import anyio
 
-from ecl_sidecar.decision.approvals import Pending
+from ecl_sidecar.decision.approvals import Pending, reviewed_as, weight_of
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.events import Attempt
 from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
-from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.times import SECOND, instant
 from ecl_sidecar.evidence.store import Unavailable
-from ecl_sidecar.gateway.deciding import grounds
+from ecl_sidecar.evidence.summary import HALT
+from ecl_sidecar.gateway.deciding import grounds, has_room
 from ecl_sidecar.gateway.exchange import Exchange
 from ecl_sidecar.gateway.mapping import Bound
 from ecl_sidecar.gateway.shared import Gateway, Session
@@ -26,7 +27,7 @@ def take_answer(gateway: Gateway, exchange: Exchange, bound: Bound) -> Pending |
     asked = pending.request.payload
     validity = asked["authority_request"]["requested_validity_seconds"]
     if (
-        pending.about["mapping"] != bound.mapped.mapping
+        pending.reviewed_as != reviewed_as(bound.server, bound.mapped)
         or validity != exchange.policy.limits.authorization_seconds
     ):  # a review has changed what was asked
         gateway.approvals.withdraw(pending)
@@ -43,7 +44,7 @@ async def ask_operator(
     attempt: Attempt,
     challenge: Signed,
 ) -> None:
-    """Returns once the operator has answered. Raises -31003 if the wait ends first."""
+    """Returns when the call is to be decided afresh. Raises -31003 if it is left waiting."""
     call, why = exchange.call, grounds(challenge)
     reason = challenge.payload["reasons"][0]["code"]
     terminal = exchange.end_attempt(attempt.terminal(gateway.clock.wall(), "challenged"), why)
@@ -52,12 +53,17 @@ async def ask_operator(
     except Unavailable as error:
         told = f"This call needs approval, and the request cannot be recorded ({error})."
         raise Refusal(Cause.CHALLENGED, told, "Tell the user.", reason) from None
-    pending = gateway.approvals.of_call(bound.fingerprint, gateway.clock.wall())
-    if pending is None:
+    if HALT in gateway.store.state or gateway.stopping or not has_room(gateway, exchange, bound):
+        return  # since the challenge
+    now = gateway.clock.wall()
+    if (pending := gateway.approvals.of_call(bound.fingerprint, now)) is None:
         shown = about(session, exchange, bound, why)
-        deadline = instant(challenge.payload["expires_at"])
+        longest = exchange.policy.limits.approval_seconds * SECOND
+        deadline = min(instant(challenge.payload["expires_at"]), now + longest)
         objects = attempt.request, challenge, terminal
         pending = Pending(exchange.id, bound.fingerprint, shown, *objects, deadline)
+        pending.weight = weight_of(call.line)
+        pending.reviewed_as = reviewed_as(bound.server, bound.mapped)
         gateway.approvals.add(pending)
     await wait_for_answer(session, exchange, pending)
     if call.withdrawn or session.gone():
@@ -65,7 +71,7 @@ async def ask_operator(
             gateway.approvals.withdraw(pending)
         told = f"This call needed approval. {call.withdrawn}"
         raise Refusal(Cause.CHALLENGED, told, "", reason, f"{why}. {call.withdrawn}")
-    if pending.answer is None:
+    if pending in gateway.approvals.current(gateway.clock.wall()) and pending.answer is None:
         pending.announced = True
         raise Refusal(
             Cause.CHALLENGED,
@@ -92,7 +98,7 @@ async def wait_for_answer(session: Session, exchange: Exchange, pending: Pending
     call = exchange.call
     pending.waiters += 1
     with call.waiting(exchange.policy.limits.approval_wait_seconds):
-        while not pending.answered.is_set():
+        while not pending.ended.is_set():
             if call.progress_token is not None:
                 # Small steps, because the server's own progress must go on rising from here.
                 call.progress = round((call.progress or 0) + 0.001, 3)
@@ -100,5 +106,5 @@ async def wait_for_answer(session: Session, exchange: Exchange, pending: Pending
                 params["message"] = "Waiting for the operator's approval"
                 session.tell(rpc.notification("notifications/progress", params))
             with anyio.move_on_after(_PROGRESS_SECONDS):
-                await pending.answered.wait()
+                await pending.ended.wait()
     pending.waiters -= 1

@@ -1,9 +1,10 @@
 """Getting a verified decision on one bound call (MG1-005, MG1-007)."""
 
+from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import DecisionService
 from ecl_sidecar.claim.register import APPROVAL, CONTROLS
 from ecl_sidecar.decision import verdict as reasons
-from ecl_sidecar.decision.approvals import Pending
+from ecl_sidecar.decision.approvals import Pending, reviewed_as, weight_of
 from ecl_sidecar.decision.binding import catch_up, with_approval
 from ecl_sidecar.decision.point import Circumstances
 from ecl_sidecar.decision.verdict import Verdict, deny
@@ -16,12 +17,13 @@ from ecl_sidecar.ecl.messages import continuation
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.trust import DECISION_RESPONSE, TrustPolicy
 from ecl_sidecar.evidence.store import Unavailable
 from ecl_sidecar.evidence.summary import HALT, STANDING, UNCERTAIN
 from ecl_sidecar.gateway.exchange import Exchange
 from ecl_sidecar.gateway.mapping import Bound
 from ecl_sidecar.gateway.release import unrecorded
-from ecl_sidecar.gateway.services import NoAnswer, link_to
+from ecl_sidecar.gateway.services import NoAnswer, keys_now, link_to
 from ecl_sidecar.gateway.shared import Gateway, Session
 from ecl_sidecar.text import brief
 
@@ -63,18 +65,20 @@ async def decide(
 
     state = gateway.store.state
     standing = state.get(STANDING + bound.mapped.mapping["mapping_id"])
+    if standing and not in_force(standing, bound.server, bound.mapped, now):
+        standing = None
     known = Circumstances(
         caller=session.caller,
         stop=_stop(gateway) or over_limit,
         uncertain=UNCERTAIN + bound.fingerprint in state,
-        standing=standing if _in_force(standing, bound, now) else None,
+        standing=standing,
         answer=answered.answer if answered else None,
     )
     verdict = await policy.point.judge(request, known)
     if service and verdict.outcome == "admit":  # so a service can never widen the local claim
         return attempt, await _from_service(gateway, exchange, attempt, service)
-    if verdict.outcome == "challenge" and not _has_room(gateway, exchange, bound):
-        why = "`pending_approvals` calls already wait"
+    if verdict.outcome == "challenge" and not has_room(gateway, exchange, bound):
+        why = "no more calls can wait for approval (`pending_approvals`, or their size)"
         verdict = Verdict("deny", reasons.QUOTA_EXHAUSTED, why, CONTROLS)
     envelope = policy.point.respond(attempt.request, known, verdict).envelope()
     return attempt, accept(exchange, attempt, envelope, policy.point.principal)
@@ -104,13 +108,17 @@ async def _from_service(
         raise _invalid(exchange, Invalid(RESPONSE_INVALID, invalid.detail)) from None
     response = _verified(exchange, attempt, envelope, service.principal)
     await catch_up(gateway.clock, issued := instant(response.payload["issued_at"]))
-    # Either would leave a bundle that does not verify.
+    # Each of these would leave a bundle that does not verify.
     if issued > gateway.clock.wall():
         raise _invalid(exchange, Invalid(RESPONSE_INVALID, "The service's clock is ahead."))
     if response.id.startswith(gateway.instance.urn) and response.id != (
         f"{attempt.request.id}:response"
     ):
         raise _invalid(exchange, Invalid(RESPONSE_INVALID, "Its id is one of the gateway's own."))
+    try:
+        keys_now(gateway.policies, response, DECISION_RESPONSE, gateway.clock.wall())
+    except Invalid as invalid:
+        raise _invalid(exchange, Invalid(RESPONSE_INVALID, invalid.detail)) from None
     return _recorded(exchange, attempt, response)
 
 
@@ -147,13 +155,14 @@ def is_for_operator(gateway: Gateway, exchange: Exchange, bound: Bound, response
     if payload["outcome"] != "challenge" or not (payload["reasons"] and "expires_at" in payload):
         return False
     inputs = {each["input"] for each in extension(payload, DECISION_BASIS)["inputs"]}
-    return APPROVAL.declaration()["input"] in inputs and _has_room(gateway, exchange, bound)
+    return APPROVAL.declaration()["input"] in inputs and has_room(gateway, exchange, bound)
 
 
-def _has_room(gateway: Gateway, exchange: Exchange, bound: Bound) -> bool:
+def has_room(gateway: Gateway, exchange: Exchange, bound: Bound) -> bool:
     approvals, now = gateway.approvals, gateway.clock.wall()
-    room = len(approvals.current(now)) < exchange.policy.limits.pending_approvals
-    return room or approvals.of_call(bound.fingerprint, now) is not None
+    return approvals.of_call(bound.fingerprint, now) is not None or approvals.has_room(
+        weight_of(exchange.call.line), exchange.policy.limits.pending_approvals, now
+    )
 
 
 def _stop(gateway: Gateway) -> Verdict | None:
@@ -162,11 +171,17 @@ def _stop(gateway: Gateway) -> Verdict | None:
     return deny(reasons.STOPPING, "the gateway is stopping") if gateway.stopping else None
 
 
-def _in_force(standing: Json | None, bound: Bound, now: int) -> bool:
-    """An approval for a time is of the tool as it was defined then."""
-    if standing is None or now >= instant(standing["until"]):
-        return False
-    return bool(standing["definition"] == bound.mapped.mapping["tool_definition_digest"])
+def in_force(standing: Json, server: LockedServer, mapped: Mapped, now: int) -> bool:
+    """An approval for a time is of the tool and the server as they were reviewed then."""
+    same: bool = standing["reviewed_as"] == reviewed_as(server, mapped)
+    return same and now < instant(standing["until"])
+
+
+def rests_on(lock: Lock, trust: TrustPolicy, server: str) -> tuple[object, ...]:
+    """What must not change between an admit for that server and its release."""
+    claim = lock.claim
+    parties = claim.decision, claim.obligations, lock.services, trust.document["revocations"]
+    return lock.servers.get(server), claim.servers.get(server), lock.rules, parties
 
 
 def grounds(response: Signed) -> str:
@@ -181,7 +196,9 @@ def refusal_for(response: Signed, embedded: bool) -> Refusal:
     reason = next((each["code"] for each in response.payload["reasons"]), None)
     outcome = response.payload["outcome"]
     why, advice = "The operator's policy does not allow this call.", _STOP
-    if outcome != "deny":
+    if outcome == "challenge" and embedded:
+        why, advice = "This call needs an approval of its own.", "To ask, make the call again."
+    elif outcome != "deny":
         why, advice = "The decision on this call waits for someone's review.", "Tell the user."
     elif reason == reasons.SCHEMA_INVALID:
         place = f": {grounds(response)}" if embedded else ""

@@ -5,18 +5,23 @@ from typing import Any
 import anyio.to_thread
 import msgspec
 
+from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.register import operator_uri
-from ecl_sidecar.decision.approvals import Operation, Pending, signed_answer
+from ecl_sidecar.decision.approvals import Operation, Pending, reviewed_as, signed_answer
 from ecl_sidecar.ecl.canonical import Json, digest, verbatim
+from ecl_sidecar.ecl.strict import count_values
 from ecl_sidecar.ecl.times import SECOND, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.queries import Ends, Filter, Stored
 from ecl_sidecar.evidence.summary import HALT, QUARANTINED, RELEASED, STANDING, UNCERTAIN, control
+from ecl_sidecar.gateway.deciding import in_force
 from ecl_sidecar.gateway.shared import Gateway
 from ecl_sidecar.text import brief, json_for_terminal, visible
 
 MOST_STANDING_SECONDS = 7 * 86_400
+_MOST_LINES = 10_000
+"""Past this the values share one line, since deep indents would multiply their size."""
 
 
 class Desk:
@@ -48,7 +53,11 @@ class Desk:
                 for name, server in policy.lock.servers.items()
             ],
             "pending": len(gateway.approvals.waiting(now)),
-            "standing": [each for each in standing if each["until"] > timestamp(now)],
+            "standing": [
+                each
+                for each in standing
+                if (tool := self._tool(each["server"], each["tool"])) and in_force(each, *tool, now)
+            ],
             "unknown": list(self._state(UNCERTAIN).values()),
             "quarantined": list(self._state(QUARANTINED).values()),
             "damaged": store.recovery.damaged if store.recovery else [],
@@ -79,18 +88,26 @@ class Desk:
         self._gateway.pruner.make_way()
         return await anyio.to_thread.run_sync(self._store.queries.page, after)
 
-    async def pending(self, known: list[str]) -> list[Json]:
-        """The text of a request is left out if its id is among those `known`."""
+    async def waiting(self) -> list[str]:
+        return [each.id for each in self._gateway.approvals.waiting(self._clock.wall())]
+
+    async def pending(self, wanted: list[str]) -> list[Json]:
+        """The requests with these ids, or else all. A long one takes seconds to lay out."""
         now = self._clock.wall()
-        waiting = self._gateway.approvals.waiting(now)
-        return [{"id": each.id} if each.id in known else _shown(each, now) for each in waiting]
+        return [
+            await anyio.to_thread.run_sync(_shown, each, now)
+            for each in self._gateway.approvals.waiting(now)
+            if each.id in wanted or not wanted
+        ]
 
     async def answer(self, prefix: str, operation: Operation, shown: str, shown_at: int) -> None:
         """`shown` is the digest of the text that the operator saw."""
-        gateway, now = self._gateway, self._clock.wall()
-        pending, policy = gateway.approvals.find(prefix, now), gateway.policies.current()
-        text = _shown(pending, now)["text"]
-        if shown != digest(text.encode())["value"]:
+        gateway = self._gateway
+        found = gateway.approvals.find(prefix, self._clock.wall())
+        text = (await anyio.to_thread.run_sync(_shown, found, shown_at))["text"]
+        now = self._clock.wall()
+        pending, policy = gateway.approvals.find(found.id, now), gateway.policies.current()
+        if pending is not found or shown != digest(text.encode())["value"]:
             raise Problem("That is not the request that was shown.", "Look at it again.")
         signed = signed_answer(
             policy.approver,
@@ -116,21 +133,25 @@ class Desk:
 
     async def stand(self, server: str, tool: str, seconds: int) -> str:
         """Approves a tool for a time, and returns its end. No time at all ends one now."""
-        locked = self._gateway.policies.current().lock.servers.get(server)
-        mapped = (locked.tools | locked.methods).get(tool) if locked else None
-        if mapped is None:
+        if (found := self._tool(server, tool)) is None:
             raise Problem(
                 f"{brief(server)} has no reviewed tool {brief(tool)}.", "Check the names."
+            )
+        locked, mapped = found
+        if seconds and (grant := mapped.controls.grant) != "ask":
+            raise Problem(
+                f"The grant of {brief(tool)} is `{grant}`, so that would have no effect.",
+                "An approval for a time stands in only for the grant `ask`.",
             )
         if not 0 <= seconds <= MOST_STANDING_SECONDS:
             raise Problem("A tool can be approved for up to 7 days.", "For longer, grant `allow`.")
         until = timestamp(self._clock.wall() + seconds * SECOND)
         about = {"server": server, "tool": tool}
         standing = about | {"until": until, "by": self._operator}
-        standing["definition"] = mapped.mapping["tool_definition_digest"]
+        standing["reviewed_as"] = reviewed_as(locked, mapped)
         sets = {STANDING + mapped.mapping["mapping_id"]: standing if seconds else None}
-        why = f"{self._operator} approved the tool until {until[:19]}Z."
-        await self._record("standing", why, standing, sets=sets, **about)
+        did = f"approved the tool until {until[:19]}Z" if seconds else "ended the tool's approval"
+        await self._record("standing", f"{self._operator} {did}.", standing, sets=sets, **about)
         return until
 
     async def halt(self, reason: str) -> None:
@@ -138,6 +159,7 @@ class Desk:
         halt = {"by": self._operator, "at": timestamp(self._clock.wall()), "reason": reason[:400]}
         why = f"{self._operator} halted all calls. {reason[:400]}".strip()
         self._store.queue(self._item("halted", why, halt, sets={HALT: halt}))
+        self._gateway.approvals.withdraw_all()  # DCMP2-057
         await self._store.maintain()
         if self._store.trouble:
             raise Problem(
@@ -165,6 +187,11 @@ class Desk:
         await self._record(outcome, why, about, related=about["id"], sets=sets)
         return str(about["id"])
 
+    def _tool(self, server: str, tool: str) -> tuple[LockedServer, Mapped] | None:
+        locked = self._gateway.policies.current().lock.servers.get(server)
+        mapped = (locked.tools | locked.methods).get(tool) if locked else None
+        return (locked, mapped) if locked and mapped else None
+
     def _state(self, kind: str) -> dict[str, Json]:
         return {name: value for name, value in self._store.state.items() if name.startswith(kind)}
 
@@ -191,6 +218,9 @@ def _shown(pending: Pending, now: int) -> Json:
         params = params.get("arguments", {})
     method = "" if about["method"] in ("tools/call", tool) else f" ({about['method']})"
     title = f"{pending.id[:8]}  {about['server']}: {tool}{method}, because {about['why']}"
+    data, indent = verbatim(params), "    "
+    few = count_values(data) <= _MOST_LINES
+    body = json_for_terminal(data, indent) if few else indent + visible(data.decode())
     return {
         "id": pending.id,
         "server": about["server"],
@@ -199,6 +229,6 @@ def _shown(pending: Pending, now: int) -> Json:
         "why": about["why"],
         "params": msgspec.Raw(verbatim(about["params"])),
         "expires_at": timestamp(pending.deadline),
-        "text": f"{visible(title)}\n{json_for_terminal(verbatim(params), '    ')}",
+        "text": f"{visible(title)}\n{body}",
         "shown_at": now,
     }

@@ -135,7 +135,7 @@ class _Service:
         gateway.stopping = True
         log.info("stopping")
         for pending in gateway.approvals.waiting(gateway.clock.wall()):
-            pending.answered.set()
+            gateway.approvals.withdraw(pending)
         await _until(lambda: not any(each.busy for each in connections), DRAIN_SECONDS)
         for connection in connections:
             connection.withdraw_all()

@@ -172,12 +172,12 @@ class _Passage:
             raise unusable("The operator has halted all calls.", advice="Tell the user.")
         if why := self._call.withdrawn or (self._session.gone() and ABANDONED):
             raise unusable(why, advice="")
-        then, now, name = self._lock, self._gateway.policies.latest.lock, self._session.server
-        if now is not then and (now.servers.get(name), now.rules) != (
-            then.servers[name],
-            then.rules,
+        now, name = self._gateway.policies.latest, self._session.server
+        if now.lock is not self._lock and (
+            deciding.rests_on(now.lock, now.trust, name)
+            != deciding.rests_on(self._lock, self._exchange.policy.trust, name)
         ):
-            raise unusable("A review has changed what the decision rested on.")
+            raise unusable("A review or a revocation has changed what the decision rested on.")
 
     async def _release(
         self, bound: Bound, callee: Callee, attempt: Attempt, admit: Signed

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ecl_sidecar.claim.model import Obligation
 from ecl_sidecar.claim.register import operator_uri
-from ecl_sidecar.decision.approvals import Pending
+from ecl_sidecar.decision.approvals import Pending, weight_of
 from ecl_sidecar.decision.binding import catch_up
 from ecl_sidecar.ecl import obligations as shared
 from ecl_sidecar.ecl import trust as purposes
@@ -19,11 +19,12 @@ from ecl_sidecar.ecl.semantics import author, own_time
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.times import SECOND, instant, timestamp
 from ecl_sidecar.evidence.journal import new_id
+from ecl_sidecar.evidence.summary import HALT
 from ecl_sidecar.gateway import asking
 from ecl_sidecar.gateway.exchange import Exchange
 from ecl_sidecar.gateway.mapping import Bound
 from ecl_sidecar.gateway.release import unproven
-from ecl_sidecar.gateway.services import NoAnswer, link_to
+from ecl_sidecar.gateway.services import NoAnswer, keys_now, link_to
 from ecl_sidecar.gateway.shared import Gateway, Session
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire import rpc
@@ -149,24 +150,29 @@ class Proofs:
     async def _from_operator(self, obligation: Json, declared: Obligation) -> Json:
         """The answer binds this request, so it cannot wait for a later call as a challenge can."""
         approvals, exchange = self._gateway.approvals, self._exchange
-        if len(approvals.current(self._clock.wall())) >= exchange.policy.limits.pending_approvals:
-            raise _bad("`pending_approvals` calls already wait.")
+        weight, most = weight_of(exchange.call.line), exchange.policy.limits.pending_approvals
+        if HALT in self._gateway.store.state or self._gateway.stopping:
+            raise _bad("The gateway is halted or stopping.")
+        if not approvals.has_room(weight, most, self._clock.wall()):
+            raise _bad("No more calls can wait for approval (`pending_approvals`, or their size).")
         approver = obligation["value"]["approver"]
         operator = declared.approvers[approver]
         why = f"the decision needs the approval of {operator}"
         about = asking.about(self._session, exchange, self._bound, why)
         deadline = instant(self._admit.payload["authorization"]["valid_until"])
         # A second approval of one call needs an id of its own.
-        name = exchange.id if len(self._carried) == 1 else new_id()
-        pending = Pending(name, name, about, self._request, self._admit, None, deadline)
+        first = len(self._carried) == 1 and "continues" not in self._request.payload
+        name = exchange.id if first else new_id()
+        pending = Pending(name, name, about, self._request, self._admit, None, deadline, weight)
         pending.approver = approver, operator_uri(self._gateway.instance, operator)
         approvals.add(pending)
         try:
             await asking.wait_for_answer(self._session, exchange, pending)
+            lapse = "The request was withdrawn." if pending.ended.is_set() else ""
         finally:
             approvals.withdraw(pending)
         if pending.answer is None:
-            raise _bad(exchange.call.withdrawn or f"{operator} gave no answer in time.")
+            raise _bad(exchange.call.withdrawn or lapse or f"{operator} gave no answer in time.")
         if not pending.approved:
             raise _bad("The operator rejected it.")
         return pending.answer.envelope()
@@ -182,12 +188,7 @@ class Proofs:
         again = self._carried.get(proof.id) == proof.digest
         if proof.digest["value"] in self._gateway.used_proofs and not again:
             raise _bad("The proof was already used.")
-        keys = [
-            policy.trust.acceptable_key(
-                each["key_id"], each["suite_id"], purpose=verifier.purpose, at=now
-            )
-            for each in proof.signatures
-        ]
+        keys = keys_now(self._gateway.policies, proof, verifier.purpose, now)
         said = rpc.member(record, "event", "decision") or rpc.member(record, "event", "operation")
         if said and said not in ("pass", "approve"):
             raise _bad(f"{issuer} answered `{said}`.")

@@ -6,11 +6,14 @@ import anyio
 import orjson
 
 from ecl_sidecar.claim.lock import Launch
-from ecl_sidecar.decision.binding import ANSWER_BYTES, read_envelope
+from ecl_sidecar.decision.binding import ANSWER_BYTES, read_answer
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import LIMIT_EXCEEDED, Invalid
+from ecl_sidecar.ecl.signing import Signed
+from ecl_sidecar.ecl.trust import Key
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.gateway.call import Call
+from ecl_sidecar.gateway.policy import Policies
 from ecl_sidecar.servers.transport import FetchSecrets
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire import rpc
@@ -45,7 +48,7 @@ class Link:
 
         try:
             with call.waiting(seconds):
-                return read_envelope(await self._post(orjson.dumps(message)), ANSWER_BYTES)
+                return read_answer(await self._post(orjson.dumps(message)))
         except TooLarge as error:
             raise Invalid(LIMIT_EXCEEDED, f"The service {error}.") from None
         except Failure as error:
@@ -80,6 +83,15 @@ async def _detail(response: "Response") -> str:
     except (Failure, ValueError):
         return ""
     return detail if isinstance(detail, str) else ""
+
+
+def keys_now(policies: Policies, answer: Signed, purpose: str, now: int) -> list[Key]:
+    """Its keys. Raises `Invalid` if one was revoked, even while the answer was awaited."""
+    trust = policies.current().trust
+    return [
+        trust.acceptable_key(each["key_id"], each["suite_id"], purpose=purpose, at=now)
+        for each in answer.signatures
+    ]
 
 
 def link_to(links: dict[str, Link], launch: Launch, fetch_secrets: FetchSecrets) -> Link:

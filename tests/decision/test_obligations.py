@@ -5,10 +5,11 @@ from unittest import mock
 
 import pytest
 
+from ecl_sidecar.claim import keys
 from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, WITNESS_OBLIGATION
 from ecl_sidecar.ecl.messages import extension
-from ecl_sidecar.ecl.times import SECOND, instant
+from ecl_sidecar.ecl.times import SECOND, instant, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.gateway.desk import Desk
 from tests.decision.parties import Party, opened, trusting
@@ -357,3 +358,47 @@ def test_the_embedded_point_attaches_the_obligations_that_the_claim_names(bench)
     ):
         with pytest.raises(Problem, match=words):
             bench.rig.review(claim + tables)
+
+
+def test_each_wait_of_one_call_has_an_id_of_its_own(bench):
+    """`watch` shows an id once."""
+    rig, tool = bench.rig, f'tools.echo = {{ grant = "ask", approver = "{MANAGER}" }}\n'
+    rig.review(CLAIM.partition("tools =")[0] + tool + LOCAL)
+    response, seen = rig.begin(), []
+    for _ in range(2):
+        seen += (each["id"] for each in eventually(lambda: rig.ask("pending", [])))
+        answer(rig, "approve")
+    assert "result" in response.result(PATIENCE)
+    assert len(set(seen)) == 2
+
+
+def test_a_review_that_drops_a_source_or_a_service_stops_a_call_that_waits_for_a_proof(bench):
+    rig = bench.rig
+    bench.admits(APPROVAL)
+    for tables in (LOCAL.replace("root", "bo") + bench.decision, LOCAL):
+        bench.declare(LOCAL)
+        response = rig.begin()
+        eventually(lambda: rig.ask("pending", []))
+        rig.review(CLAIM + tables)
+        assert code_of(rig.approve(response)) == -31006
+    assert not rig.server.received
+
+
+@pytest.mark.parametrize(
+    ("party", "during", "code"),
+    [(OBSERVER, "/witness", -31010), (DECIDER, "/decide", -31005), (DECIDER, "/witness", -31006)],
+)
+def test_a_key_that_is_revoked_during_the_call_releases_nothing(bench, party, during, code):
+    instance, answer = bench.rig.instance, bench.service.answers[during]
+
+    def revoke_and_answer(asked):
+        held = keys.read_trust_policy(instance).document["keys"]
+        revocation = {"key_id": party.entry["key_id"], "reason": "lost"}
+        revocation["effective_at"] = timestamp(bench.now())
+        keys.write_trust_policy(instance, 3, held, [revocation])
+        return answer(asked)
+
+    bench.service.answers[during] = revoke_and_answer
+    bench.rig.evidence_is_sound = False  # the rig knows one version of the trust policy
+    assert code_of(bench.rig.call()) == code
+    assert not bench.rig.server.received

@@ -130,6 +130,9 @@ def test_an_answer_that_is_oversized_wrongly_signed_or_malformed_causes_no_forwa
         "more than 262144 bytes": padded,
         "deeper than 32": lambda asked: admit(asked) | {"x": json.loads("[" * 40 + "]" * 40)},
         "10,000 values": lambda asked: admit(asked) | {"x": [0] * 10_000},
+        "payload cannot be read": lambda asked: admit(
+            asked, obligations=[TWICE[0] | {"value": [0] * 10_000}]
+        ),
         "over 16 signatures": crowded,
         "not one JSON value": lambda asked: (200, {}, b"<html>"),
         "does not verify": lambda asked: admit(asked, Party("decider", "decision-response")),

@@ -266,7 +266,7 @@ def test_cedar_is_imported_only_for_rules():
 TEXT = "context.arguments has text && context.arguments.text"
 RULES = f"""\ufeff@id("no-secrets") {forbid(f'{TEXT} like "*hunter2*"')}\
 @id("careful") @ask {forbid(f'{TEXT} == "careful"')}""".replace("\n", "\r\n")
-GRANTS = 'grant = "allow"\ntools = { read = { inside = { path = "/srv" } } }'
+GRANTS = 'grant = "allow"\ntools = { write = "ask", read = { inside = { path = "/srv" } } }'
 CLAIM = 'rules = "my.cedar"\n' + puppet(more=GRANTS)
 
 
@@ -303,9 +303,10 @@ def test_the_operator_learns_which_rule_decided_and_the_agent_does_not(gateway):
 
 
 def test_only_an_answer_to_the_call_meets_a_rules_ask(gateway):
-    gateway.run("approve", "--tool", "p", "echo", "--for", "1h")
+    gateway.run("approve", "--tool", "p", "write", "--for", "1h")
     client = gateway.client()
-    sent = client.start("echo", text="careful")
+    assert "result" in client.call("write", path="a", text="plain")
+    sent = client.start("write", path="a", text="careful")
     (waiting,) = eventually(lambda: gateway.json("pending"))
     assert waiting["why"] == "the rule `careful` (line 2) asks"
     gateway.run("approve", waiting["id"])

@@ -1,5 +1,6 @@
 """`ask`, the operator's answers, and `halt`."""
 
+import asyncio
 import base64
 import hashlib
 import json
@@ -7,11 +8,15 @@ import os
 import pty
 import select
 import subprocess
+from unittest import mock
 
 import pytest
 
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.gateway.desk import Desk
 from tests.support.client import code_of, eventually, text_of
 from tests.support.gateway import puppet
+from tests.support.rig import CLAIM, Rig
 
 ASK = puppet(more='grant = "ask"')
 
@@ -217,3 +222,85 @@ def test_halt_stops_a_call_that_is_admitted_and_not_yet_written(deploy):
     (gateway.home / "servers/p/go").touch()
     assert code_of(client.answer(behind)) == -31006
     assert times_sent(gateway, "behind") == 0
+
+
+def test_a_halt_voids_requests_and_unused_approvals(deploy):
+    gateway = deploy("[limits]\napproval_wait_seconds = 0\n" + ASK)
+    client = gateway.client()
+    client.call("echo", text="regretted")
+    gateway.run("approve", waiting(gateway)["id"])
+    gateway.declare("[limits]\napproval_wait_seconds = 600\n" + ASK)
+    sent = client.start("echo", text="waits")
+    waiting(gateway)
+    gateway.run("halt")
+    assert not gateway.json("pending")
+    assert "halted" in client.answer(sent)["error"]["message"]
+    gateway.run("resume")
+    client.start("echo", text="regretted")
+    assert "regretted" in waiting(gateway)["text"]
+    assert not gateway.received()
+
+
+def test_no_approval_outlives_a_review_that_points_the_server_elsewhere(deploy):
+    def claim(database):
+        return f'[limits]\napproval_wait_seconds = 0\n{ASK}env = {{ DATABASE = "{database}" }}'
+
+    gateway = deploy(claim("staging"))
+    client = gateway.client()
+    client.call("echo", text="drop")
+    gateway.run("approve", waiting(gateway)["id"])
+    gateway.run("approve", "--tool", "p", "run", "--for", "1h")
+    gateway.declare(claim("production"))
+    assert [code_of(client.call("echo", text="drop")), code_of(client.call("run"))] == [-31003] * 2
+    assert "is approved until" not in gateway.run("status").stdout
+
+
+def test_only_a_tool_whose_grant_is_ask_can_be_approved_for_a_time():
+    with Rig() as rig, pytest.raises(Problem, match="grant of echo is `allow`"):
+        rig.ask("stand", "p", "echo", 60)
+
+
+def test_a_burst_cannot_pass_the_bound_and_a_rejection_makes_room(deploy):
+    gateway = deploy("[limits]\napproval_wait_seconds = 0\npending_approvals = 2\n" + ASK)
+    client = gateway.client()
+    for sent in [client.start("echo", text=str(n)) for n in range(40)]:
+        client.answer(sent)
+    first, _ = gateway.json("pending")
+    gateway.run("reject", first["id"])
+    assert code_of(client.call("echo", text="room")) == -31003
+
+
+def test_the_calls_that_wait_are_bounded_in_size_too():
+    with Rig(CLAIM + "[limits]\napproval_wait_seconds = 0") as rig:
+        codes = [code_of(rig.call("asks", text="", n=n, many=[0] * 300_000)) for n in range(4)]
+        assert codes == [-31003, -31003, -31003, -31001]
+        assert code_of(rig.call("asks", text="small")) == -31003
+
+
+def test_nesting_does_not_blow_up_what_is_shown():
+    deep = json.loads("[" * 100 + "0," * 50_000 + "0" + "]" * 100)
+    with Rig(CLAIM + "[limits]\napproval_wait_seconds = 0") as rig:
+        rig.call("asks", deep=deep)
+        (request,) = rig.ask("pending", [])
+        assert len(request["text"]) < 200_000
+
+
+def test_a_request_that_has_expired_is_not_called_pending(deploy):
+    gateway = deploy("[limits]\napproval_wait_seconds = 2\napproval_seconds = 1\n" + ASK)
+    assert "is pending" not in gateway.client().call("echo")["error"]["message"]
+
+
+def test_a_halt_that_comes_while_a_resume_is_recorded_holds():
+    with Rig() as rig:
+        store = rig.gateway.store
+        rig.ask("halt", "first")
+        halts = []
+
+        async def write_and_halt(change, write=store.write):
+            halts.append(asyncio.create_task(Desk(rig.gateway, "bo", True).halt("second")))
+            await write(change)
+
+        with mock.patch.object(store, "write", write_and_halt):
+            rig.ask("resume")
+        eventually(halts[0].done)
+        assert code_of(rig.call()) == -31001
