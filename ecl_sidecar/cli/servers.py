@@ -1,5 +1,6 @@
 """`add`, `remove` and `review`."""
 
+import contextlib
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from ecl_sidecar.cli.changes import changes
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.access import resolved
+from ecl_sidecar.host.agents.undo import read_ledger
 from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.launches import unseen_arguments, unseen_modules
 from ecl_sidecar.host.programs import connect_command, locate_program, refuse_downloader
@@ -167,6 +169,10 @@ def remove(instance: Instance, name: str) -> None:
     click.echo(f"Removed {name}.")
     if (home := instance.server_homes / name).exists():
         click.echo(f"Its files are still in {home}.")
+    with contextlib.suppress(Problem):
+        if any(each.server == name for each in read_ledger(instance).rewrites):
+            undo = instance.command("unwrap", "--only", name)
+            warn(f"It was wrapped. To put back its entries and their secrets, run `{undo}`.")
 
 
 @click.command()

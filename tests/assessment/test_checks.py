@@ -304,6 +304,27 @@ def open_root_socket(b):
     b.patch(of_powers, "ROOT_SOCKETS", [str(path)])
 
 
+def connecting(b):
+    return {"command": "ecl-sidecar", "args": ["--home", str(b.home), "connect", "p"]}
+
+
+def direct_copy(b):
+    b.disclose("direct:x")  # which MG1-001 allows, and MG1-009 does not
+    return {"command": "python3", "args": [str(b.gateway.code)]}
+
+
+def second_way_to_a_remote(b):
+    b.claim('[servers.r]\nurl = "https://mcp.test/a"')
+    b.config({"url": "https://MCP.test/b", "headers": {"X-Key": "another-value"}})
+
+
+def serve_from_another_installation(b):
+    own = shutil.copy(b.gateway.command[0], b.keep(b.gateway.agent_home / "ecl-sidecar"))
+    b.patch(b.gateway, "command", [str(own), *b.gateway.command[1:]])
+    b.install().serve()
+
+
+ANOTHER_TOKEN = {"GH_TOKEN": "not-the-brokered-one"}
 DIRECT = '{"mcpServers": {"x": {"command": "x"}}}'
 OPENED_IN_CURSOR = ".config/Cursor/User/workspaceStorage/1/workspace.json"
 
@@ -360,6 +381,10 @@ SEEDS = [
     ("configs", "my work", lambda b: other_project(b, ".mcp.json", DIRECT, OPENED_IN_CURSOR)),
     ("config-secrets", "work/.env", lambda b: other_project(b, ".env", f"T={SECRET}")),
     ("plain-secrets", "argument", lambda b: b.edit(b.instance.claim_file, "-IS", f"sk-{'a1' * 9}")),
+    ("config-secrets", "GH_TOKEN", lambda b: b.config(connecting(b) | {"env": ANOTHER_TOKEN})),
+    ("config-secrets", "GH_TOKEN", lambda b: b.config(direct_copy(b) | {"env": ANOTHER_TOKEN})),
+    ("config-secrets", "X-Key", second_way_to_a_remote),
+    ("code", "/agent", serve_from_another_installation),
     ("copies", "A copy of p", lambda b: b.start(PYTHON, "-IS", str(b.gateway.code))),
     ("lock", "not what a review signed", lambda b: b.edit(b.instance.lock_file, "ask", "allow")),
     ("lock", "revoked", revoke("review-1")),
@@ -455,12 +480,9 @@ def test_a_seeded_fault_fails_with_its_fix(bench, name, words, seed):
         ("code", lambda b: b.install()),
         ("code", lambda b: b.install().write(units.CURRENT / ".lock", "", 0o666)),
         ("configs", lambda b: (b.config({"command": "other"}), b.disclose("direct:x"))),
-        (
-            "configs",
-            lambda b: b.config(
-                {"command": "ecl-sidecar", "args": ["--home", str(b.home), "connect", "p"]}
-            ),
-        ),
+        ("configs", lambda b: b.config(connecting(b))),
+        ("config-secrets", lambda b: b.config({"command": "other", "env": ANOTHER_TOKEN})),
+        ("config-secrets", lambda b: b.config(connecting(b) | {"env": {"COLOUR": "purple"}})),
         ("copies", lambda b: b.start("/bin/cat", "-", str(b.gateway.code))),
         ("plain-secrets", lambda b: b.claim(of_server='env.TOKEN_LIMIT = "1000000"')),
         ("issuers", lambda b: (b.claim(WITNESS), b.trust("urn:example:witness", "observation"))),

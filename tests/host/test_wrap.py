@@ -319,7 +319,7 @@ def test_a_run_killed_before_it_empties_an_env_file_is_finished(desk):
 
     # With its entry deleted and its server removed, the ledger has the only copy.
     config.unlink()
-    desk.run("remove", "a")
+    assert "unwrap --only a" in desk.run("remove", "a")
     desk.run("unwrap", "--yes")
     assert file.read_bytes() == desk.written[file]
 

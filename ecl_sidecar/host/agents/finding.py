@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.agents import clients
+from ecl_sidecar.host.agents import clients, secrecy
 from ecl_sidecar.host.agents.clients import Client
 from ecl_sidecar.host.agents.documents import Document, Key, at
 from ecl_sidecar.host.agents.user import User
@@ -52,6 +52,16 @@ class Entry:
     @property
     def url(self) -> str:
         return next((str(self.members[key]) for key in URL_KEYS if self.members.get(key)), "")
+
+    def credentials(self) -> list[str]:
+        """The variables and headers that plainly hold one, or have the client supply one."""
+        tables = (self.members.get(name) for name in ("env", "headers", "http_headers"))
+        return [
+            name
+            for table in tables
+            for name, value in (table.items() if isinstance(table, dict) else ())
+            if isinstance(value, str) and secrecy.is_plainly_secret(name, value)
+        ]
 
     @property
     def connects_to(self) -> str | None:

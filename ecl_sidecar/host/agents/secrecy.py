@@ -65,9 +65,13 @@ def holds_secret(text: str, plain: Collection[str] = ()) -> bool:
     return looks_random(text) or any(_named_secret(*each) for each in pairs if each[0] not in plain)
 
 
+def is_plainly_secret(name: str, value: str) -> bool:
+    return _named_secret(name, value) or holds_secret(value)
+
+
 def is_secret(name: str, value: str) -> bool:
     """For a variable, a header or a parameter of a URL."""
-    if _named_secret(name, value) or holds_secret(value):
+    if is_plainly_secret(name, value):
         return True
     evident = len(value) < MIN_LENGTH or _PATH.fullmatch(value) or _BARE_URL.fullmatch(value)
     return not (evident or _SETTING_NAME.search(_words(name)) or _PLACE_NAME.search(_words(name)))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -78,7 +78,7 @@ def _leads_here(subject: Subject, entry: Entry) -> bool:
 
 
 def configs_hold_no_secret(subject: Subject) -> Faults:
-    """Nor their backups, nor the shell's profiles and history."""
+    """Nor their backups, nor the shell's files. No disclosure excuses a second credential."""
     user, secrets = User(subject.agent), _brokered(subject)
     files = [*_configs(subject), *read_ledger(subject.instance).env_files()]
     files += (folder / ".env" for folder in _projects(subject))
@@ -87,14 +87,26 @@ def configs_hold_no_secret(subject: Subject) -> Faults:
             f"{path} holds the secret {', '.join(names)}.",
             "Delete it there. Then replace the secret, since the agent could read it.",
         )
-    if secrets:
-        list(_entries(subject))  # a config that could not be read may hold one too
+    served = _served(subject)
+    served |= {_host(each.url): name for name, each in subject.claim.servers.items() if each.url}
+    for entry in _entries(subject):
+        reaches = _host(entry.url) if entry.url else what_runs([entry.command, *entry.args])
+        if server := entry.connects_to or served.get(reaches or ""):
+            for name in entry.credentials():
+                yield Problem(
+                    f"{entry.path} gives the agent {brief(name)}, a secret of {brief(server)}.",
+                    "Delete it there, and revoke it unless it is the one in the broker.",
+                )
+
+
+def _host(url: str) -> str:
+    return "//" + re.split("[/?#]", url.partition("//")[2])[0].rpartition("@")[2].lower()
 
 
 def what_runs(command: Sequence[str], folder: str = "/") -> str | None:
     """The package, module or script behind a command, whichever runner starts it."""
     word = next((each for each in command if not _RUNNER.fullmatch(os.path.basename(each))), None)
-    if not word:
+    if not word or not word.isprintable():
         return None
     if not os.path.isfile(path := os.path.realpath(os.path.join(folder, word))):
         return _plain(os.path.basename(word) if word.startswith("/") else word)
@@ -108,22 +120,30 @@ def _plain(name: str) -> str:
     return re.split(r"(?<=.)[@=<>~\[]", name)[0].lower().replace("_", "-")
 
 
+def _served(subject: Subject, skipped: Container[str] = ()) -> dict[str, str]:
+    """The local servers' names, by what they run."""
+    lock = subject.lock
+    return {
+        runs: name
+        for name, server in lock.claim.servers.items()
+        for runs in (
+            what_runs(lock.servers[name].launch.command),
+            _plain(server.npm or server.pypi or ""),
+        )
+        if runs and name not in skipped
+    }
+
+
 def no_copy_runs(subject: Subject) -> Faults:
-    agent, lock, served = subject.agent, subject.lock, {}
-    for name, server in lock.claim.servers.items():
-        if not disclosed(subject.claim, direct_path(name)):
-            package = server.npm or server.pypi
-            served[what_runs(lock.servers[name].launch.command)] = name
-            served[_plain(package) if package else None] = name
-    served.pop(None, None)
-    running = {}
+    agent, claim, running = subject.agent, subject.claim, {}
+    served = _served(subject, [n for n in claim.servers if disclosed(claim, direct_path(n))])
     for process in processes_of(agent):
         with contextlib.suppress(psutil.NoSuchProcess):
             try:
                 runs = what_runs(process.cmdline(), process.cwd())
             except psutil.AccessDenied:
                 raise Unchecked(f"The process {process.pid} cannot be looked into.") from None
-            if runs in served:
+            if runs and runs in served:
                 running[served[runs]] = process.pid
     for name, pid in running.items():
         yield Problem(

@@ -11,8 +11,10 @@ from ecl_sidecar.claim import keys
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host import units
 from ecl_sidecar.host.access import first_changeable, first_readable
+from ecl_sidecar.host.assessment.of_powers import launchers
 from ecl_sidecar.host.assessment.subject import SEPARATE, Faults, Subject
 from ecl_sidecar.host.loading import loaded_by
+from ecl_sidecar.host.programs import code_of
 
 _ROOT_ONLY = "Give it to root, and take away the write permission of its group and of others."
 
@@ -43,16 +45,18 @@ def units_are_fixed(subject: Subject) -> Faults:
 
 
 def gateway_code_is_fixed(subject: Subject) -> Faults:
-    """Without a service, `serve` is run from the installation that runs this."""
+    """Without a service, `serve` is taken to be run from the installation that runs this."""
+    commands = (command[:2] for _, command in launchers(subject.instance.gateway))
+    running = sorted({path for words in commands for word in words for path in code_of((word,))})
     if code := units.service_code(subject.instance):
-        code.append(units.PROGRAM)  # what `sudo ecl-sidecar` runs
+        code += [units.PROGRAM, *map(Path, running)]  # the first is what sudo runs
         yield from _changeable(subject, "the gateway's code", code, _ROOT_ONLY)
         return
     libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     own = [os.path.dirname(ecl_sidecar.__file__), sys.executable, *libraries]
     own += [sys.prefix] if sys.prefix != sys.base_prefix else []
     fix = f"Run `{subject.instance.command('install')}`, which makes a copy that root owns."
-    yield from _changeable(subject, "the gateway's code", own, fix)
+    yield from _changeable(subject, "the gateway's code", own + running, fix)
 
 
 def server_code_is_fixed(subject: Subject) -> Faults:

@@ -41,6 +41,14 @@ def processes_of(account: Account) -> Iterator[psutil.Process]:
                 yield process
 
 
+def launchers(gateway: Account) -> Iterator[tuple[psutil.Process, list[str]]]:
+    """Those that run now, each with its command."""
+    for process in processes_of(gateway):
+        with contextlib.suppress(psutil.Error):
+            if "serve" in (command := process.cmdline()):
+                yield process, command
+
+
 def accounts_are_separate(subject: Subject) -> Faults:
     instance = subject.instance
     if instance.same_account:
@@ -160,12 +168,11 @@ def cannot_signal_the_gateway(subject: Subject) -> Faults:
     agent, gateway = subject.agent, subject.instance.gateway
     fix = f"Stop it, and let systemd run it: `{subject.instance.command('install')}`."
     running, above = [], []
-    for launcher in processes_of(gateway):
+    for launcher, _ in launchers(gateway):
         with contextlib.suppress(psutil.Error):
-            if "serve" in launcher.cmdline():
-                parents = launcher.parents()
-                running += [launcher.pid, *(spawner.pid for spawner in parents[:1])]
-                above += [each.pid for each in parents[1:] if agent.uid in each.uids()]
+            parents = launcher.parents()
+            running += [launcher.pid, *(spawner.pid for spawner in parents[:1])]
+            above += [each.pid for each in parents[1:] if agent.uid in each.uids()]
     with _stand_in(gateway) as stand_in:
         targets = running or [stand_in]
         reached = as_account(agent, lambda: list(filter(_can_signal, targets)))
