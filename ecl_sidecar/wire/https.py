@@ -154,15 +154,13 @@ class Response:
 
     async def read(self, max_bytes: int) -> bytes:
         """The whole body, which is also kept as `body`."""
-        pieces: list[bytes] = []
-        size = 0
+        body = bytearray()  # a list of tiny chunks would take many times their size
         declared = int(self.headers.get("content-length", 0))
-        while max(size, declared) <= max_bytes:
+        while max(len(body), declared) <= max_bytes:
             if not (piece := await self.piece()):
-                self.body = b"".join(pieces)
+                self.body = bytes(body)
                 return self.body
-            pieces.append(piece)
-            size += len(piece)
+            body += piece
         raise TooLarge(f"sent an answer of more than {max_bytes} bytes")
 
     def _parse(self) -> object:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ecl_sidecar.wire.channel import Lines
 from ecl_sidecar.wire.rpc import EDGE_BYTES, Oversize
 
+MEDIA_TYPE = "text/event-stream"
 _DATA = b"data: "
 _BOM = b"\xef\xbb\xbf"
 

@@ -2,6 +2,7 @@
 
 import json
 import ssl
+import threading
 import time
 
 import pytest
@@ -205,3 +206,27 @@ def test_add_explains_a_server_that_cannot_be_used(gateway, server, authority):
         pass
     assert "Connection refused" in complaint(gone.origin, *trust)
     assert "new" not in (gateway.home / "claim.toml").read_text()
+
+
+def test_an_answer_counts_only_on_its_own_calls_stream(gateway, server):
+    """Otherwise nothing would ever close the stream of the call that was answered elsewhere."""
+    client, held, release = gateway.client(), [], threading.Event()
+
+    def fault(it):
+        if held:
+            return it.raw(EVENTS + event(held[0], "stray") + event(it, "second"))
+        held.append(it)
+        release.wait(60)
+        return it.raw(EVENTS + event(it, "first"))
+
+    server.fault = fault
+    first = client.start("echo", text="fault: first")
+    eventually(lambda: held)
+    assert text_of(client.call("echo", text="fault: second")) == "second"
+    release.set()
+    assert text_of(client.answer(first)) == "first"
+
+
+def test_an_older_servers_answer_may_come_in_a_batch(gateway, server):
+    server.fault = lambda it: it.raw(EVENTS + b"data: [%b]\n\n" % event(it, "batched")[6:-2])
+    assert text_of(gateway.client("old").call("echo", text="fault: batch")) == "batched"

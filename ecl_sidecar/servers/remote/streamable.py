@@ -1,7 +1,6 @@
 """MCP's Streamable HTTP transport. Each message is one POST, and is never posted again.
 
-An `initialize` request turns on what only the older revisions have: a session, a GET stream, and
-streams that are resumed.
+An `initialize` request turns on the session of the older revisions.
 """
 
 import contextlib
@@ -16,16 +15,16 @@ from anyio.abc import TaskGroup
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.servers.masking import Masker
 from ecl_sidecar.servers.remote.credentials import Credentials
+from ecl_sidecar.servers.remote.failures import explain, unreached
+from ecl_sidecar.servers.remote.sessions import SESSION_ID, Session, read_events
 from ecl_sidecar.servers.transport import LastCheck, Lost, ServerFault
-from ecl_sidecar.wire import https, mirrors
+from ecl_sidecar.wire import https, mirrors, sse
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
-from ecl_sidecar.wire.rpc import Oversize, outline
-from ecl_sidecar.wire.sse import Events
+from ecl_sidecar.wire.rpc import Oversize, outline, unbatched
 
-_JSON, _EVENTS = "application/json", "text/event-stream"
-_ERROR_BYTES, _SHOWN = 64 << 10, 500
+_JSON = "application/json"
+_ERROR_BYTES, _SHOWN, _MOST_QUESTIONS = 64 << 10, 500, 1000
 _MOST_UNCONFIRMED, _CONFIRM_SECONDS, _LINGER_SECONDS = 16, 30, 2
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _RESUMES = 0.1, 30, 3
 
 Id = str | int
 
@@ -33,14 +32,6 @@ Id = str | int
 class _Outline(msgspec.Struct):
     id: str | int | float | None = None
     method: str | None = None
-
-
-class _Version(msgspec.Struct, rename="camel"):
-    protocol_version: str
-
-
-class _Hello(msgspec.Struct):
-    result: _Version
 
 
 @dataclass(eq=False)
@@ -62,8 +53,7 @@ class Streamable:
         self._client = https.Client(credentials.url, anchors)
         self.secrets = credentials.secrets
         self.tools: dict[str, Content] = {}
-        self._session: dict[str, str] | None = None
-        """The headers of an older revision, from its `initialize` on."""
+        self._session: Session | None = None
         self._requests: dict[Id, _Request] = {}
         self._scopes: set[anyio.CancelScope] = set()
         self._unconfirmed = anyio.Semaphore(_MOST_UNCONFIRMED, fast_acquire=True)
@@ -85,7 +75,7 @@ class Streamable:
     async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
         method = message.get("method")
         if method == "initialize":
-            self._session = {}
+            self._session = Session(self._client, self._credentials, self._freshen)
         if method and "id" in message:
             response, headers = await self._post(message, line, last_check)
             request = self._requests[message["id"]] = _Request(message["id"], method, headers)
@@ -113,11 +103,9 @@ class Streamable:
     async def ending(self) -> tuple[str, str]:
         self.hang_up()
         self._inbox.close()
-        if self._session and "mcp-session-id" in self._session:
-            with anyio.move_on_after(_LINGER_SECONDS), contextlib.suppress(https.Failure):
-                headers = self._credentials.headers | self._session
-                async with self._client.stream("DELETE", headers):
-                    pass
+        if self._session:
+            with anyio.move_on_after(_LINGER_SECONDS):
+                await self._session.end()
         self._client.close()
         return self._fate, ""
 
@@ -147,24 +135,21 @@ class Streamable:
             if self._fate:
                 raise NotWritten
             await self._freshen()
-            own = {"content-type": _JSON, "accept": f"{_JSON}, {_EVENTS}"}
+            own = {"content-type": _JSON, "accept": f"{_JSON}, {sse.MEDIA_TYPE}"}
             headers = self._credentials.headers | own | self._about(message)
             return await self._client.send("POST", headers, line, check), headers
         except ServerFault as fault:
             raise NotWritten(str(fault)) from None
         except mirrors.BadMark as flaw:
             raise NotWritten(f"The tool's x-mcp-header {flaw}.") from None
-        except https.Untrusted as failure:
-            fix = "If it has a private authority, give that certificate as --ca-file."
-            raise NotWritten(f"The server {failure}. {fix}") from None
         except https.NotSent as failure:
-            raise NotWritten(f"The server {failure}. Check its URL and the network.") from None
+            raise NotWritten(unreached(failure)) from None
         except https.Broken:
             raise PartlyWritten from None
 
     def _about(self, message: Json) -> dict[str, str]:
         if self._session is not None:
-            return self._session
+            return self._session.headers
         is_call = message["method"] == "tools/call"
         tool = self.tools.get(message["params"]["name"]) if is_call else None
         return mirrors.mirrored_headers(message, tool.value if tool else None)
@@ -178,9 +163,10 @@ class Streamable:
             self._unconfirmed.release()
             raise
         confirm = functools.partial(self._confirm, message.get("id"), response, headers)
-        if message.get("method") == "notifications/initialized":
+        if self._session and message.get("method") == "notifications/initialized":
             await confirm()  # or the next request could overtake it
-            self._start(anyio.CancelScope(), self._listen)
+            listen = functools.partial(self._session.listen, self._max_bytes, self._pass)
+            self._start(anyio.CancelScope(), listen)
         else:
             self._start(anyio.CancelScope(), confirm)
 
@@ -198,14 +184,14 @@ class Streamable:
             self._unconfirmed.release()
         if response.status < 300:
             return
-        why = await self._explain(response, sent)
+        why = await explain(response, sent, self._credentials)
         for request in [each for each in self._requests.values() if question in each.questions]:
             request.scope.cancel()
             await self._lose(request, Lost(request.id, why))
 
     async def _follow(self, request: _Request, response: https.Response) -> None:
         """Reads what comes back for one request, until it has an answer or never will."""
-        events = Events(self._max_bytes)
+        events = sse.Events(self._max_bytes)
         lost = Lost(request.id, "The server ended its response without an answer.")
         try:
             with response:
@@ -217,17 +203,18 @@ class Streamable:
         except https.Failure as failure:
             lost = Lost(request.id, f"The server {failure}.")
         if self._session is not None and events.last_id:
-            await self._resume(request, events)
+            take = functools.partial(self._pass, request=request)
+            await self._session.resume(events, take, lambda: request.answered)
         await self._lose(request, lost)
 
     async def _read(
-        self, request: _Request, response: https.Response, events: Events
+        self, request: _Request, response: https.Response, events: sse.Events
     ) -> Lost | None:
-        status, session = response.status, self._session
-        if request.method == "initialize" and session is not None and status == 200:
-            session |= {n: v for n, v in response.headers.items() if n == "mcp-session-id"}
-        if status == 200 and response.media_type == _EVENTS:
-            await self._pass_events(response, events, request)
+        status = response.status
+        if request.method == "initialize" and self._session and status == 200:
+            self._session.note_id(response)
+        if status == 200 and response.media_type == sse.MEDIA_TYPE:
+            await read_events(response, events, functools.partial(self._pass, request=request))
             return None
         if status == 200 and response.media_type == _JSON:
             await self._pass(await response.read(self._max_bytes), request)
@@ -237,15 +224,13 @@ class Streamable:
         # Many servers say 400, not 404, of a session that they lost. A listing comes before each
         # call, and when the transport ends under it, it is made again in a new session.
         listing = request.method == "tools/list"
-        gone = "mcp-session-id" in request.headers and (
-            status == 404 or (status == 400 and listing)
-        )
+        gone = SESSION_ID in request.headers and (status == 404 or (status == 400 and listing))
         final = gone or status < 400 or status in (401, 403)
         if not final and _outline(response.body) == _Outline(request.id):
             await self._pass(response.body, request)
             return None
         why = "The server ended the session." if gone else ""
-        why = why or await self._explain(response, request.headers)
+        why = why or await explain(response, request.headers, self._credentials)
         said = Masker(self.secrets).text(_words(response))[:_SHOWN]
         lost = Lost(request.id, why, arrived=True, detail=said, may_recover=status == 401)
         if gone:
@@ -254,33 +239,27 @@ class Streamable:
             self.hang_up("ended the session")
         return lost
 
-    async def _pass_events(
-        self, response: https.Response, events: Events, request: _Request | None
-    ) -> None:
-        events.restart()
-        while piece := await response.piece():
-            for message in events.feed(piece):
-                await self._pass(message, request)
-
-    async def _pass(self, message: bytes | Oversize, request: _Request | None) -> None:
-        if request:
-            if request.answered:
+    async def _pass(self, text: bytes | Oversize, request: _Request | None = None) -> None:
+        """`request` is the one whose stream this came on. An answer to any other is dropped."""
+        for message in unbatched(text) if self._session else [text]:
+            if request and request.answered:
                 return
             found = _outline(message)
-            if found.method and found.id is not None and len(request.questions) < 1000:
+            if found.method is None and found.id is not None:
+                if request and found.id == request.id:
+                    await self._pass_answer(message, request)
+                continue
+            if request and found.id is not None and len(request.questions) < _MOST_QUESTIONS:
                 request.questions.add(found.id)
-            elif found == _Outline(request.id):
-                self._note_version(request, message)
-                self._settle(request)
-        await self._deliver(message)
-        if request and request.answered:  # if the stream ends soon, its connection can be kept
-            request.scope.deadline = anyio.current_time() + _LINGER_SECONDS
+            await self._deliver(message)
 
-    def _note_version(self, request: _Request, answer: bytes | Oversize) -> None:
-        if request.method == "initialize" and self._session is not None:
-            with contextlib.suppress(ValueError, TypeError, RecursionError):
-                hello = msgspec.json.decode(answer, type=_Hello)  # type: ignore[arg-type]
-                self._session["mcp-protocol-version"] = hello.result.protocol_version
+    async def _pass_answer(self, answer: bytes | Oversize, request: _Request) -> None:
+        if request.method == "initialize" and self._session:
+            self._session.note_version(answer)
+        self._settle(request)
+        await self._deliver(answer)
+        # If the stream ends soon, its connection can be kept.
+        request.scope.deadline = anyio.current_time() + _LINGER_SECONDS
 
     def _settle(self, request: _Request) -> bool:
         """False if it was cancelled, or if its id now belongs to a later request."""
@@ -294,61 +273,6 @@ class Streamable:
     async def _deliver(self, item: bytes | Oversize | Lost) -> None:
         with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
             await self._arrivals.send(item)
-
-    async def _resume(self, request: _Request, events: Events) -> None:
-        """Asks for the rest of a stream that was cut. The request itself is not sent again."""
-        failures = 0
-        while not request.answered and failures < _RESUMES:
-            await anyio.sleep(max(events.retry_seconds, _SHORTEST_PAUSE))
-            failures = 0 if await self._get(events, request) == 200 else failures + 1
-
-    async def _listen(self) -> None:
-        """The stream for what belongs to no request, unless the server offers none."""
-        events, pause = Events(self._max_bytes), _SHORTEST_PAUSE
-        while True:
-            began = anyio.current_time()
-            status = await self._get(events, None)
-            if status == 400 and events.last_id:
-                events = Events(self._max_bytes)
-            elif 200 < status < 500 and status not in (401, 408, 409, 429):
-                return
-            lasted = anyio.current_time() - began > _LONGEST_PAUSE
-            pause = _SHORTEST_PAUSE if lasted else min(pause * 2, _LONGEST_PAUSE)
-            await anyio.sleep(max(events.retry_seconds, pause))
-
-    async def _get(self, events: Events, request: _Request | None) -> int:
-        """Reads one connection of a stream. Returns its status, or 0 if there was none."""
-        status = 0
-        with contextlib.suppress(ServerFault, https.Failure):
-            await self._freshen()
-            headers = self._credentials.headers | (self._session or {}) | {"accept": _EVENTS}
-            if events.last_id:
-                headers["last-event-id"] = events.last_id
-            async with self._client.stream("GET", headers) as response:
-                status = response.status
-                if status == 200 and response.media_type != _EVENTS:
-                    return 405
-                if status == 200:
-                    await self._pass_events(response, events, request)
-        return status
-
-    async def _explain(self, response: https.Response, sent: https.Headers) -> str:
-        status, said = response.status, f"(HTTP {response.status})"
-        if status in (401, 403):
-            advice = await self._credentials.refused(response, sent)
-            return f"The server refused the gateway's credential, or wants one {said}. {advice}"
-        if 300 <= status < 400:
-            return f"The server redirects {said}, and no redirect is followed. Give its final URL."
-        if status == 413:
-            return f"The server finds the request too large {said}."
-        if status == 429:
-            return f"The server is limiting the rate of requests {said}. Wait a while."
-        if status >= 500:
-            return f"The server failed {said}. Its operator may know why."
-        return (
-            f"The server gave no MCP answer {said}. Check that the URL is its Streamable HTTP"
-            " endpoint, which often ends in /mcp; one that ends in /sse is an older transport."
-        )
 
 
 def _outline(message: bytes | Oversize) -> _Outline:
