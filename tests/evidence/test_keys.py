@@ -20,19 +20,6 @@ ACCEPT = "--accept-current-trust-failures"
 WAIT = "while not os.path.exists('go'): time.sleep(0.02)"
 
 
-@pytest.fixture(scope="module")
-def stopped(deploy_for_module):
-    gateway = deploy_for_module(puppet(), separate=False)
-    gateway.client().call("echo", text="before")
-    gateway.stop()
-    return gateway
-
-
-@pytest.fixture
-def home(stopped, tmp_path):
-    return copy_of(stopped, tmp_path)
-
-
 def statuses(home):
     listed = run("keys", "list", "--json", home=home).json["keys"]
     return {key["key_id"].rpartition(":")[2]: key["status"] for key in listed}

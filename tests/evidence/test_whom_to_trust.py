@@ -10,23 +10,9 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.evidence.chain import signed_head
 from ecl_sidecar.host import trusting, verifying
-from tests.evidence.auditor import copy_of, database, instance_at, run, verify
-from tests.support.gateway import puppet
+from tests.evidence.auditor import database, instance_at, run, verify
 
 ACCEPT = "--accept-current-trust-failures"
-
-
-@pytest.fixture(scope="module")
-def stopped(deploy_for_module):
-    gateway = deploy_for_module(puppet(), separate=False)
-    gateway.client().call("echo", text="before")
-    gateway.stop()
-    return gateway
-
-
-@pytest.fixture
-def home(stopped, tmp_path):
-    return copy_of(stopped, tmp_path)
 
 
 @pytest.fixture
