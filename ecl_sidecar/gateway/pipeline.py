@@ -242,7 +242,7 @@ class _Passage:
                 residual = "The server has not finished the call." if state == "unknown" else ""
                 at = exchange.clock.wall()
                 terminal = attempt.terminal(at, state, residual=residual, **observed)
-                exchange.end_attempt(terminal, self._why(answer.value, state))
+                exchange.end_attempt(terminal, self._why(reply.response, state))
                 returned = as_returned(answer.value)
                 return await exchange.finish(returned, returned=returned is not answer.value)
         return await self._unanswered(attempt, failure, observed)
@@ -251,6 +251,8 @@ class _Passage:
         why: str = self._exchange.note["why"]
         if state == "succeeded":
             return why
+        if state != terminal_state(response):
+            return f"{why}; it ran, and the gateway marked its answer as an error"
         if state == "failed":
             return f"{why}; the server reported an error"
         is_task = response["result"]["resultType"] == "task"
@@ -263,7 +265,7 @@ class _Passage:
         if self._on_behalf:
             self._call.unshaped, mapped = response, output.unattended(mapped)
         remark = ""
-        if controls.read_back and self._call.method == "tools/call":
+        if controls.read_back:
             remark = await readback.confirm(
                 lambda read: govern(self._gateway, session, read, exchange.id),
                 exchange,
@@ -285,7 +287,7 @@ class _Passage:
             session.tasks.setdefault(task_id, Task(bound.mapped.mapping["tool"], target))
             if len(session.tasks) > _MOST_TASKS:
                 del session.tasks[next(iter(session.tasks))]
-        return readback.with_remark(response, remark) if remark else response
+        return readback.with_remark(response, remark, self._call.method) if remark else response
 
     async def _unanswered(self, attempt: Attempt, failure: str, observed: Json) -> Json:
         exchange, call = self._exchange, self._call

@@ -32,6 +32,8 @@ async def confirm(
     response: Json,
 ) -> str:
     """Adds the signed comparison to the write's exchange. Returns what to tell the agent."""
+    if exchange.call.method != "tools/call":
+        return "It ran as a task, which is not read back."
     state = terminal_state(response)
     if state == "failed" or rpc.member(response, "result", "resultType") == "input_required":
         return ""
@@ -111,14 +113,23 @@ def _at(value: Any, pointer: str) -> Any:
     return value
 
 
-def with_remark(response: Json, remark: str) -> Json:
+def with_remark(response: Json, remark: str, method: str) -> Json:
     """Marks a result as an error, so that no model takes the write for done."""
-    if rpc.member(response, "result", "resultType") != "complete":
+    result = dict(response.get("result", {}))
+    if method != "tools/call":
+        if not isinstance(result.get("result"), dict):
+            return response
+        result["result"] = _marked(result["result"], remark)
+    elif not result or (result["resultType"] == "task" and "content" not in result):
         return response
-    result = dict(response["result"])
-    text = f"ecl-sidecar: The call ran, but it is not confirmed. {remark} Check before going on."
-    blocks = result["content"] if isinstance(result.get("content"), list) else []
-    result |= {"content": [{"type": "text", "text": text}, *blocks], "isError": True}
+    else:
+        result = _marked(result, remark)
     meta = result["_meta"] if isinstance(result.get("_meta"), dict) else {}
     result["_meta"] = {mcp.ORIGINAL_DIGEST: digest_of(response)} | meta
     return response | {"result": result}
+
+
+def _marked(result: Json, remark: str) -> Json:
+    text = f"ecl-sidecar: The call ran, but it is not confirmed. {remark} Check before going on."
+    blocks = result["content"] if isinstance(result.get("content"), list) else []
+    return result | {"content": [{"type": "text", "text": text}, *blocks], "isError": True}

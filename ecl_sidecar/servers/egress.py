@@ -5,6 +5,7 @@ address that it is for, and goes to that same address, so no later lookup can ch
 """
 
 import contextlib
+import errno
 import logging
 import socket
 import struct
@@ -14,7 +15,6 @@ from collections.abc import Callable
 
 import anyio
 import anyio.to_thread
-import psutil
 
 from ecl_sidecar.claim.hosts import Rule, is_public, rules_of
 from ecl_sidecar.claim.launch import Launch
@@ -177,7 +177,7 @@ class Outlet:
     def _objection(self, address: str, port: int) -> str | None:
         if not is_public(address):
             return "that address is not public"
-        if any(address == own.address for each in psutil.net_if_addrs().values() for own in each):
+        if _is_own(address):
             return "that address is this machine's own"
         if self._egress.open >= _CONNECTIONS_IN_ALL:
             return f"the servers have {_CONNECTIONS_IN_ALL} connections open"
@@ -190,6 +190,17 @@ class Outlet:
         if not self._egress.may_spend(f"{self._server} {rule.entry}", rule.per_minute):
             return f"{rule.entry} has had its {rule.per_minute} connections a minute"
         return None
+
+
+def _is_own(address: str) -> bool:
+    """Only its own addresses can be a source. No interface lists a range that is routed locally."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((address, 0))
+            probe.connect((address, 9))  # sends nothing; `ip_nonlocal_bind` lets any bind succeed
+        except OSError as error:
+            return error.errno not in (errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EINVAL)
+    return True
 
 
 def _addresses(name: str) -> list[str]:

@@ -83,6 +83,8 @@ class Stage:
         elif is_guarded(controls):
             shaped = self._withheld(content(shaped))
         if shaped is not response and "result" in shaped:
+            if controls.redact_fields or controls.redact_patterns:
+                self.salt = secrets.token_hex(16)
             original = self.salt.encode() + canonical(response)
             add_meta(shaped["result"], mcp.ORIGINAL_DIGEST, digest(original))
         return shaped
@@ -104,10 +106,8 @@ class Stage:
             add_meta(response["result"], mcp.ROOTS, self._launch.root_list())
         return response
 
-    def _trimmed(self, original: Json) -> Json:
-        response = trimming.redacted(original, self._controls)
-        if response is not original:
-            self.salt = secrets.token_hex(16)
+    def _trimmed(self, response: Json) -> Json:
+        response = trimming.redacted(response, self._controls)
         if "error" in response:
             error = response["error"]
             cut = trimming.cut(error, self._controls, [error["message"]])

@@ -15,7 +15,7 @@ REDACTED = "[redacted]"
 # names are the protocol's, and the part that each of them is. "" is the server's own.
 _PARTS = {
     "answer": {"content": "block", "contents": "block", "messages": "message", "message": ""}
-    | {"result": "outcome", "_meta": "meta"},
+    | {"result": "outcome", "_meta": "meta", "completion": "hints"},
     "outcome": {"content": "block"},
     "message": {"content": "block"},
     "block": {"text": "", "resource": "resource", "annotations": "hints"},
@@ -112,7 +112,10 @@ class _Redactor:
             if name in inner:
                 item = self.value(item, inner[name], depth)
             elif not (_is_bookkeeping(part, name, item) or _has_form(opaque, name, item)):
+                was_text = isinstance(item, str)
                 item = REDACTED if name.lower() in self._fields else self.value(item, "", depth)
+                if part in ("block", "hints") and item is REDACTED and not was_text:
+                    continue  # a client would refuse the whole answer for text in its place
                 if part in ("", "meta") and (masked := self._without_matches(name)) != name:
                     name = f"{masked} {place + 1}" if masked in clean else masked
             clean[name] = item

@@ -34,7 +34,7 @@ CONTROLLED = {
 @pytest.fixture(scope="module")
 def gateway(deploy_for_module):
     others = [
-        puppet(name, "legacy", line + BY_RESULT.replace("NAME", name))
+        puppet(name, "legacy" if line else "modern", line + BY_RESULT.replace("NAME", name))
         for name, line in CONTROLLED.items()
     ]
     return deploy_for_module(puppet(more=CONTROLS) + "".join(others))
@@ -79,6 +79,7 @@ def test_a_server_that_only_says_it_wrote_is_found_out(gateway, reading, outcome
     assert answer["result"]["isError"]
     assert "not confirmed" in text_of(answer)
     assert observed(gateway) == outcome
+    assert "the server reported an error" not in gateway.calls()[-1]["why"]
     gateway.instruct()
 
 
@@ -96,6 +97,18 @@ def test_the_read_is_compared_whole_and_stored_under_its_controls(gateway, serve
     stored = gateway.json("show", (row := gateway.calls()[-2])["id"])
     assert row["tool"] == "echo" and "hunter" not in f"{stored} {answer}"
     assert row["id"] not in str(gateway.json("quarantine", "list"))
+
+
+def test_a_write_does_not_look_done_by_becoming_a_task_or_something_unknown(gateway):
+    done = "result = {'taskId': 't', 'status': 'completed', 'result': text('done')}"
+    made = "result = request['params']['arguments']"
+    gateway.instruct("plain", on={"tools/call": made, "tasks/get": done})
+    client = gateway.client("plain")
+    assert "isError" not in client.call("write", resultType="task", taskId="t")["result"]
+    assert observed(gateway) == ("unconfirmed", "indeterminate")
+    finished = client.request("tasks/get", taskId="t")["result"]
+    for answer in (finished, client.call("write", resultType="other", content=[])):
+        assert answer["result"]["isError"] and "not confirmed" in text_of(answer)
 
 
 def test_a_review_refuses_a_pointer_that_leads_nowhere(deploy):

@@ -73,6 +73,12 @@ def test_what_a_client_decodes_or_hands_back_is_not_broken():
     assert trimming.redacted({"error": error}, CONTROLS)["error"] == error | {"data": "[redacted]"}
 
 
+def test_a_number_that_a_client_expects_is_left_out_and_not_made_text():
+    link = {"type": "resource_link", "uri": "a:b", "name": "b"}
+    assert clean(content=[link | {"size": 12345}]) == {"content": [link]}
+    assert clean(completion={"values": [], "total": 1234}) == {"completion": {"values": []}}
+
+
 def test_a_pattern_that_matches_nothing_at_all_is_refused():
     with pytest.raises(ValueError, match="where there is nothing"):
         trimming.pattern(r"\d*")

@@ -95,8 +95,8 @@ class Net(Gateway):
         return [row["why"] for row in rows]
 
 
-def ip(words):
-    subprocess.run([IP, *words.split()], check=True, capture_output=True)
+def ip(words, stdin=None):
+    subprocess.run([IP, *words.split()], input=stdin, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +116,8 @@ def net(root):
                 ip(f"-n {name} address add {address}/24 dev wire")
             ip(f"-n {name} link set wire up")
             ip(f"-n {name} link set lo up")
+        ip("-n desk address add 11.9.0.1/24 dev lo")  # which makes that whole range its own
+        ip("netns exec desk tee /proc/sys/net/ipv4/ip_nonlocal_bind", b"1")  # as failover needs
         os.makedirs("/etc/netns/desk", exist_ok=True)
         Path("/etc/netns/desk/resolv.conf").write_text(f"nameserver {SITE}\n")
         gateway = stack.enter_context(Net(True))
@@ -169,6 +171,7 @@ def test_public_reaches_any_port_by_name_or_address(public):
         (PRIVATE, f"{PRIVATE}:80 was refused: that address is not public"),
         (f"::ffff:{PRIVATE}", f"{PRIVATE}:80 was refused: that address is not public"),
         ("own.test", "own.test:80 was refused: that address is this machine's own"),
+        ("11.9.0.7", "11.9.0.7:80 was refused: that address is this machine's own"),
     ],
 )
 def test_public_refuses_and_logs_what_is_not_public(net, public, host, logged):
