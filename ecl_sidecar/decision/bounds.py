@@ -1,6 +1,7 @@
 """The bounds on arguments that a claim states without Cedar: `inside` and `one_of`."""
 
 import posixpath
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +9,10 @@ from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.decision.verdict import POLICY, Verdict, deny
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.text import brief
+
+# Also as a server would see it that trims a path, decodes it, or takes a backslash for a slash.
+_SLASH, _TRIMMED = r"[/\\]|%2f|%5c", r"[\s\"']*+"
+_UPWARD = re.compile(rf"(?:{_SLASH}){_TRIMMED}(?:\.|%2e){{2}}{_TRIMMED}(?:{_SLASH}|\Z)", re.I)
 
 
 def out_of_bounds(controls: Tool, arguments: Json, declared: Collection[str]) -> Verdict | None:
@@ -23,12 +28,17 @@ def out_of_bounds(controls: Tool, arguments: Json, declared: Collection[str]) ->
     return misspelt({*controls.inside, *controls.one_of}, arguments, declared)
 
 
+def folded(name: str) -> str:
+    """Parsers in Go, C and Java can ignore letter case, `_`, `-` and what follows a NUL."""
+    return name.partition("\0")[0].replace("_", "").replace("-", "").upper().casefold()
+
+
 def misspelt(guarded: set[str], arguments: Json, declared: Collection[str]) -> Verdict | None:
-    """Some servers, such as those written in Go, read `PATH` as the argument `path`."""
-    folded = {name.casefold(): name for name in guarded}
+    """Some servers would read `PATH` as the argument `path`."""
+    twins = {folded(name): name for name in guarded}
     for name in arguments if guarded else ():
-        if name.casefold() in folded and name not in guarded and name not in declared:
-            return deny(POLICY, f"an argument is `{brief(folded[name.casefold()])}` in other case")
+        if name not in guarded and name not in declared and (twin := twins.get(folded(name))):
+            return deny(POLICY, f"an argument is `{brief(twin)}` in other case or spelling")
     return None
 
 
@@ -45,5 +55,4 @@ def _inside(path: Any, within: list[str]) -> bool:
     """No `..` is resolved, because after a symbolic link it leads where the text does not say."""
     if not isinstance(path, str) or not path.startswith("/") or "\0" in path:
         return False
-    parts = _parts(path)
-    return parts[: len(within)] == within and ".." not in parts
+    return _parts(path)[: len(within)] == within and not _UPWARD.search(path)

@@ -53,6 +53,9 @@ class Child:
             raise Unfinished
         return orjson.loads(answer)
 
+    def is_busy(self) -> bool:
+        return self._turn.locked()
+
     def close(self) -> None:
         if self._process:
             (pid, channel), self._process = self._process, None

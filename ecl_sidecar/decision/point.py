@@ -84,7 +84,7 @@ class DecisionPoint:
             "digest": digest_of(lock.register),
         }
         self._restrictions = Restrictions(lock)
-        self.checkers = self._restrictions.checkers
+        self.checkers, self.retire = self._restrictions.checkers, self._restrictions.retire
         self._grants = {
             name: {"uri": name, "digest": digest_of(msgspec.to_builtins(entry.mapped.controls))}
             for name, entry in self._restrictions.entries.items()

@@ -64,6 +64,10 @@ class Restrictions:
             return deny(POLICY, "`require_read_back` is set, and the tool has no `read_back`")
         return None
 
+    def retire(self) -> None:
+        if self._rules:
+            self._rules.retire()
+
     def close(self) -> None:
         for checker in self.checkers.values():
             checker.close()

@@ -85,6 +85,7 @@ class Rules:
         self._by_tool: dict[tuple[str, str], _Selection] = {}
         self._by_rules: dict[tuple[Rule, ...], _Selection] = {}
         self._children: defaultdict[str, Child] = defaultdict(lambda: Child(self._evaluate))
+        self._retired = False
 
     async def check(
         self,
@@ -110,6 +111,9 @@ class Rules:
                 found = await self._children[server].ask(about, shown)
         except Unfinished as error:
             return deny(POLICY, f"the rules {error}")
+        finally:
+            if self._retired:
+                self.retire()
         return Verdict(found[0], POLICY, found[1]) if found else None
 
     def _select(self, server: str, tool: str) -> _Selection:
@@ -137,6 +141,13 @@ class Rules:
             "context": orjson.dumps(context).decode(),
         }
         return _outcome(request, batches)
+
+    def retire(self) -> None:
+        """Newer rules are in force, so each child ends once it has answered."""
+        self._retired = True
+        for child in self._children.values():
+            if not child.is_busy():
+                child.close()
 
     def close(self) -> None:
         for child in self._children.values():
@@ -186,7 +197,7 @@ def _for_cedar(value: Any, inner: set[str], depth: int) -> Any:
     if not _ESCAPES.isdisjoint(value):
         raise _Unfit("has a member whose name Cedar reserves")
     if depth and misspelt(inner, value, ()):
-        raise _Unfit("has a member that a rule names, in other letter case")
+        raise _Unfit("has a member that a rule names, in other case or spelling")
     return {
         name: _for_cedar(item, inner, depth + 1) for name, item in value.items() if item is not None
     }

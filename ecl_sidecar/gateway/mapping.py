@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.decision.bounds import folded
 from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest_of, verbatim
 from ecl_sidecar.ecl.messages import MCP_BINDING, METHOD_BINDING, extension
 from ecl_sidecar.ecl.refusals import Cause, Refusal
@@ -61,7 +62,7 @@ def disguised_member(params: Json) -> str | None:
     Parsers in Go and C match names in any letter case, so `Name` there overrides `name`.
     """
     for other in params.keys() - _USUAL:
-        plain = other.partition("\0")[0].replace("_", "").replace("-", "").upper().casefold()
+        plain = folded(other)
         for name in _READ:
             if plain == name.lower():
                 return name

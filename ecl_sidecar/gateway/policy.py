@@ -100,6 +100,7 @@ class Policies:
         if (stamp := files_stamp(self._instance)) != self._stamp:
             self._stamp = stamp
             checkers = self._policy.point.checkers  # a call may be waiting for one
+            self._policy.point.retire()
             try:
                 self._policy = Policy(self._instance, self._clock)
             except Problem as problem:  # the old keys can still sign refusals

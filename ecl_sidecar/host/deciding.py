@@ -129,12 +129,14 @@ def serve_decisions(
     def load() -> Callable[[], int]:
         import uvicorn
 
+        from ecl_sidecar.host.framing import Framing
+
         def work() -> int:
             logging.basicConfig(level=logging.INFO, format="%(message)s")
             config = uvicorn.Config(
                 Endpoint(instance, Clock()),
                 interface="asgi3",
-                http="h11",
+                http=Framing,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -9,7 +9,15 @@ INSIDE, ONE_OF = Tool(inside={"path": "/srv/data/"}), Tool(one_of={"mode": ("rea
 
 
 @pytest.mark.parametrize(
-    "path", ["/srv/data", "/srv/data/a", "//srv/./data//a/", "/srv/data/..a", ["/srv/data/a"]]
+    "path",
+    [
+        "/srv/data",
+        "/srv/data/a",
+        "//srv/./data//a/",
+        "/srv/data/..a",
+        "/srv/data/a.. b/100%",
+        ["/srv/data/a"],
+    ],
 )
 def test_a_path_in_the_folder_passes(path):
     assert out_of_bounds(INSIDE, {"path": path}, ()) is None
@@ -22,6 +30,9 @@ def test_a_path_in_the_folder_passes(path):
         "/srv/data//..//secret",
         "/srv/data/link/../a",
         "/tmp/link/../../srv/data/a",
+        "/srv/data/.. ",
+        "/srv/data/%2e%2E%2fsecret",
+        "/srv/data/..\\secret",
         "/srv/database",
         "/srv",
         "srv/data/a",
@@ -52,7 +63,8 @@ def test_a_bounded_argument_must_be_given():
     assert [out_of_bounds(each, {}, ()).outcome for each in (INSIDE, ONE_OF)] == ["deny"] * 2
 
 
-def test_a_twin_in_other_letter_case_is_denied_unless_the_tool_declares_it():
-    arguments = {"path": "/srv/data/a", "PATH": "/etc/passwd"}
+@pytest.mark.parametrize("twin", ["PATH", "path\0x", "pa_th", "Pa-th"])
+def test_a_twin_in_another_spelling_is_denied_unless_the_tool_declares_it(twin):
+    arguments = {"path": "/srv/data/a", twin: "/etc/passwd"}
     assert out_of_bounds(INSIDE, arguments, {"path"}).outcome == "deny"
-    assert out_of_bounds(INSIDE, arguments, {"path", "PATH"}) is None
+    assert out_of_bounds(INSIDE, arguments, {"path", twin}) is None

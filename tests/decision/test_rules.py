@@ -8,6 +8,7 @@ import time
 from unittest import mock
 
 import anyio
+import psutil
 import pytest
 
 from ecl_sidecar.claim.lock import Launch
@@ -101,7 +102,7 @@ def test_a_rule_on_a_member_of_an_argument_holds_too():
     rule = forbid("context.arguments has options.force && context.arguments.options.force")
     assert judged(rule, {"options": {"force": False}}) is None
     assert judged(rule, {"options": {"force": True}}).endswith("forbids it")
-    assert judged(rule, {"options": {"Force": True}}).endswith("in other letter case")
+    assert judged(rule, {"options": {"Force": True}}).endswith("case or spelling")
     assert judged(forbid("context.arguments has a.b"), {"a": {"b": 1}}).endswith("forbids it")
 
 
@@ -311,6 +312,19 @@ def test_only_an_answer_to_the_call_meets_a_rules_ask(gateway):
     assert waiting["why"] == "the rule `careful` (line 2) asks"
     gateway.run("approve", waiting["id"])
     assert text_of(client.answer(sent)) == "careful"
+
+
+def test_a_review_leaves_no_process_of_the_earlier_rules(gateway):
+    client, counts = gateway.client(), []
+    for n in range(3):
+        gateway.declare(f"{CLAIM}[limits]\ncall_seconds = {100 + n}")
+        assert "result" in client.call("echo", text="x" * 10_000)
+        (launcher,) = (
+            p for p in psutil.Process(gateway.launcher.pid).children() if p.num_threads() > 1
+        )
+        counts.append(len(launcher.children()))
+    gateway.declare(CLAIM)
+    assert counts == [1, 1, 1]
 
 
 def test_an_edit_waits_for_review_and_a_dry_run_shows_its_effect(gateway):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import socket
 import time
 
 import psutil
@@ -18,7 +19,7 @@ from ecl_sidecar.ecl.times import SECOND, timestamp
 from ecl_sidecar.places import Places
 from scripts.support.team import DecisionService
 from tests.decision.parties import PINNED, Party, opened
-from tests.support.client import code_of, eventually, text_of
+from tests.support.client import PATIENCE, code_of, eventually, text_of
 from tests.support.gateway import puppet
 
 RULES = """@id("not-ann") forbid (principal == Desktop::"ann", action == Action::"echo", resource)
@@ -142,6 +143,8 @@ def test_a_bad_request_gets_the_status_of_its_cause(team):
         assert team.post(b"", authorization=credential)[0] == 401
     assert team.post(b"", content_length=None)[0] == 411
     assert team.post(b"0\r\n\r\n", content_length=None, transfer_encoding="chunked")[0] == 411
+    for framing in ({"content_length": "-1"}, {"transfer_encoding": "gzip"}):
+        assert team.post(b"", **framing)[0] == 411
     assert team.post(b"", content_length=1 << 30)[0] == 413
     assert team.post(b"", content_type="text/plain")[0] == 400
     stranger = Party("stranger", "decision-request").signer(opened(good))
@@ -162,6 +165,13 @@ def test_a_bad_request_gets_the_status_of_its_cause(team):
     (binding,) = request["extensions"]
     unreviewed = binding | {"value": binding["value"] | {"server_version": "2"}}
     assert team.post(team.signed(request, extensions=[unreviewed])) == (200, "deny")
+
+
+def test_a_stranger_cannot_hold_a_connection_open(team):
+    plain = socket.create_connection(("127.0.0.1", team.service.port), PATIENCE)
+    with team.authority.client_context().wrap_socket(plain, server_hostname="127.0.0.1") as held:
+        held.sendall(b"POST /decide HTTP/1.1\r\n")
+        assert held.recv(1) == b""
 
 
 def test_a_desktop_is_enrolled_again_after_a_rotation_and_can_be_removed(team):
