@@ -148,6 +148,8 @@ class Server(Controls, frozen=True):
     oauth: bool = False
     oauth_client_id: Uri | None = None
     """A client registered beforehand. Its secret, if it has one, is `OAUTH_CLIENT_SECRET`."""
+    oauth_issuer: Uri | None = None
+    """The authorization server to use, whichever the server names."""
     oauth_scopes: tuple[Uri, ...] = ()
     oauth_port: (
         Annotated[int, Meta(ge=1024, le=65535, description="a port from 1024 to 65535")] | None

@@ -230,7 +230,8 @@ def _check_server(server: Server, key: Key) -> None:
         _check_endpoint(msgspec.structs.replace(server, url=url), key)
         for place, wrong, fix in headers.faults(server):
             raise Mistake((*key, *place), wrong, fix)
-    for name in () if server.oauth else ("oauth_client_id", "oauth_scopes", "oauth_port"):
+    signing_in = ("oauth_client_id", "oauth_issuer", "oauth_scopes", "oauth_port")
+    for name in () if server.oauth else signing_in:
         if getattr(server, name):
             raise Mistake((*key, name), "has no effect without `oauth`", "Add oauth = true.")
     elsewhere = ("env", "share", "code", "hosts") if server.url or server.scopes else ()

@@ -53,6 +53,7 @@ def _choice(kind: Any) -> click.Choice[str]:
 @click.option("--header", multiple=True, metavar="NAME:VALUE", help="With --url. May hold ${VAR}.")
 @click.option("--oauth", is_flag=True, help="With --url: sign in now, and refresh from then on.")
 @click.option("--oauth-client-id", metavar="ID", help="A client that you registered beforehand.")
+@click.option("--oauth-issuer", metavar="URL", help="The only authorization server to use.")
 @click.option("--oauth-scope", "oauth_scopes", multiple=True, help="In place of the server's own.")
 @click.option("--oauth-port", type=int, metavar="PORT", help="Where the browser comes back to.")
 @click.option("--ca-file", metavar="PEM", help="With --url: trust only these certificates.")

@@ -45,6 +45,10 @@ class Untrusted(NotSent):
     """The certificate is not valid for the host under the anchors."""
 
 
+class OutOfBounds(NotSent):
+    """The host has no address that the caller allows."""
+
+
 class Broken(Failure):
     """The request may have been sent, and no whole answer came."""
 
@@ -69,9 +73,9 @@ def _context(anchors: str | None) -> ssl.SSLContext:
 class _Connection:
     """A bare socket, because a stream would let other tasks run between last check and write."""
 
-    def __init__(self, opened: socket.socket) -> None:
+    def __init__(self, opened: socket.socket, address: str) -> None:
         opened.setblocking(False)
-        self.socket = opened
+        self.socket, self.address = opened, address
         self.idle_since = time.monotonic()
 
     def is_stale(self) -> bool:
@@ -118,6 +122,7 @@ class Response:
     ) -> None:
         self._connection, self._parser, self._keep = connection, parser, keep
         self._closed = False
+        self.address = connection.address
         self.status = 0
         self.headers: dict[str, str] = {}
         """Names are in lower case. The values of a repeated header are joined by commas."""
@@ -200,9 +205,17 @@ class Client:
     """Requests to one URL. `anchors` is PEM text; without it, the system's anchors apply.
 
     An `http` URL is taken only on loopback. Whether that is enabled is for the claim to say.
+    `allows` judges each address of the host, before it is dialled.
     """
 
-    def __init__(self, url: str, anchors: str | None = None, most_idle: int = _MOST_IDLE) -> None:
+    def __init__(
+        self,
+        url: str,
+        anchors: str | None = None,
+        most_idle: int = _MOST_IDLE,
+        allows: Callable[[str], bool] = bool,
+    ) -> None:
+        self._allows = allows
         self._url, self._anchors, self._most_idle = urlsplit(url), anchors, most_idle
         self._idle: list[_Connection] = []
         self._closed = False
@@ -303,7 +316,7 @@ class Client:
     async def _open(self) -> _Connection:
         try:
             # A limiter of its own, so that a slow host never holds up other work in threads.
-            opened = await anyio.to_thread.run_sync(
+            return await anyio.to_thread.run_sync(
                 self._dial, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
             )
         except ssl.SSLCertVerificationError as error:
@@ -315,21 +328,32 @@ class Client:
             raise NotSent(f"could not be reached ({error.strerror or 'no answer'})") from None
         except ValueError:
             raise NotSent("has a URL with an invalid host or port") from None
-        return _Connection(opened)
 
-    def _dial(self) -> socket.socket:
+    def _dial(self) -> _Connection:
         url, secure = self._url, self._url.scheme == "https"
         if not url.hostname or not (secure or is_loopback(url.geturl())):
             raise NotSent("has a URL that does not start with https://")
-        address = (url.hostname, url.port or (443 if secure else 80))
-        opened = socket.create_connection(address, _CONNECT_SECONDS)
+        opened = self._reach(url.hostname, url.port or (443 if secure else 80))
+        address = opened.getpeername()[0]
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         if not secure:
-            return opened
+            return _Connection(opened, address)
         with opened:
-            return _context(self._anchors).wrap_socket(opened, server_hostname=url.hostname)
+            secured = _context(self._anchors).wrap_socket(opened, server_hostname=url.hostname)
+        return _Connection(secured, address)
+
+    def _reach(self, host: str, port: int) -> socket.socket:
+        """The address that was judged is the one dialled, so a second lookup cannot change it."""
+        failure: Exception = OutOfBounds("is on a private network or on this machine")
+        for *_, (address, *_) in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            if self._allows(str(address)):
+                try:
+                    return socket.create_connection((str(address), port), _CONNECT_SECONDS)
+                except OSError as error:
+                    failure = error
+        raise failure
 
 
 def is_loopback(url: str) -> bool:

@@ -42,11 +42,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 class Scripted(http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, context, script=None):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, context, script=None, host="127.0.0.1"):
+        super().__init__((host, 0), Handler)
         self.context, self.script, self.seen, self.connections = context, script, [], []
         self.accepted = 0
-        self.origin = f"https://127.0.0.1:{self.server_port}"
+        self.origin = f"https://{host}:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def finish_request(self, request, address):

@@ -22,7 +22,7 @@ def site(authority):
         it.answer(200, pages[it.path]) if it.path in pages else it.answer(404)
 
     with Scripted(authority.server_context(), script) as site:
-        site.remote = Remote(f"{site.origin}/mcp", authority.pem, {}, True)
+        site.route = oauth.Route(Remote(f"{site.origin}/mcp", authority.pem, {}, True), ("local",))
         site.resource = {"resource": site.origin, "authorization_servers": [f"{site.origin}/t"]}
         site.issuer = {
             "issuer": f"{site.origin}/t",
@@ -34,8 +34,8 @@ def site(authority):
 
 
 async def discover(site):
-    resource = await oauth.find_resource(site.remote, None)
-    return await oauth.find_issuer(site.remote, resource.authorization_servers[0])
+    named = (await oauth.find_resource(site.route, None)).authorization_servers
+    return await oauth.find_issuer(site.route, named[0], named)
 
 
 async def test_the_well_known_places_are_tried_in_order(site):
@@ -72,7 +72,7 @@ async def test_bad_metadata_is_refused(site, member, value, cause):
 
 async def test_without_registration_the_operator_is_told_of_client_ids(site):
     with pytest.raises(ServerFault, match="--oauth-client-id"):
-        await oauth.register(site.remote, await discover(site), "http://127.0.0.1/callback", "")
+        await oauth.register(site.route, await discover(site), "http://127.0.0.1/callback", "")
 
 
 @pytest.mark.parametrize(

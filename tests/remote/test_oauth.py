@@ -193,7 +193,8 @@ def test_a_client_registered_beforehand(gateway, authorizer, server, operator, a
     options = ["--url", server.url, "--ca-file", authority.ca_file, "--grant", "allow", "--yes"]
     options += ["--oauth-client-id", "ours", "--oauth-scope", "notes more", "--oauth-port", port]
     assert "--secret OAUTH_CLIENT_SECRET" in operator(gateway, "add", "own", *options)[1]
-    status, said = operator(gateway, "add", "own", *options, "--secret", "OAUTH_CLIENT_SECRET")
+    options += ["--secret", "OAUTH_CLIENT_SECRET", "--oauth-issuer", authorizer.origin]
+    status, said = operator(gateway, "add", "own", *options)
     assert status == 0, said
     assert "It asks for: notes more." in said
     assert "/register" not in [each.path for each in authorizer.seen]

@@ -3,7 +3,7 @@
 import base64
 import re
 import time
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import quote_plus, urlencode, urlsplit
 from urllib.request import parse_http_list
 
@@ -15,9 +15,11 @@ from ecl_sidecar.claim.headers import CLIENT_SECRET
 from ecl_sidecar.claim.lock import Remote
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.shapes import is_uri
+from ecl_sidecar.servers.remote import zones
 from ecl_sidecar.servers.transport import ServerFault
 from ecl_sidecar.wire import https
 
+NAME_ISSUER = "--oauth-issuer, or `oauth_issuer` in the claim"
 _SECONDS, _MAX_BYTES = 20, 256 << 10
 _EARLY_SECONDS = 60
 _FINAL_ERRORS = {
@@ -30,11 +32,19 @@ _ERROR_CODE = re.compile(r"[a-z]{1,16}(_[a-z]{1,16}){1,4}")
 Document = TypeVar("Document")
 
 
+class Route(NamedTuple):
+    """The server's anchors, and the zones into which its metadata may send the gateway."""
+
+    remote: Remote
+    zones: tuple[str, ...]
+
+
 class SignIn(msgspec.Struct, frozen=True, kw_only=True):
     """All that a refresh needs. It never looks for the authorization server again."""
 
     issuer: str
     token_endpoint: str
+    zones: tuple[str, ...]
     resource: str
     client_id: str
     client_secret: str = ""
@@ -112,21 +122,25 @@ def check_url(remote: Remote, url: str) -> None:
 
 
 async def exchange(
-    remote: Remote, url: str, headers: https.Headers, body: bytes | None = None
+    route: Route, url: str, headers: https.Headers, body: bytes | None = None
 ) -> https.Response:
-    check_url(remote, url)
-    client, why = https.Client(url, remote.anchors), f"gave no answer in {_SECONDS} s"
+    check_url(route.remote, url)
+    anchors, why = route.remote.anchors, f"gave no answer in {_SECONDS} s"
+    fix = "Check the network, and that any `ca_file` covers the authorization server too."
+    client = https.Client(url, anchors, allows=lambda at: zones.zone_of(at) in route.zones)
     try:
         with anyio.move_on_after(_SECONDS):
             method, accept = "GET" if body is None else "POST", {"accept": "application/json"}
             async with client.stream(method, {**accept, **headers}, body) as response:
                 await response.read(_MAX_BYTES)
             return response
+    except https.OutOfBounds as failure:
+        why = f"{failure}, where the server itself is not"
+        fix = f"If it is your own authorization server, name it with {NAME_ISSUER}."
     except https.Failure as failure:
         why = str(failure)
     finally:
         client.close()
-    fix = "Check the network, and that any `ca_file` covers the authorization server too."
     raise ServerFault(f"A host of the sign-in {why}.", fix, urlsplit(url).netloc)
 
 
@@ -137,9 +151,9 @@ def _decode(response: https.Response, kind: type[Document]) -> Document | None:
         return None
 
 
-async def _first_document(remote: Remote, urls: list[str], kind: type[Document]) -> Document | None:
+async def _first_document(route: Route, urls: list[str], kind: type[Document]) -> Document | None:
     for url in dict.fromkeys(urls):
-        response = await exchange(remote, url, {})
+        response = await exchange(route, url, {})
         if response.status == 200 and (document := _decode(response, kind)):
             return document
     return None
@@ -151,16 +165,17 @@ def _origin_and_path(url: str) -> tuple[str, str]:
     return origin.removesuffix(":443" if parts.scheme == "https" else ""), parts.path.rstrip("/")
 
 
-async def find_resource(remote: Remote, named: str | None) -> Resource:
+async def find_resource(route: Route, named: str | None) -> Resource:
     """`named` is where the server's challenge says that its metadata is."""
-    origin, path = _origin_and_path(remote.url)
+    origin, path = _origin_and_path(route.remote.url)
     usual = f"{origin}/.well-known/oauth-protected-resource"
-    found = await _first_document(remote, [named] if named else [usual + path, usual], Resource)
+    found = await _first_document(route, [named] if named else [usual + path, usual], Resource)
     if found is None:
         if named:
             raise ServerFault("The server's OAuth metadata cannot be read.", detail=named)
-        return Resource(origin + path, [origin])  # as revision 2025-03-26 has it
-    check_url(remote, found.resource)
+        # In revision 2025-03-26 the server is its own issuer, and nothing says how that is spelt.
+        return Resource(origin + path, [origin, f"{origin}/"])
+    check_url(route.remote, found.resource)
     its_origin, its_path = _origin_and_path(found.resource)
     if its_origin != origin or not f"{path}/".startswith(f"{its_path}/"):
         raise ServerFault(
@@ -171,29 +186,31 @@ async def find_resource(remote: Remote, named: str | None) -> Resource:
     return found
 
 
-async def find_issuer(remote: Remote, issuer: str) -> Issuer:
-    check_url(remote, issuer)
+async def find_issuer(route: Route, issuer: str, named: list[str]) -> Issuer:
+    """It may call itself by another of `named` that differs only in a last slash."""
+    check_url(route.remote, issuer)
     origin, path = _origin_and_path(issuer)
     places = [
         f"{origin}/.well-known/oauth-authorization-server{path}",
         f"{origin}/.well-known/openid-configuration{path}",
         f"{origin}{path}/.well-known/openid-configuration",
     ]
-    found = await _first_document(remote, places, Issuer)
+    found = await _first_document(route, places, Issuer)
     if found is None:
         fix = "If the server takes a fixed token, use --token in place of --oauth."
         raise ServerFault("No authorization server was found.", fix, issuer)
-    if found.issuer != issuer:
+    if found.issuer not in named or found.issuer.rstrip("/") != issuer.rstrip("/"):
         detail = f"{found.issuer} in place of {issuer}"
-        raise ServerFault("The authorization server's metadata names another issuer.", "", detail)
+        fix = f"If you trust that one, name it with {NAME_ISSUER}."
+        raise ServerFault("The authorization server's metadata names another issuer.", fix, detail)
     if "S256" not in (found.code_challenge_methods_supported or ()):
         raise ServerFault("The authorization server does not offer PKCE with S256, as MCP needs.")
-    check_url(remote, found.authorization_endpoint)
-    check_url(remote, found.token_endpoint)
+    check_url(route.remote, found.authorization_endpoint)
+    check_url(route.remote, found.token_endpoint)
     return found
 
 
-async def register(remote: Remote, issuer: Issuer, redirect: str, scope: str) -> Registration:
+async def register(route: Route, issuer: Issuer, redirect: str, scope: str) -> Registration:
     fix = "Register a client with its provider, and give --oauth-client-id."
     if not issuer.registration_endpoint:
         raise ServerFault("The authorization server does not let clients register.", fix)
@@ -210,7 +227,7 @@ async def register(remote: Remote, issuer: Issuer, redirect: str, scope: str) ->
     }
     body = msgspec.json.encode(wish | {"scope": scope} if scope else wish)
     headers = {"content-type": "application/json"}
-    response = await exchange(remote, issuer.registration_endpoint, headers, body)
+    response = await exchange(route, issuer.registration_endpoint, headers, body)
     if response.status in (200, 201) and (client := _decode(response, Registration)):
         return replace(client, token_endpoint_auth_method=client.token_endpoint_auth_method or way)
     cause = f"The authorization server refused to register the gateway (HTTP {response.status})."
@@ -229,7 +246,8 @@ async def get_tokens(remote: Remote, sign_in: SignIn, **grant: str) -> SignIn:
         pair = f"{quote_plus(sign_in.client_id)}:{quote_plus(sign_in.client_secret)}"
         headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
     asked_at = time.time()
-    response = await exchange(remote, sign_in.token_endpoint, headers, urlencode(form).encode())
+    route = Route(remote, sign_in.zones)
+    response = await exchange(route, sign_in.token_endpoint, headers, urlencode(form).encode())
     if response.status != 200 or not (tokens := _decode(response, _Tokens)):
         raise _no_tokens(response)
     life = tokens.expires_in

@@ -18,11 +18,11 @@ from ecl_sidecar.claim.headers import CLIENT_SECRET
 from ecl_sidecar.claim.lock import Remote
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.ecl.canonical import verbatim
-from ecl_sidecar.servers.remote import oauth
+from ecl_sidecar.servers.remote import oauth, zones
 from ecl_sidecar.servers.remote.credentials import filled
 from ecl_sidecar.servers.remote.vault import Vault
 from ecl_sidecar.servers.transport import ServerFault
-from ecl_sidecar.wire import rpc
+from ecl_sidecar.wire import https, rpc
 
 _PATIENCE_MINUTES = 10
 _MAX_BYTES = 64 << 10
@@ -34,22 +34,22 @@ async def sign_in(
     server: Server, remote: Remote, stored: dict[str, str], vault: Vault, say: Say
 ) -> None:
     """`stored` are the server's secrets. An earlier sign-in stays until this one has succeeded."""
-    asked = await _challenge(remote, stored)
-    resource = await oauth.find_resource(remote, asked.get("resource_metadata"))
+    refusal = await _probe(remote, stored)
+    asked = oauth.challenge(refusal)
+    route = oauth.Route(remote, (zones.PUBLIC, zones.zone_of(refusal.address)))
+    resource = await oauth.find_resource(route, asked.get("resource_metadata"))
     earlier, named = vault.read(), resource.authorization_servers
-    if earlier and earlier.issuer not in named:
-        if server.oauth_client_id == earlier.client_id:
-            raise ServerFault(
-                "The server now names another authorization server than its client is for.",
-                "Register a client with the new one, and change `oauth_client_id`.",
-                named[0],
-            )
-        earlier = None
-    issuer = await oauth.find_issuer(remote, earlier.issuer if earlier else named[0])
+    if server.oauth_issuer:
+        route, bare = route._replace(zones=zones.EVERYWHERE), server.oauth_issuer.rstrip("/")
+        named = [bare, f"{bare}/"]
+    else:
+        _check_client(server, stored, earlier, named)
+    earlier = earlier if earlier and earlier.issuer in named else None
+    issuer = await oauth.find_issuer(route, earlier.issuer if earlier else named[0], named)
     scopes = _scopes(server, asked, resource, issuer, earlier)
     with _listener(server.oauth_port or 0) as listener:
         redirect = f"http://127.0.0.1:{listener.getsockname()[1]}/callback"
-        client = await _client(server, remote, stored, issuer, redirect, " ".join(scopes))
+        client = await _client(server, route, stored, issuer, redirect, " ".join(scopes))
         state, verifier = secrets.token_urlsafe(32), secrets.token_urlsafe(64)
         proof = base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest())
         query = {
@@ -72,6 +72,7 @@ async def sign_in(
     begun = oauth.SignIn(
         issuer=issuer.issuer,
         token_endpoint=issuer.token_endpoint,
+        zones=route.zones,
         resource=resource.resource,
         client_id=client.client_id,
         client_secret=client.client_secret or "",
@@ -86,12 +87,28 @@ async def sign_in(
     say("Signed in." if lasts else "Signed in, until the token expires: it cannot be refreshed.")
 
 
-async def _challenge(remote: Remote, stored: dict[str, str]) -> dict[str, str]:
+async def _probe(remote: Remote, stored: dict[str, str]) -> https.Response:
     """What the server answers to a request without a token."""
     url, headers = filled(remote, stored)
     headers |= {"content-type": "application/json", "accept": "application/json, text/event-stream"}
     probe = verbatim(rpc.request(1, "ping", {}))
-    return oauth.challenge(await oauth.exchange(remote, url, headers, probe))
+    return await oauth.exchange(oauth.Route(remote, zones.EVERYWHERE), url, headers, probe)
+
+
+def _check_client(
+    server: Server, stored: dict[str, str], earlier: oauth.SignIn | None, named: list[str]
+) -> None:
+    """A client registered beforehand belongs to one issuer, which the server cannot choose."""
+    if not (client := server.oauth_client_id):
+        return
+    fix = f"If the client is registered with this one, name it with {oauth.NAME_ISSUER}."
+    if CLIENT_SECRET in stored:
+        cause = "A client's secret goes only to an authorization server that you have named."
+        raise ServerFault(cause, fix, named[0])
+    portable = client.startswith("https://")  # a metadata document, which any issuer can read
+    if earlier and earlier.client_id == client and earlier.issuer not in named and not portable:
+        cause = "The server now names another authorization server than its client is for."
+        raise ServerFault(cause, fix, named[0])
 
 
 def _scopes(
@@ -112,14 +129,14 @@ def _scopes(
 
 async def _client(
     server: Server,
-    remote: Remote,
+    route: oauth.Route,
     stored: dict[str, str],
     issuer: oauth.Issuer,
     redirect: str,
     scope: str,
 ) -> oauth.Registration:
     if not server.oauth_client_id:
-        return await oauth.register(remote, issuer, redirect, scope)
+        return await oauth.register(route, issuer, redirect, scope)
     basic = "client_secret_basic"
     offered = issuer.token_endpoint_auth_methods_supported or [basic]
     way = basic if basic in offered else "client_secret_post"
