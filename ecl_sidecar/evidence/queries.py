@@ -146,8 +146,8 @@ class Queries(NamedTuple):
             checked_summary(found[0].position, found[0].summary)
             return found[0]
         if found:
-            raise Problem(f"More than one id starts with {brief(prefix)}.", "Give more of it.")
-        raise Problem(f"No id starts with {brief(prefix)}.", "`ecl-sidecar log` lists them.")
+            raise Problem(f"More than one id starts with `{brief(prefix)}`.", "Give more of it.")
+        raise Problem(f"No id starts with `{brief(prefix)}`.", "`ecl-sidecar log` lists them.")
 
     def page(self, after: int) -> list[Stored]:
         """The next entries in the order of the chain; empty at its end."""

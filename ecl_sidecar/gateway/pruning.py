@@ -30,6 +30,9 @@ class Pruner:
         """A reader of the chain would miss a body whose pruning lies past the head it took."""
         self._read_until = self._clock.monotonic() + _READER_SECONDS * SECOND
 
+    def _has_reader(self) -> bool:
+        return self._clock.monotonic() < self._read_until
+
     async def keep(self) -> None:
         """Looks once an hour, and whenever the lock changes, until cancelled."""
         while True:
@@ -50,9 +53,11 @@ class Pruner:
         await store.maintain()
         oldest = await store.write(lambda archive: archive.oldest_prunable())
         if oldest is not None and oldest < before:
-            if self._clock.monotonic() < self._read_until:
+            if self._has_reader():
                 return False
             await store.record(pruning(before, days, store.state, now))
+            if self._has_reader():  # it took the head just before that entry
+                return False
             while await store.write(lambda archive: archive.drop_bodies(before)):
                 pass
         if not pruned_before(store.state):
