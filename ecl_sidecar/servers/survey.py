@@ -1,5 +1,6 @@
 """What a review learns of a server, by running it just as `serve` will."""
 
+import contextlib
 import socket
 
 import anyio
@@ -11,7 +12,7 @@ from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.servers.listing import list_tools
-from ecl_sidecar.servers.peer import Peer
+from ecl_sidecar.servers.peer import Peer, Refused
 from ecl_sidecar.servers.reach import connector
 from ecl_sidecar.servers.transport import Connect, ServerFault
 from ecl_sidecar.servers.upstream import start_peer
@@ -35,34 +36,47 @@ async def survey(connect: Connect, launch: Launch, limits: Limits) -> Survey | F
     outcome: Survey | Failure
     async with anyio.create_task_group() as tasks:
         try:
-            era = await _era(connect, launch, limits, tasks)
-            peer = await start_peer(connect, launch, era, limits, tasks, _ignore)
-            try:
-                outcome = await _observe(peer, era, limits)
-            finally:
-                peer.transport.hang_up()
+            outcome = await _survey(connect, launch, limits, tasks)
         except ServerFault as fault:
             outcome = Failure(fault.cause, fault.fix, fault.detail)
         tasks.cancel_scope.cancel()
     return outcome
 
 
+async def _survey(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Survey:
+    async def observe(era: Era) -> Survey:
+        peer = await start_peer(connect, launch, era, limits, tasks, _ignore)
+        try:
+            return await _observe(peer, era, limits)
+        finally:
+            peer.transport.hang_up()
+
+    era = await _era(connect, launch, limits, tasks)
+    try:
+        return await observe(era or "legacy")
+    except Refused:
+        if era is None:  # it may be a newer server that was only slow to start
+            with contextlib.suppress(ServerFault):
+                return await observe("modern")
+        raise
+
+
 async def _ignore(notification: Json) -> None:
     pass
 
 
-async def _era(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Era:
+async def _era(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Era | None:
+    """None if the server is silent, as some older ones are to a method that they do not know."""
     peer = await start_peer(connect, launch, "modern", limits, tasks, _ignore)
     try:
         with anyio.move_on_after(min(_PROBE_SECONDS, limits.start_seconds)):
             versions = (await peer.describe()).get("supportedVersions")
-            if isinstance(versions, list) and mcp.REVISION in versions:
-                return "modern"
+            return "modern" if isinstance(versions, list) and mcp.REVISION in versions else "legacy"
     except ServerFault:
-        pass
+        return "legacy"
     finally:
         peer.transport.hang_up()
-    return "legacy"
+    return None
 
 
 async def _observe(peer: Peer, era: Era, limits: Limits) -> Survey:

@@ -230,3 +230,19 @@ def test_an_answer_counts_only_on_its_own_calls_stream(gateway, server):
 def test_an_older_servers_answer_may_come_in_a_batch(gateway, server):
     server.fault = lambda it: it.raw(EVENTS + b"data: [%b]\n\n" % event(it, "batched")[6:-2])
     assert text_of(gateway.client("old").call("echo", text="fault: batch")) == "batched"
+
+
+def test_a_stream_is_resumed_under_the_secret_that_replaced_its_own(gateway, server, authority):
+    def cut(it):
+        rest = event(it, "resumed")
+        gateway.run("secret", "set", "renewed", "TOKEN", stdin="second-token")
+        server.fault = lambda it: (
+            it.raw(EVENTS + rest) if "second" in it.headers["authorization"] else it.answer(401)
+        )
+        it.raw(EVENTS + b"id: 7\nretry: 0\ndata:\n\n")
+
+    where = ["--url", f"{server.origin}/old", "--ca-file", authority.ca_file, "--grant=allow"]
+    gateway.run("add", "renewed", *where, "--token", "--yes", stdin="first-token")
+    server.fault = cut
+    assert text_of(gateway.client("renewed").call("echo", text="fault: cut")) == "resumed"
+    assert len(calls(server)) == 1

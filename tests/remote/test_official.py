@@ -10,7 +10,7 @@ from scripts.support.sdks import call, drive
 from tests.remote.official import Official
 from tests.remote.scripted import Scripted
 from tests.support.client import code_of, eventually, text_of
-from tests.support.remote import remote_echo
+from tests.support.remote import remote, remote_echo
 
 ERAS = ("modern", "legacy")
 TOKEN = "fixed-5d1c07be93a4"
@@ -196,3 +196,24 @@ def test_the_token_shows_nowhere_even_if_the_server_repeats_it(gateway, servers,
 def test_a_server_that_answers_in_plain_json(deploy):
     with remote_echo("legacy", json_response=True) as echo:
         assert text_of(deploy(echo.claim).client("remote").call("echo", text="hi")) == "hi"
+
+
+def test_rules_and_output_controls_hold_as_for_a_local_server(deploy, servers, authority):
+    gateway = deploy(serve=False)
+    (rules := gateway.folder / "rules.cedar").write_text(
+        'forbid (principal, action == Action::"echo", resource)'
+        ' when { context.arguments.text like "*forbidden*" };'
+    )
+    more = 'grant = "allow"\nredact_patterns = ["sk-[0-9]+"]\ntools.route.output = "metadata_only"'
+    for server in servers.values():
+        server.intercept = lambda _: None
+    tables = [remote(each.url, authority.ca_file, era, more) for era, each in servers.items()]
+    gateway.declare(f'rules = "{rules}"\n' + "".join(tables))
+    gateway.serve()
+    for era, server in servers.items():
+        client = gateway.client(era)
+        assert code_of(client.call("echo", text="forbidden")) == -31001
+        assert text_of(client.call("echo", text="sk-12")) == "[redacted]"
+        assert json.loads(text_of(client.call("route", region="north")))["status"] == "ok"
+        assert b"north" not in b"".join(client.lines)
+        assert len(server.got()) == 2
