@@ -14,6 +14,7 @@ from pathlib import Path
 from scripts.support.container import Container
 from scripts.support.machine import CHECKOUT
 from tests.support.client import Client, eventually, text_of
+from tests.support.tls import Authority
 
 PASSWORD, STORED, CREDENTIAL = "open-sesame", "a-stored-secret", "a-systemd-credential"
 SERVICE = "ecl-sidecar@alice.service"
@@ -193,6 +194,32 @@ def an_operator_approves_and_releases(desktop):
         desktop.type(f"sudo ecl-sidecar quarantine release {held}")
         assert text_of(client.call("ecl_fetch_released", quarantine_id=held)) == "from the server"
     desktop.type("sudo ecl-sidecar remove held")
+
+
+@step
+def the_documented_unit_serves_decisions(desktop):
+    manual = (CHECKOUT / "docs/decision-service.md").read_text()
+    unit = re.search(r"```ini\n(.*?)```", manual, re.S)[1].replace("10.0.0.5", "127.0.0.1")
+    desktop.put("/etc/systemd/system/ecl-decisions.service", unit)
+    (folder := desktop.root / "etc/ssl/decisions").mkdir()
+    authority = Authority(folder)
+    shutil.copy(authority.issue().rename(folder / "key.pem"), folder / "chain.pem")
+    # The gateway is its own only desktop.
+    own, file = "ecl-sidecar --for alice", "/etc/ecl-sidecar/alice/claim.toml"
+    principal = json.loads(desktop.run(f"{own} desktops list --json").stdout)["principal"]
+    policy, claim = file.replace("claim.toml", "trust-policy.json"), desktop.run(f"cat {file}")
+    desktop.run(f"{own} desktops add self {policy} | {own} secret set _decision TOKEN")
+    table = f'[decision]\nurl = "https://127.0.0.1:8443/decide"\nprincipal = "{principal}"\n'
+    table += f'ca_file = "/{authority.ca_file.relative_to(desktop.root)}"\n'
+    desktop.put(file, f"{claim.stdout}\n{table}")
+    desktop.run(f"{own} review --yes; systemctl enable --now ecl-decisions")
+    eventually(lambda: "Deciding at" in desktop.run("journalctl -u ecl-decisions").stdout)
+    desktop.echoes()
+    desktop.run("systemctl disable --now ecl-decisions")
+    assert desktop.show("Result", "ecl-decisions") == "success"
+    assert "echo: admit" in desktop.run("journalctl -u ecl-decisions").stdout
+    desktop.put(file, claim.stdout)
+    desktop.run(f"{own} review --yes")
 
 
 @step
