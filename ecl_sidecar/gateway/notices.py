@@ -131,6 +131,10 @@ def _trimmed(params: Json, server: LockedServer) -> Json:
             if not isinstance(params[name], str | list | dict)
         }
         free = {name: params[name] for name in params.keys() & {"message", "data", "logger"}}
+        if len(verbatim(free)) > trimming.QUICK_BYTES:
+            free = {
+                "data" if "level" in params else "message": "[ecl-sidecar left out a long text]"
+            }
         free = trimming.redacted({"result": free}, controls)["result"]
         if (cut := trimming.cut(free, controls, [verbatim(free).decode()])) is not None:
             free = {"data" if "level" in params else "message": cut}

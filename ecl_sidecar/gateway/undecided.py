@@ -56,9 +56,10 @@ def from_the_lock(method: str, server: LockedServer) -> Json:
     )
 
 
-def _redacted(response: Json, server: LockedServer, feature: str) -> Json:
+async def _redacted(response: Json, server: LockedServer, feature: str) -> Json:
     """A list is redacted as its items would be when read."""
-    return trimming.redacted(response, server.methods[METHODS_OF_FEATURE[feature]].controls)
+    controls = server.methods[METHODS_OF_FEATURE[feature]].controls
+    return await trimming.aside(lambda each: trimming.redacted(each, controls), response)
 
 
 async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: Upstream) -> Json:
@@ -74,10 +75,10 @@ async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: 
         with call.waiting(limits.call_seconds):
             peer, _ = upstream.current(server) or await upstream.look(server, limits)
             result = await peer.ask(call.method, {"cursor": cursor} if type(cursor) is str else {})
-            return _redacted(rpc.result(call.id, mcp.NOT_CACHED | result), server, feature)
+            return await _redacted(rpc.result(call.id, mcp.NOT_CACHED | result), server, feature)
     except Refused as refused:
         response = {"jsonrpc": "2.0", "id": call.id, "error": refused.error}
-        return _redacted(as_returned(response), server, feature)
+        return await _redacted(as_returned(response), server, feature)
     except ServerFault as fault:
         why = str(fault)
     return rpc.error(call.id, mcp.INTERNAL_ERROR, f"ecl-sidecar: {why}")

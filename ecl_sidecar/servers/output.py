@@ -3,7 +3,6 @@
 import secrets
 from typing import Any
 
-import anyio.to_thread
 from msgspec.structs import replace
 
 from ecl_sidecar.claim.builtin import FETCH_TOOL
@@ -14,8 +13,6 @@ from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest,
 from ecl_sidecar.servers import trimming
 from ecl_sidecar.servers.peer import add_meta
 from ecl_sidecar.wire import mcp, rpc
-
-_QUICK_BYTES = 32 << 10
 
 
 def is_guarded(controls: Tool) -> bool:
@@ -74,10 +71,7 @@ class Stage:
         if controls.output == "strict_data":
             shaped = _data_alone(shaped)
         if is_trimmed(controls):
-            if len(verbatim(shaped)) < _QUICK_BYTES:
-                shaped = self._trimmed(shaped)
-            else:  # this can take seconds, which other calls must not wait for
-                shaped = await anyio.to_thread.run_sync(self._trimmed, shaped)
+            shaped = await trimming.aside(self._trimmed, shaped)
         if controls.output == "strict_data":
             shaped = await self._strict(shaped, checker)
         elif is_guarded(controls):

@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+import anyio.to_thread
+
 from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.ecl.canonical import Json, Unreadable, parse, verbatim
 from ecl_sidecar.wire import mcp
 
 REDACTED = "[redacted]"
+QUICK_BYTES = 32 << 10
+"""More can take seconds to search, which other calls must not wait for."""
 
 # What the protocol puts around a server's own data. For each part of an answer: the members whose
 # names are the protocol's, and the part that each of them is. "" is the server's own.
@@ -73,6 +77,12 @@ def _has_form(forms: dict[str, str], name: str, value: Any) -> bool:
 
 def _is_bookkeeping(part: str, name: str, value: Any) -> bool:
     return part not in ("", "meta") and _has_form(_BOOKKEEPING, name, value)
+
+
+async def aside(trim: Callable[[Json], Json], response: Json) -> Json:
+    if len(verbatim(response)) < QUICK_BYTES:
+        return trim(response)
+    return await anyio.to_thread.run_sync(trim, response)
 
 
 def redacted(response: Json, controls: Tool) -> Json:

@@ -183,6 +183,14 @@ def test_a_list_of_resources_and_a_long_answer_are_redacted(gateway):
     assert text_of(answer) == "[redacted]" * 5000
 
 
+def test_a_log_message_too_long_to_search_at_once_loses_its_text(gateway):
+    client = gateway.client("redacted")
+    code = "send(method='notifications/message', params={'level': 'error', 'data': [1] * 50_000})"
+    meta = {NS + "logLevel": "debug"}
+    client.request("tools/call", name="run", arguments={"code": code}, _meta=meta)
+    assert "left out" in client.notice("notifications/message")["params"]["data"]
+
+
 def test_a_cap_on_strict_data_counts_only_the_data(gateway):
     client = gateway.client("strictcapped")
     small = client.call("run", code="result = text('X' * 99) | {'structuredContent': {'n': 1}}")
