@@ -12,6 +12,7 @@ from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import chosen_home, chosen_instance, home_option, on_instance, warn
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host import installing, units
+from ecl_sidecar.host.agents.undo import read_ledger
 from ecl_sidecar.host.founding import found
 from ecl_sidecar.places import CONFIG_ROOT, IDENTITY_FILE, Places, person
 
@@ -96,3 +97,8 @@ def uninstall(instance: Instance) -> None:
     click.echo(f"Its evidence stays in {instance.evidence}, and its claim in {instance.config}.")
     if was_installed and was_last:
         click.echo(f"It was the last, so {units.CODE_ROOT} and its `ecl-sidecar` are gone too.")
+    if read_ledger(instance).rewrites:
+        warn(
+            "Wrapped entries still lead to this gateway. To put them back, run `unwrap` as root"
+            " from the installation that you installed from."
+        )

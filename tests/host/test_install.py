@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from ecl_sidecar.claim.instance import Account, Identity, Instance
+from ecl_sidecar.cli.main import commands
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.gateway.launcher import DRAIN_SECONDS
-from ecl_sidecar.host import copying, libraries, units
+from ecl_sidecar.host import copying, installing, libraries, units
+from ecl_sidecar.host.agents import undo
 from ecl_sidecar.host.programs import connect_command
 from ecl_sidecar.places import Places
 from scripts.support.machine import CHECKOUT
@@ -110,6 +113,16 @@ def test_a_config_never_names_a_program_closed_to_the_agent(root, deploy, tmp_pa
     assert connect_command(instance, "git")[0] == str(units.PROGRAM)
     refusal = gateway.run("install", check=False)  # this test's /run is empty
     assert refusal.returncode == 1 and "not started by systemd" in refusal.stderr
+
+
+def test_uninstall_says_that_wrapped_entries_remain(deploy, monkeypatch):
+    gateway = deploy(separate=False, serve=False)
+    monkeypatch.setattr(installing, "require_systemd", lambda _: None)
+    words = [*gateway.command[1:], "uninstall"]
+    assert "unwrap" not in CliRunner().invoke(commands, words, catch_exceptions=False).output
+    ledger = undo.Ledger(rewrites=[undo.Rewrite("/a", False, ("a",), "a", {}, {}, "", "")])
+    undo.write_ledger(Instance.open(Places.under(str(gateway.home))), ledger)
+    assert "run `unwrap`" in CliRunner().invoke(commands, words, catch_exceptions=False).output
 
 
 def test_what_others_can_change_or_cannot_reach_is_not_roots_alone(tmp_path):
