@@ -15,6 +15,7 @@ from ecl_sidecar.ecl.times import timestamp
 from ecl_sidecar.evidence.journal import new_id
 from ecl_sidecar.gateway import undecided
 from ecl_sidecar.gateway.call import ABANDONED, CANCELLED, STOPPED, Call, Malformed, read_message
+from ecl_sidecar.gateway.limits import LARGE_BYTES, make_room
 from ecl_sidecar.gateway.notices import MOST_SUBSCRIPTIONS, Notices
 from ecl_sidecar.gateway.pipeline import govern, unknown_server
 from ecl_sidecar.gateway.policy import Policy
@@ -102,6 +103,8 @@ class Connection:
             await self._room.wait()
 
     async def _read(self, line: bytes | rpc.Oversize) -> None:
+        if isinstance(line, bytes) and len(line) > LARGE_BYTES:
+            await make_room(self._gateway, len(line), self._debts)
         try:
             call = read_message(line)
             if not isinstance(call, Call):
@@ -122,6 +125,7 @@ class Connection:
         self._open[call.id] = call
         self._held[call] = asyncio.create_task(self._carry(call))
         self._held_bytes += len(call.line)
+        self._gateway.open_bytes += len(call.line)
         most = _READ_AHEAD * policy.limits.calls_in_flight
         while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
             if self._channel.hung_up():
@@ -168,10 +172,12 @@ class Connection:
                 del self._open[call.id]
                 self._room.set()
                 refused = rpc.member(response, "error", "code") in CODES
-                await self._pay(refused, len(call.line) + len(line))
+                unpaid = len(call.line) if len(call.line) <= LARGE_BYTES else 0
+                await self._pay(refused, unpaid + len(line))
         finally:
             del self._held[call]
             self._held_bytes -= len(call.line)
+            self._gateway.open_bytes -= len(call.line)
             self._room.set()
 
     async def _response(self, call: Call) -> Json:

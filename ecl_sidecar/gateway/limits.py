@@ -1,8 +1,24 @@
 """The budgets that a call spends, whether or not it is then refused."""
 
+import anyio
+
+from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.decision.verdict import QUOTA_EXHAUSTED, Verdict, deny
 from ecl_sidecar.gateway.policy import Policy
 from ecl_sidecar.gateway.shared import Gateway, Session
+
+LARGE_BYTES = 64 << 10
+_OPEN_BYTES = 128 * MIB
+_LOOK_SECONDS = 0.05
+
+
+async def make_room(gateway: Gateway, size: int, turn: anyio.Lock) -> None:
+    """A large message pays before it is parsed, or each new connection would get a burst free."""
+    limit = gateway.policies.latest.limits.evidence_mib_per_hour * MIB
+    if gateway.evidence_bytes.overdrawn(size, limit):
+        await gateway.evidence_bytes.pay(size, limit, turn)
+    while gateway.open_bytes + size > _OPEN_BYTES:
+        await anyio.sleep(_LOOK_SECONDS)
 
 
 def rate_limits(policy: Policy, server: str, tool: object) -> dict[str, int]:

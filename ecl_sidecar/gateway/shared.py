@@ -56,6 +56,8 @@ class Gateway:
     evidence_bytes: Allowance = field(default_factory=lambda: Allowance(3600))
     server_news: dict[str, str] = field(default_factory=dict)
     """By server: why it last failed to start, or how it differs from its review."""
+    open_bytes: int = 0
+    """Of the calls that all the connections hold."""
     stopping: bool = False
 
     def __post_init__(self) -> None:

@@ -64,3 +64,13 @@ def test_large_calls_cannot_fill_the_disk_quickly(deploy):
     eventually(lambda: len(gateway.calls()) >= 3)
     assert text_of(gateway.client().call("echo", text="fine")) == "fine"
     assert len(gateway.calls()) == 4
+
+
+def test_more_connections_buy_a_flood_no_more_disk(deploy):
+    gateway = deploy("[limits]\nevidence_mib_per_hour = 1\n" + puppet())
+    assert code_of(gateway.client().call("unmapped", text="x" * 600_000)) == -31007
+    for _ in range(3):
+        gateway.client().start("unmapped", text="x" * 600_000)
+    assert text_of(gateway.client().call("echo", text="fine")) == "fine"
+    gateway.stop()
+    assert len(gateway.calls()) == 2
