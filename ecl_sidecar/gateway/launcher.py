@@ -134,6 +134,8 @@ class _Service:
         gateway, connections = self._gateway, self._agents.connections
         gateway.stopping = True
         log.info("stopping")
+        gateway.refusals.forgive()
+        gateway.evidence_bytes.forgive()
         for pending in gateway.approvals.waiting(gateway.clock.wall()):
             gateway.approvals.withdraw(pending)
         await _until(lambda: not any(each.busy for each in connections), DRAIN_SECONDS)

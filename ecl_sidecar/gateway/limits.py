@@ -17,6 +17,8 @@ async def make_room(gateway: Gateway, size: int, turn: anyio.Lock) -> None:
     limit = gateway.policies.latest.limits.evidence_mib_per_hour * MIB
     if gateway.evidence_bytes.overdrawn(size, limit):
         await gateway.evidence_bytes.pay(size, limit, turn)
+        if gateway.stopping:  # it was never paid for, so it stays unread
+            await anyio.sleep_forever()
     while gateway.open_bytes + size > _OPEN_BYTES:
         await anyio.sleep(_LOOK_SECONDS)
 

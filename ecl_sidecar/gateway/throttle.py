@@ -10,6 +10,7 @@ class Allowance:
         self._period = period_seconds
         self._spent, self._at = 0.0, 0.0
         self._debtors = 0
+        self._forgiven = anyio.Event()
 
     def overdrawn(self, amount: int, limit: int) -> bool:
         """Spends the amount, if that much is left."""
@@ -25,6 +26,11 @@ class Allowance:
         async with turn:
             self._debtors += 1
             try:
-                await anyio.sleep(self._debtors * amount * self._period / limit)
+                with anyio.move_on_after(self._debtors * amount * self._period / limit):
+                    await self._forgiven.wait()
             finally:
                 self._debtors -= 1
+
+    def forgive(self) -> None:
+        """Ends every wait, so that a flood cannot hold up a stop."""
+        self._forgiven.set()
