@@ -34,7 +34,18 @@ def _choice(kind: Any) -> click.Choice[str]:
     return click.Choice(get_args(kind), case_sensitive=False)
 
 
-@click.command()
+class _TakesCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        has_separator = "--" in args
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if not has_separator:
+                error.message += " If it is the server's, put -- before the server's command."
+            raise
+
+
+@click.command(cls=_TakesCommand)
 @click.argument("name")
 @click.argument("command", nargs=-1, metavar="[-- COMMAND…]")
 @click.option("--npm", metavar="PKG", help="Install a locked copy of this npm package.")
