@@ -210,6 +210,7 @@ def test_halt_stops_a_call_that_is_admitted_and_not_yet_written(deploy):
     gateway.declare("[limits]\ntool_list_seconds = 600\n" + puppet())
     client = gateway.serve().client()
     stop = "import signal; open('stopped', 'w').close(); os.kill(os.getpid(), signal.SIGSTOP)"
+    stop += "\nwhile not os.path.exists('go'): time.sleep(0.01)"  # a thread stops only soon after
     wake = "(while [ ! -e go ]; do sleep 0.02; done; kill -CONT %d) &"
     client.start("run", code=f"os.system({wake!r} % os.getpid()); {stop}")
     eventually((gateway.home / "servers/p/stopped").exists)
