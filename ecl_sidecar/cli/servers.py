@@ -40,9 +40,10 @@ class _TakesCommand(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
-            if not has_separator:
-                error.message += " If it is the server's, put -- before the server's command."
-            raise
+            if has_separator or error.possibilities:
+                raise
+            hint = "If it is the server's, put -- before the server's command."
+            raise click.UsageError(f"{error.message} {hint}", ctx) from None
 
 
 @click.command(cls=_TakesCommand)
