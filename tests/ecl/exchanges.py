@@ -64,7 +64,7 @@ def b64(data):
     return base64.b64encode(data).decode()
 
 
-DELETE = object()
+DELETE = ...  # prints the same in every process, as the id of a test must
 
 
 def edit(value, changes):
