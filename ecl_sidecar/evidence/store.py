@@ -224,8 +224,9 @@ class Store:
             await self._has_work.wait()
             if self.trouble:
                 await anyio.sleep(_RETRY_SECONDS)
-            else:
+            elif len(self._finished) < _BATCH:
+                self._batch_full = anyio.Event()
                 with anyio.move_on_after(_BATCH_SECONDS):
                     await self._batch_full.wait()
-            self._has_work, self._batch_full = anyio.Event(), anyio.Event()
+            self._has_work = anyio.Event()
             await self.maintain()
