@@ -27,6 +27,7 @@ from ecl_sidecar.evidence.chain import (
     subject_of,
 )
 from ecl_sidecar.evidence.queries import stored_state
+from ecl_sidecar.evidence.disk import give_way
 from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.files import flush_folder
 
@@ -163,6 +164,7 @@ class Archive:
             prunable_at = at if is_prunable(summary["kind"], summary["outcome"]) else None
             bodies.append((position, prunable_at, self._compressor.compress(body)))
             self._set(summary.get("sets", {}))
+            give_way()
         for table, rows in (("entries", entries), ("bodies", bodies)):
             places = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
             self._db.execute(f"INSERT INTO {table} VALUES {places}", list(chain(*rows)))

@@ -2,11 +2,17 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import flush_folder, make_folder
+
+
+def give_way() -> None:
+    """For loops beside the calls: a call that shares their core would wait out a time slice."""
+    time.sleep(0)
 
 
 class Disk:

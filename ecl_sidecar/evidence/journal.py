@@ -12,13 +12,13 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from ecl_sidecar.evidence.disk import Disk
+from ecl_sidecar.evidence.disk import Disk, give_way
 
 BLANK_BYTES = 32 << 10
 """A forwarded call with short arguments takes 19 KB."""
 SUFFIX = ".journal"
 _MOST_BLANKS = 512
-_AT_ONCE = 64
+_AT_ONCE = 16  # a call's own flush may have to wait behind so many
 _ZEROS = bytes(BLANK_BYTES)
 
 
@@ -182,6 +182,7 @@ class Journals:
                 self._disk.rename(journal.path, f"{self._folder}/{(name := new_id())}{SUFFIX}")
                 journal.owns_file = False
                 self._fresh.append(name)
+                give_way()
         for journal in journals:
             if journal.owns_file:
                 with contextlib.suppress(FileNotFoundError):
@@ -205,4 +206,5 @@ class Journals:
                 descriptors.append(self._disk.open(journal.path, os.O_WRONLY | flags, 0o600))
                 opened.callback(self._disk.close, descriptors[-1])
                 self._disk.write_all(descriptors[-1], _ZEROS, 0)
+                give_way()
             self._disk.flush_all(descriptors)

@@ -115,8 +115,8 @@ class Connection:
                 raise Malformed(call.id, mcp.INVALID_REQUEST, why)
         except Malformed as malformed:
             return await self._send(malformed.response)
-        policy = self._gateway.policies.current()
         if call.method in undecided.UNDECIDED and not call.flaw:
+            policy = self._gateway.policies.current()
             if (server := policy.lock.servers.get(self._name)) is None:
                 refusal = unknown_server(self._gateway, self._name)
                 return await self._send(refusal.response(call.id, None))
@@ -126,7 +126,7 @@ class Connection:
         self._held[call] = asyncio.create_task(self._carry(call))
         self._held_bytes += len(call.line)
         self._gateway.open_bytes += len(call.line)
-        most = _READ_AHEAD * policy.limits.calls_in_flight
+        most = _READ_AHEAD * self._policy.limits.calls_in_flight
         while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
             if self._channel.hung_up():
                 raise EOFError

@@ -3,6 +3,7 @@
 import json
 
 _decode = json.JSONDecoder(parse_float=str).raw_decode
+_quoted = json.encoder.encode_basestring_ascii
 _SPACE = " \t\r\n"
 
 
@@ -39,10 +40,10 @@ class Members:
         return at
 
     def _past(self, at: int, mark: str) -> int:
-        at = self._skip(at)
-        if self.text[at] != mark:
+        text = self.text
+        if text[at] != mark and text[at := self._skip(at)] != mark:
             raise ValueError(f"expected {mark}")
-        return self._skip(at + 1)
+        return self._skip(at + 1) if text[at + 1] in _SPACE else at + 1
 
     def raw(self, name: str) -> str:
         return self.text[slice(*self.spans[name])]
@@ -65,7 +66,7 @@ class Members:
 
 def joined(members: dict[str, str]) -> str:
     """An object, from names and pieces of JSON."""
-    return "{" + ",".join(f"{json.dumps(name)}:{value}" for name, value in members.items()) + "}"
+    return "{" + ",".join([f"{_quoted(name)}:{value}" for name, value in members.items()]) + "}"
 
 
 def leading_id(line: str) -> object:
