@@ -4,30 +4,40 @@ import threading
 from collections import deque
 
 from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.times import SECOND
+
+
+def _key(authorization: Json) -> int:
+    """A minute's calls are held at once, so each is kept small. A collision could only refuse."""
+    return hash(authorization["authorization_id"])
 
 
 class Uses:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         """Orders steps 1 and 5 of MG1-014 with every other use. Hold it for the methods below."""
-        self._counts: dict[str, int] = {}
-        self._expiries: deque[tuple[int, str]] = deque()
+        self._counts: dict[int, int] = {}
+        self._expiries: deque[tuple[int, list[int]]] = deque()
+        """A time, and authorizations that have all ended by then."""
 
     def count(self, authorization: Json) -> int:
-        return self._counts.get(authorization["authorization_id"], 0)
+        return self._counts.get(_key(authorization), 0)
 
     def consume(self, authorization: Json, now: int, valid_until: int) -> bool:
         while self._expiries and self._expiries[0][0] <= now:
-            self._counts.pop(self._expiries.popleft()[1], None)
+            for key in self._expiries.popleft()[1]:
+                del self._counts[key]
         single = authorization["use_policy"] == "single_use"
-        identifier, used = authorization["authorization_id"], self.count(authorization)
+        key, used = _key(authorization), self.count(authorization)
         if used >= (1 if single else authorization.get("max_uses", 1)):
             return False
-        if identifier not in self._counts:
-            self._expiries.append((valid_until, identifier))
-        self._counts[identifier] = used + 1
+        if key not in self._counts:
+            if not self._expiries or self._expiries[-1][0] < valid_until:
+                self._expiries.append((valid_until + SECOND, []))
+            self._expiries[-1][1].append(key)
+        self._counts[key] = used + 1
         return True
 
     def restore(self, authorization: Json) -> None:
         if self.count(authorization):
-            self._counts[authorization["authorization_id"]] -= 1
+            self._counts[_key(authorization)] -= 1

@@ -35,6 +35,12 @@ def resident_mib(gateway):
     return sum(each.memory_info().rss for each in own_processes(gateway)) / 2**20
 
 
+def holds_exchange(journal):
+    with contextlib.suppress(FileNotFoundError):  # it has just been blanked
+        return journal.read_bytes()[:1] == b"{"
+    return False
+
+
 def peers(separate, options):
     with Deployment(separate) as gateway:
         gateway.declare(echo_claim())
@@ -63,9 +69,7 @@ def sustained(separate, options):
                 rates.append(drive.calls_per_second(client, "echo", 10_000))
                 done, memory = len(rates) * 10_000, resident_mib(gateway)
                 print(f"{done:8} calls {rates[-1]:7.0f}/s {memory:6.1f} MiB", flush=True)
-            behind = sum(
-                path.read_bytes()[:1] == b"{" for path in gateway.home.glob("evidence/journals/*")
-            )
+            behind = sum(map(holds_exchange, gateway.home.glob("evidence/journals/*")))
             print(f"Journals not yet archived at the end: {behind}")
             print(
                 f"connect: {psutil.Process(client.process.pid).memory_info().rss / 2**20:.1f} MiB"

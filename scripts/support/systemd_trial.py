@@ -219,7 +219,7 @@ def the_documented_unit_serves_decisions(desktop):
     assert desktop.show("Result", "ecl-decisions") == "success"
     assert "echo: admit" in desktop.run("journalctl -u ecl-decisions").stdout
     desktop.put(file, claim.stdout)
-    desktop.run(f"{own} review --yes")
+    desktop.run(f"rm /etc/systemd/system/ecl-decisions.service; {own} review --yes")
 
 
 @step
