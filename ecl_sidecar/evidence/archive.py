@@ -97,6 +97,7 @@ class Archive:
                 self._db.execute("PRAGMA auto_vacuum = FULL")
             self._db.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
+                "PRAGMA cache_size = -1024;"  # in KiB: enough for one batch
             )
             if version == 0:
                 self._db.executescript(_TABLES)
