@@ -13,9 +13,9 @@ from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.claim.register import annex, annex_has_expired
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import parse, verbatim
-from ecl_sidecar.host.anchors import described
-from ecl_sidecar.host.launches import launch_cautions
-from ecl_sidecar.host.vetting import cautions
+from ecl_sidecar.host.launching.anchors import described
+from ecl_sidecar.host.launching.launches import launch_cautions
+from ecl_sidecar.host.review.vetting import cautions
 from ecl_sidecar.text import visible, visible_lines
 
 _GRANT_COLOURS = {"allow": "green", "ask": "yellow", "deny": "red"}

@@ -13,7 +13,7 @@ from ecl_sidecar.cli.common import json_option, on_instance, print_json, print_t
 from ecl_sidecar.decision.desktops import enrol, read_desktops, write_desktops
 from ecl_sidecar.decision.restrictions import LOCAL
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.reviewing import changing
+from ecl_sidecar.host.review.reviewing import changing
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire.mcp import SERVER_NAME
 
@@ -27,7 +27,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @on_instance
 def serve_decisions(instance: Instance, listen: str, cert: Path, key: Path | None) -> None:
     """Decide for the enrolled desktops, by this gateway's grants and rules, over HTTPS."""
-    from ecl_sidecar.host import deciding
+    from ecl_sidecar.host.team import deciding
 
     address = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", listen)
     if not address or int(address[2]) > 65_535:

@@ -11,9 +11,9 @@ import click
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import chosen_home, chosen_instance, home_option, on_instance, warn
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host import installing, units
 from ecl_sidecar.host.agents.undo import read_ledger
 from ecl_sidecar.host.founding import found
+from ecl_sidecar.host.systemd import installing, units
 from ecl_sidecar.places import CONFIG_ROOT, IDENTITY_FILE, Places, person
 
 _WITH_THIS_PATH = "import sys; sys.path[:] = {!r}; from ecl_sidecar.__main__ import main; main()"

@@ -19,7 +19,7 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.times import instant, timestamp
 from ecl_sidecar.ecl.trust import Key
 from ecl_sidecar.host import trusting
-from ecl_sidecar.host.reviewing import lock_in_force
+from ecl_sidecar.host.review.reviewing import lock_in_force
 from ecl_sidecar.text import visible
 
 

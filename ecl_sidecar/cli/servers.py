@@ -21,11 +21,11 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.access import resolved
 from ecl_sidecar.host.agents.undo import read_ledger
 from ecl_sidecar.host.agents.user import User
-from ecl_sidecar.host.launches import unseen_arguments, unseen_modules
-from ecl_sidecar.host.programs import connect_command, locate_program, refuse_downloader
-from ecl_sidecar.host.reviewing import Review
+from ecl_sidecar.host.launching.launches import unseen_arguments, unseen_modules
+from ecl_sidecar.host.launching.programs import connect_command, locate_program, refuse_downloader
+from ecl_sidecar.host.review.reviewing import Review
+from ecl_sidecar.host.review.vetting import plain_credentials
 from ecl_sidecar.host.signing_in import sign_in_to
-from ecl_sidecar.host.vetting import plain_credentials
 from ecl_sidecar.text import brief, visible, visible_lines
 from ecl_sidecar.wire import mcp, rpc
 

@@ -18,8 +18,8 @@ from ecl_sidecar.cli.common import (
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.operating import line_to
-from ecl_sidecar.host.pinning import rules_news
-from ecl_sidecar.host.reviewing import lock_in_force
+from ecl_sidecar.host.review.pinning import rules_news
+from ecl_sidecar.host.review.reviewing import lock_in_force
 
 _LOW_SHARE, _LOW_BYTES, _PLENTY_BYTES = 0.1, 1024 * MIB, 20 * 1024 * MIB
 _MOST_LISTED = 10

@@ -17,9 +17,9 @@ from ecl_sidecar.ecl.times import instant
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.auditing import Trust
 from ecl_sidecar.evidence.exported import CHAIN, POLICY
-from ecl_sidecar.host import tallying, verifying
+from ecl_sidecar.host.audit import tallying, verifying
+from ecl_sidecar.host.audit.tallying import Result, Tally
 from ecl_sidecar.host.operating import line_to
-from ecl_sidecar.host.tallying import Result, Tally
 from ecl_sidecar.text import brief, visible
 
 _ACCEPT = "--accept-current-trust-failures"

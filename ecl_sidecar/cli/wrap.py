@@ -27,7 +27,7 @@ from ecl_sidecar.host.agents.unwrapping import Unwrapping
 from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.agents.variables import unknowns
 from ecl_sidecar.host.agents.wrapping import Plan, Wrapping
-from ecl_sidecar.host.reviewing import Review
+from ecl_sidecar.host.review.reviewing import Review
 from ecl_sidecar.text import brief, visible, visible_lines
 
 _files_argument = click.argument("files", nargs=-1, metavar="[FILE…]")

@@ -26,8 +26,8 @@ from ecl_sidecar.evidence.chain import (
     signed_head,
     subject_of,
 )
-from ecl_sidecar.evidence.queries import stored_state
 from ecl_sidecar.evidence.disk import give_way
+from ecl_sidecar.evidence.queries import stored_state
 from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.files import flush_folder
 

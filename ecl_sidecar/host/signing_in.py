@@ -11,7 +11,7 @@ from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder
-from ecl_sidecar.host.launches import plan_launch
+from ecl_sidecar.host.launching.launches import plan_launch
 from ecl_sidecar.spawner.monitor import fork_worker
 from ecl_sidecar.text import brief, visible
 

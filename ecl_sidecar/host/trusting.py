@@ -17,7 +17,7 @@ from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import flush_folder
 from ecl_sidecar.host.operating import record_change
-from ecl_sidecar.host.reviewing import changing, lock_in_force
+from ecl_sidecar.host.review.reviewing import changing, lock_in_force
 from ecl_sidecar.text import brief
 
 PURPOSES = {

@@ -22,11 +22,11 @@ from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch, Remote, write_lock
 from ecl_sidecar.claim.reading import read_claim
 from ecl_sidecar.ecl.times import timestamp
-from ecl_sidecar.host import units
 from ecl_sidecar.host.assessment import of_powers
 from ecl_sidecar.host.assessment.of_bypasses import what_runs
 from ecl_sidecar.host.assessment.requirements import CHECKS, UNCHECKED, run_check
 from ecl_sidecar.host.assessment.subject import Subject
+from ecl_sidecar.host.systemd import units
 from ecl_sidecar.places import Places
 from tests.support.gateway import PUPPET, PYTHON, Gateway
 from tests.support.tls import Authority

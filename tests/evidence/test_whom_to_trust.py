@@ -9,7 +9,8 @@ from ecl_sidecar.claim import keys
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.evidence.chain import signed_head
-from ecl_sidecar.host import trusting, verifying
+from ecl_sidecar.host import trusting
+from ecl_sidecar.host.audit import verifying
 from tests.evidence.auditor import database, instance_at, run, verify
 
 ACCEPT = "--accept-current-trust-failures"

@@ -16,8 +16,8 @@ from ecl_sidecar.claim.launch import Launch, Remote
 from ecl_sidecar.cli import changes
 from ecl_sidecar.cli.main import commands
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.anchors import read_anchors
-from ecl_sidecar.host.reviewing import lock_in_force
+from ecl_sidecar.host.launching.anchors import read_anchors
+from ecl_sidecar.host.review.reviewing import lock_in_force
 from ecl_sidecar.places import Places
 from tests.support.gateway import PUPPET, PYTHON, puppet
 from tests.support.tls import Authority

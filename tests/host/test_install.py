@@ -14,9 +14,9 @@ from ecl_sidecar.claim.instance import Account, Identity, Instance
 from ecl_sidecar.cli.main import commands
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.gateway.launcher import DRAIN_SECONDS
-from ecl_sidecar.host import copying, installing, libraries, units
 from ecl_sidecar.host.agents import undo
-from ecl_sidecar.host.programs import connect_command
+from ecl_sidecar.host.launching.programs import connect_command
+from ecl_sidecar.host.systemd import copying, installing, libraries, units
 from ecl_sidecar.places import Places
 from scripts.support.machine import CHECKOUT
 from scripts.support.systemd_trial import documented_steps

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ecl_sidecar import linux
-from ecl_sidecar.host.programs import past_hidden_links
+from ecl_sidecar.host.launching.programs import past_hidden_links
 from scripts.support.sdks import server_command
 from tests.spawner.inside import alive, below, launcher_of, value
 from tests.support.client import code_of, eventually, text_of

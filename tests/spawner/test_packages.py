@@ -17,7 +17,7 @@ import pytest
 
 from ecl_sidecar.claim.launch import Package
 from ecl_sidecar.claim.model import Server
-from ecl_sidecar.host import packages, registries
+from ecl_sidecar.host.launching import packages, registries
 from ecl_sidecar.spawner import measuring
 from scripts.support.sdks import NODE
 from tests.spawner.inside import alive, below, value

@@ -40,8 +40,8 @@ from ecl_sidecar.gateway.connection import Connection
 from ecl_sidecar.gateway.desk import Desk
 from ecl_sidecar.gateway.pipeline import govern
 from ecl_sidecar.host.founding import found
-from ecl_sidecar.host.launches import plan_launch
-from ecl_sidecar.host.reviewing import Review
+from ecl_sidecar.host.launching.launches import plan_launch
+from ecl_sidecar.host.review.reviewing import Review
 from ecl_sidecar.places import Places
 from ecl_sidecar.wire.channel import Channel
 from tests.support import schemas

@@ -7,8 +7,8 @@ from typing import TypedDict
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.agents.secrecy import is_secret_name
-from ecl_sidecar.host.loading import CODE_VARIABLES
-from ecl_sidecar.host.programs import SCRIPTS, code_of, locate_program
+from ecl_sidecar.host.launching.loading import CODE_VARIABLES
+from ecl_sidecar.host.launching.programs import SCRIPTS, code_of, locate_program
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.programs import DOWNLOADERS
+from ecl_sidecar.host.launching.programs import DOWNLOADERS
 from ecl_sidecar.text import brief
 
 _NAMES_PACKAGE = {"npm": ("-p", "--package"), "pypi": ("--from", "--spec")}

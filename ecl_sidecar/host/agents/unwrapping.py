@@ -14,7 +14,7 @@ from ecl_sidecar.host.agents.projects import known_configs
 from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.agents.variables import with_line_back
 from ecl_sidecar.host.agents.wrapping import drop_disclosures
-from ecl_sidecar.host.reviewing import Review
+from ecl_sidecar.host.review.reviewing import Review
 
 
 class Unwrapping:

@@ -25,9 +25,9 @@ from ecl_sidecar.host.agents.documents import Document, at
 from ecl_sidecar.host.agents.finding import Entry
 from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.agents.variables import assignments, filled, moved_line, unknowns, with_lines
-from ecl_sidecar.host.programs import connect_command
-from ecl_sidecar.host.reviewing import Review
-from ecl_sidecar.host.vetting import vet
+from ecl_sidecar.host.launching.programs import connect_command
+from ecl_sidecar.host.review.reviewing import Review
+from ecl_sidecar.host.review.vetting import vet
 from ecl_sidecar.text import brief
 
 MAX_SERVERS = 200

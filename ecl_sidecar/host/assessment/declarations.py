@@ -9,7 +9,7 @@ from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.claim.register import annex
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.gateway.undecided import UNDECIDED
-from ecl_sidecar.host.vetting import cautions
+from ecl_sidecar.host.review.vetting import cautions
 from ecl_sidecar.wire import mcp
 
 _COMMIT = "5f5440bb26a62e2cf3440b92da5a667efa03b267"

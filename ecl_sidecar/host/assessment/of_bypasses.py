@@ -21,7 +21,7 @@ from ecl_sidecar.host.agents.user import User
 from ecl_sidecar.host.assessment.of_claim import disclosed, to_disclose
 from ecl_sidecar.host.assessment.of_powers import processes_of
 from ecl_sidecar.host.assessment.subject import Faults, Subject, Unchecked
-from ecl_sidecar.host.loading import RUNNER
+from ecl_sidecar.host.launching.loading import RUNNER
 from ecl_sidecar.places import Places
 from ecl_sidecar.text import brief
 

@@ -13,8 +13,8 @@ from ecl_sidecar.claim.reading import read_claim
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.assessment.subject import Faults, Subject
-from ecl_sidecar.host.programs import refuse_downloader
-from ecl_sidecar.host.vetting import plain_credentials, vet
+from ecl_sidecar.host.launching.programs import refuse_downloader
+from ecl_sidecar.host.review.vetting import plain_credentials, vet
 from ecl_sidecar.spawner.sandbox import is_within
 
 

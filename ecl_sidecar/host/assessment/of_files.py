@@ -9,12 +9,12 @@ from pathlib import Path
 import ecl_sidecar
 from ecl_sidecar.claim import keys
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host import units
 from ecl_sidecar.host.access import first_changeable, first_readable
 from ecl_sidecar.host.assessment.of_powers import launchers
 from ecl_sidecar.host.assessment.subject import SEPARATE, Faults, Subject
-from ecl_sidecar.host.loading import loaded_by
-from ecl_sidecar.host.programs import code_of
+from ecl_sidecar.host.launching.loading import loaded_by
+from ecl_sidecar.host.launching.programs import code_of
+from ecl_sidecar.host.systemd import units
 
 _ROOT_ONLY = "Give it to root, and take away the write permission of its group and of others."
 

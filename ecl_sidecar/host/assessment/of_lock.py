@@ -10,10 +10,10 @@ from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.times import SECOND
 from ecl_sidecar.ecl.trust import Key
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.anchors import read_anchors
 from ecl_sidecar.host.assessment.of_claim import endpoints
 from ecl_sidecar.host.assessment.subject import Faults, Subject
-from ecl_sidecar.host.pinning import rules_text
+from ecl_sidecar.host.launching.anchors import read_anchors
+from ecl_sidecar.host.review.pinning import rules_text
 from ecl_sidecar.host.trusting import PURPOSES
 
 _KEY_LIFETIME = 730 * 86_400 * SECOND  # ECL1N-0158

@@ -12,7 +12,7 @@ from ecl_sidecar.claim.reading import read_claim
 from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.surveying import survey_all
+from ecl_sidecar.host.review.surveying import survey_all
 
 Faults = Iterator[Problem]
 

@@ -129,7 +129,7 @@ def serve_decisions(
     def load() -> Callable[[], int]:
         import uvicorn
 
-        from ecl_sidecar.host.framing import Framing
+        from ecl_sidecar.host.team.framing import Framing
 
         def work() -> int:
             logging.basicConfig(level=logging.INFO, format="%(message)s")

@@ -14,7 +14,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.queries import Stored
 from ecl_sidecar.evidence.trail import Trail
 from ecl_sidecar.host.operating import Line
-from ecl_sidecar.host.reviewing import Review
+from ecl_sidecar.host.review.reviewing import Review
 
 
 class Outcome(NamedTuple):

@@ -15,10 +15,10 @@ from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.host.access import as_account, first_changeable
 from ecl_sidecar.host.accounts import server_account
-from ecl_sidecar.host.anchors import read_anchors
-from ecl_sidecar.host.loading import loaded_by
-from ecl_sidecar.host.packages import needed_env, provide
-from ecl_sidecar.host.programs import (
+from ecl_sidecar.host.launching.anchors import read_anchors
+from ecl_sidecar.host.launching.loading import loaded_by
+from ecl_sidecar.host.launching.packages import needed_env, provide
+from ecl_sidecar.host.launching.programs import (
     SCRIPTS,
     code_of,
     code_words,

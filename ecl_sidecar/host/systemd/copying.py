@@ -23,8 +23,8 @@ from packaging.requirements import Requirement
 import ecl_sidecar
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder, replace_file
-from ecl_sidecar.host import libraries
-from ecl_sidecar.host.units import OUTSIDE_CODE, shipped_templates
+from ecl_sidecar.host.systemd import libraries
+from ecl_sidecar.host.systemd.units import OUTSIDE_CODE, shipped_templates
 from ecl_sidecar.text import brief
 
 Files = dict[Path, Path]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ecl_sidecar.claim.launch import Launch
-from ecl_sidecar.host.programs import SCRIPTS, code_of
+from ecl_sidecar.host.launching.programs import SCRIPTS, code_of
 from ecl_sidecar.spawner.supervisor import PATH, search_path
 
 RUNNER = (

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host import units
 from ecl_sidecar.host.access import as_account
+from ecl_sidecar.host.systemd import units
 from ecl_sidecar.spawner.sandbox import is_within
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief

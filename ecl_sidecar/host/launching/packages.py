@@ -19,10 +19,10 @@ from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.reading import suggestion
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder
-from ecl_sidecar.host import registries
 from ecl_sidecar.host.access import first_changeable
-from ecl_sidecar.host.programs import code_of
-from ecl_sidecar.host.workshop import Workshop, remove_tree
+from ecl_sidecar.host.launching import registries
+from ecl_sidecar.host.launching.programs import code_of
+from ecl_sidecar.host.launching.workshop import Workshop, remove_tree
 from ecl_sidecar.places import person
 from ecl_sidecar.spawner.measuring import STAMP, altered, is_intact, measure
 from ecl_sidecar.spawner.sandbox import out_of_sight

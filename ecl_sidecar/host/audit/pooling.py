@@ -15,7 +15,7 @@ from ecl_sidecar.ecl.report import Report
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.auditing import Trust
 from ecl_sidecar.evidence.judging import Chained, Loose
-from ecl_sidecar.host.tallying import Result, Tally
+from ecl_sidecar.host.audit.tallying import Result, Tally
 
 _BATCH, _BATCH_BYTES, _MOST_WORKERS = 64, 4 << 20, 8
 

@@ -16,13 +16,13 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import taking_turns
 from ecl_sidecar.host.accounts import forget_unused_account
-from ecl_sidecar.host.launches import plan_launch, plan_services
+from ecl_sidecar.host.launching.launches import plan_launch, plan_services
+from ecl_sidecar.host.launching.packages import remove_unused
+from ecl_sidecar.host.launching.workshop import StepFailed
 from ecl_sidecar.host.operating import record_change
-from ecl_sidecar.host.packages import remove_unused
-from ecl_sidecar.host.pinning import check_parties, pinned_rules
-from ecl_sidecar.host.surveying import survey_all
-from ecl_sidecar.host.vetting import vet
-from ecl_sidecar.host.workshop import StepFailed
+from ecl_sidecar.host.review.pinning import check_parties, pinned_rules
+from ecl_sidecar.host.review.surveying import survey_all
+from ecl_sidecar.host.review.vetting import vet
 from ecl_sidecar.places import person
 from ecl_sidecar.text import brief
 

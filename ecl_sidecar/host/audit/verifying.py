@@ -17,9 +17,9 @@ from ecl_sidecar.evidence.exported import BUNDLES, CHAIN, EARLIER, FOLDERS, POLI
 from ecl_sidecar.evidence.judging import Chained, Loose, failed
 from ecl_sidecar.evidence.queries import Ends
 from ecl_sidecar.evidence.retention import pruned_before
+from ecl_sidecar.host.audit.pooling import Step, judge_all
+from ecl_sidecar.host.audit.tallying import CONTROL, LEFT_OUT, PRUNED, Result, Tally
 from ecl_sidecar.host.operating import Line
-from ecl_sidecar.host.pooling import Step, judge_all
-from ecl_sidecar.host.tallying import CONTROL, LEFT_OUT, PRUNED, Result, Tally
 from ecl_sidecar.wire import rpc
 
 

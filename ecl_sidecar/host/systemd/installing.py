@@ -14,10 +14,10 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.disk import lock_folder
 from ecl_sidecar.files import flush_folder, make_folder, replace_file, taking_turns
 from ecl_sidecar.gateway.service import evidence_turn
-from ecl_sidecar.host import units
 from ecl_sidecar.host.access import first_changeable
-from ecl_sidecar.host.copying import RELEASE_PREFIX, copy_installation
-from ecl_sidecar.host.units import CODE_ROOT, CURRENT, PROGRAM, TEMPLATES, UNIT_FOLDER
+from ecl_sidecar.host.systemd import units
+from ecl_sidecar.host.systemd.copying import RELEASE_PREFIX, copy_installation
+from ecl_sidecar.host.systemd.units import CODE_ROOT, CURRENT, PROGRAM, TEMPLATES, UNIT_FOLDER
 from ecl_sidecar.places import CONFIG_ROOT, RUN_ROOT, STATE_ROOT
 from ecl_sidecar.text import brief
 

@@ -14,7 +14,7 @@ from ecl_sidecar.claim.instance import Account, Instance
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder, replace_file
-from ecl_sidecar.host.registries import USER_IN_URL, Settings
+from ecl_sidecar.host.launching.registries import USER_IN_URL, Settings
 from ecl_sidecar.spawner.measuring import entries
 from ecl_sidecar.spawner.sandbox import out_of_sight
 from ecl_sidecar.spawner.supervisor import PATH, supervise

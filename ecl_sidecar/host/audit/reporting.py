@@ -14,9 +14,9 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.times import SECOND, instant
 from ecl_sidecar.evidence.auditing import Trust
 from ecl_sidecar.evidence.exported import REPORT
-from ecl_sidecar.host import tallying, verifying
+from ecl_sidecar.host.audit import tallying, verifying
+from ecl_sidecar.host.audit.tallying import Result, Tally
 from ecl_sidecar.host.private import PrivateFolder
-from ecl_sidecar.host.tallying import Result, Tally
 from ecl_sidecar.text import visible
 
 _PAGE = """<!doctype html>

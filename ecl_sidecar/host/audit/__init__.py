@@ -1,0 +1,1 @@
+"""Verifying, exporting and reporting the evidence."""

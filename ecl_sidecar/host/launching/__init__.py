@@ -1,0 +1,1 @@
+"""Working out exactly how a server will be started or reached, and installing its code."""

@@ -1,0 +1,1 @@
+"""Installing the service: its units, and a copy of the code that only root can change."""

@@ -1,0 +1,1 @@
+"""Serving decisions to other desktops."""
