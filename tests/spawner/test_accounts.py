@@ -14,7 +14,7 @@ from ecl_sidecar.host.launching.programs import past_hidden_links
 from scripts.support.sdks import server_command
 from tests.spawner.inside import alive, below, launcher_of, value
 from tests.support.client import code_of, eventually, text_of
-from tests.support.gateway import PYTHON, puppet
+from tests.support.gateway import PUPPET, PYTHON, puppet
 
 STUBBORN = """
 import signal
@@ -230,7 +230,7 @@ def test_the_whole_tree_ends(request, deploy, separate):
     deaf = f'["/bin/sh", "-c", "trap \'\' TERM; exec \\"$@\\"", "sh", "{PYTHON}", "-IS",'
     gateway = deploy(separate=separate, serve=False)
     claim = puppet().replace(f'["{PYTHON}", "-IS",', deaf)
-    gateway.declare(claim + f'code = ["{sys.base_prefix}"]\n')
+    gateway.declare(claim + f'code = ["{sys.base_prefix}", "{PUPPET}"]\n')
     gateway.evidence_is_sound = False  # the other tests check it; here the launcher is killed
 
     def start():
