@@ -14,7 +14,8 @@ _BATCH_BYTES, _BATCH_MESSAGES = 1 << 20, 1000
 
 _SCALAR = rb'"(?:[^"\\]|\\.)*+"|[-+.\w]++'
 _MEMBER = rb'\s*+"(\w++)"\s*+:\s*+(%b)\s*+' % _SCALAR
-_LEADING = re.compile(rb'\s*+\{((?:%b,)*+)\s*+(?:"(\w++)")?' % _MEMBER)
+# Before Python 3.11.5, a possessive group keeps what its last, failed round had consumed.
+_LEADING = re.compile(rb'\s*+\{((?:%b,)*)\s*+(?:"(\w++)")?' % _MEMBER)
 _TRAILING = re.compile(rb"(?:,%b){1,4}\}\s*+\Z" % _MEMBER)
 
 

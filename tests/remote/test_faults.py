@@ -205,7 +205,7 @@ def test_add_explains_a_server_that_cannot_be_used(gateway, server, authority):
     with Scripted(server.context) as gone:
         pass
     assert "Connection refused" in complaint(gone.origin, *trust)
-    assert "new" not in (gateway.home / "claim.toml").read_text()
+    assert "servers.new" not in (gateway.home / "claim.toml").read_text()
 
 
 def test_an_answer_counts_only_on_its_own_calls_stream(gateway, server):

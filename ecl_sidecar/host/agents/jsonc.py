@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 # An unclosed string or comment takes the rest of the text, which keeps the search linear.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 COMMENT = re.compile(rf"(?:[^\"/]++|{_STRING})++|(//[^\r\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
-_LAST_COMMA = re.compile(rf"(?:[^\",]++|{_STRING}|,(?!\s*+[]}}]))++|(,)", re.DOTALL)
+_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[]}}])", re.DOTALL)
 _BETWEEN = re.compile(r"[\s,:]*")
 _DECODER = json.JSONDecoder()
 
