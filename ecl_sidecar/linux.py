@@ -1,4 +1,4 @@
-"""The Linux system calls that Python 3.11 does not wrap."""
+"""The Linux system calls that Python 3.11 does not wrap, or that builds such as conda's lack."""
 
 import contextlib
 import ctypes
@@ -18,6 +18,7 @@ _ID_MAPPED = 0x100000
 _EMPTY_PATH, _RECURSIVE, _CWD = 0x1000, 0x8000, -100
 # These calls have the same numbers on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_READ, _CAPBSET_DROP = 1, 4, 23, 24
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
 
@@ -34,6 +35,19 @@ def _call(function: str, *arguments: int | bytes | None, about: str | None = Non
 
 def _prctl(option: int, value: int) -> None:
     _call("prctl", option, value, 0, 0, 0)
+
+
+def memory_file(name: str) -> int:
+    return _call("memfd_create", name.encode(), 1)  # MFD_CLOEXEC
+
+
+def open_process(pid: int) -> int:
+    """A handle that never comes to mean another process, as its number may."""
+    return _call("syscall", _PIDFD_OPEN, pid, 0)
+
+
+def signal_process(handle: int, number: int) -> None:
+    _call("syscall", _PIDFD_SEND_SIGNAL, handle, number, None, 0)
 
 
 def unshare(namespaces: int) -> None:

@@ -97,11 +97,11 @@ def split(
                 if child[0] == worker_pid:
                     status = min(abs(os.waitstatus_to_exitcode(child[1])), 1)
 
-    worker_handle = os.pidfd_open(worker_pid)
+    worker_handle = linux.open_process(worker_pid)
 
     def stop_worker(*_: object) -> None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(worker_handle, signal.SIGTERM)
+            linux.signal_process(worker_handle, signal.SIGTERM)
 
     handlers = {
         signal.SIGCHLD: lambda *_: reap(os.WNOHANG),

@@ -1,10 +1,10 @@
 """Running servers for a review, through the same spawner and accounts as `serve`."""
 
-import os
 import socket
 
 import msgspec
 
+from ecl_sidecar import linux
 from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.model import Limits
@@ -20,7 +20,7 @@ def survey_all(
     if not launches:
         return {}
     by_fingerprint = {launch.fingerprint(): launch for launch in launches}
-    with open(os.memfd_create("surveys"), "w+b") as findings:
+    with open(linux.memory_file("surveys"), "w+b") as findings:
 
         def load() -> monitor.Worker:
             from ecl_sidecar.servers.survey import survey_each
