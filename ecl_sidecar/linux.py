@@ -18,7 +18,7 @@ _ID_MAPPED = 0x100000
 _EMPTY_PATH, _RECURSIVE, _CWD = 0x1000, 0x8000, -100
 # These calls have the same numbers on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_READ, _CAPBSET_DROP = 1, 4, 23, 24
 _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
 
@@ -137,6 +137,6 @@ def close_all_but(*keep: int) -> None:
     """Closes every descriptor above the standard three, except those named."""
     low = 3
     for descriptor in (*sorted(keep), 2**31 - 1):
-        if descriptor >= low:
-            os.closerange(low, descriptor)
-            low = descriptor + 1
+        if descriptor > low:  # `os.closerange` may try each number in turn
+            _call("syscall", _CLOSE_RANGE, low, descriptor - 1, 0)
+        low = max(low, descriptor + 1)
