@@ -1,8 +1,10 @@
 """Finding a server's program, and the folders that it needs in order to run."""
 
+import contextlib
 import os
 import shlex
 import shutil
+import stat
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -83,12 +85,19 @@ def code_of(command: tuple[str, ...]) -> set[str]:
     todo = [Path(file) for file in code_words(command).values()]
     while todo and len(seen) < _MOST_LINKS:
         file = todo.pop()
-        if file in seen or not file.is_file():
+        if file in seen or not _is_file(file):
             continue
         seen.add(file)
         found.add(str(_installation(Path(os.path.realpath(file.parent), file.name))))
         todo += _leads_to(file)
     return found
+
+
+def _is_file(path: Path) -> bool:
+    """Raises for a path that may not be looked at, which `Path.is_file` hides from Python 3.14."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return stat.S_ISREG(path.stat().st_mode)
+    return False
 
 
 def _leads_to(file: Path) -> Iterator[Path]:
