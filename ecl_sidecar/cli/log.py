@@ -62,6 +62,8 @@ def line_of(row: Json) -> str:
     outcome = outcome_of(row)
     colour = _COLOURS.get(outcome, "red") if row["kind"] == "call" else "cyan"
     subject = " / ".join(filter(None, (row.get("server"), row.get("tool") or row.get("method"))))
+    if row.get("tool") and row.get("method", "").startswith("tasks/"):
+        subject += f" ({row['method']})"
     why = row["why"] + (" LOOK: it may have run." if row.get("needs_a_look") else "")
     parts = [local_time(row["at"]), row["id"][:8], click.style(f"{brief(outcome):12}", fg=colour)]
     return "  ".join(
