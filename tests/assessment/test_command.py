@@ -156,6 +156,7 @@ def test_a_trial_fails(deploy):
     failed = [line[:7] for line in done.stdout.splitlines() if line[9:].startswith("fail ")]
     assert failed == ["MG1-001", "MG1-009"]
     assert "Fix: Make a gateway with its own accounts" in done.stdout
+    assert "egress" not in done.stdout
 
 
 def test_a_file_alone_passes_no_row_that_needs_a_host(tmp_path):

@@ -44,6 +44,8 @@ def assess(subject: Subject) -> Report:
     )
     if claim:
         report.declarations, report.controls = declarations(claim, lock), controls_in_use(claim)
+        if subject.deployed and subject.deployed.same_account:  # which confines no server
+            report.controls = [c for c in report.controls if not c.control.startswith("egress")]
         controlled = any(each.control in OUTPUT_CONTROLS for each in report.controls)
         report.decisions = list(decisions(claim, lock, controlled))
     return report
