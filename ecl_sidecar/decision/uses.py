@@ -8,7 +8,7 @@ from ecl_sidecar.ecl.times import SECOND
 
 
 def _key(authorization: Json) -> int:
-    """A minute's calls are held at once, so each is kept small. A collision could only refuse."""
+    """A minute's calls are held at once, so each is kept small. Ids that collide share a count."""
     return hash(authorization["authorization_id"])
 
 

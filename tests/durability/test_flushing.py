@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import fcntl
 import os
@@ -7,7 +8,9 @@ import subprocess
 import anyio
 import pytest
 
+from ecl_sidecar.evidence import flushing
 from ecl_sidecar.evidence.flushing import ConcurrentDisk
+from ecl_sidecar.evidence.journal import Journal
 
 EXT4_IOC_SHUTDOWN, WITHOUT_FLUSHING = 0x8004587D, struct.pack("I", 2)
 
@@ -22,13 +25,26 @@ def ext4(root, tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+@pytest.fixture(params=["asynchronous", "threads"])
+def new_disk(request, monkeypatch):
+    if request.param == "threads":  # the kernel refuses so large a context
+        monkeypatch.setattr(flushing, "_MOST_AT_ONCE", 10**9)
+
+    def new():
+        disk = ConcurrentDisk()
+        assert request.param != "threads" or disk._on_loop is disk._in_thread is None
+        return disk
+
+    return new
+
+
 @pytest.mark.parametrize("together", [False, True])
-def test_a_flush_that_the_device_fails_is_an_error(ext4, together):
+def test_a_flush_that_the_device_fails_is_an_error(ext4, new_disk, together):
     async def flush(disk, descriptors):
         disk.flush_all(descriptors) if together else await disk.flush_soon(descriptors[0])
 
     async def main():
-        disk = ConcurrentDisk()
+        disk = new_disk()
         with open(ext4 / "a", "wb", 0) as one, open(ext4 / "b", "wb", 0) as other:
             descriptors = [one.fileno(), other.fileno()]
             await flush(disk, descriptors)
@@ -39,3 +55,23 @@ def test_a_flush_that_the_device_fails_is_an_error(ext4, together):
         assert raised.value.errno == errno.EIO
 
     anyio.run(main)
+
+
+def test_a_line_whose_flush_was_cancelled_does_not_count_as_durable(tmp_path, new_disk):
+    async def main():
+        journal = Journal(new_disk(), str(tmp_path), "exchange")
+        journal.lines.append(b"prepared\n")
+        await journal.flush_soon()
+        journal.lines.append(b"released\n")
+        flush = asyncio.create_task(journal.flush_soon())
+        await asyncio.sleep(0)
+        flush.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await flush
+        assert journal.size == len(b"prepared\n")
+        journal.retract()
+        journal.lines.append(b"end\n")
+        await journal.flush_soon()
+
+    anyio.run(main)
+    assert (tmp_path / "exchange.journal").read_bytes() == b"prepared\nend\n"

@@ -1,0 +1,23 @@
+from ecl_sidecar.decision.uses import Uses
+from ecl_sidecar.ecl.times import SECOND
+
+
+def single(name):
+    return {"authorization_id": f"urn:example:{name}", "use_policy": "single_use"}
+
+
+def test_a_use_is_remembered_for_as_long_as_its_authorization_is_valid():
+    uses, ends = Uses(), {"a": 60, "b": 5, "c": 61, "d": 62, "e": 600, "f": 30}
+    for name, end in ends.items():
+        assert uses.consume(single(name), 0, end * SECOND)
+    for name in sorted(ends, key=ends.get):
+        assert not uses.consume(single(name), ends[name] * SECOND - 1, ends[name] * SECOND)
+    assert uses.consume(single("later"), 602 * SECOND, 662 * SECOND)
+    assert [name for name in ends if uses.count(single(name))] == []
+
+
+def test_a_restored_use_can_be_consumed_once_more():
+    uses, twice = Uses(), single("a") | {"use_policy": "bounded_multi_use", "max_uses": 2}
+    assert [uses.consume(twice, 0, SECOND) for _ in range(3)] == [True, True, False]
+    uses.restore(twice)
+    assert [uses.consume(twice, 0, SECOND) for _ in range(2)] == [True, False]
