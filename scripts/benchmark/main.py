@@ -59,13 +59,13 @@ def peers(separate, options):
 
 
 def sustained(separate, options):
-    """At least a minute and 100,000 calls, with 32 in flight."""
+    """At least a minute and `--total` calls, with 32 in flight."""
     with Deployment(separate) as gateway:
         gateway.declare(echo_claim())
         command = gateway.serve().connect_command("echo")
         with contextlib.closing(drive.Client(command, modern=True, unwrap=None)) as client:
             began, rates = time.monotonic(), []
-            while len(rates) < 10 or time.monotonic() - began < 60:
+            while len(rates) * 10_000 < options.total or time.monotonic() - began < 60:
                 rates.append(drive.calls_per_second(client, "echo", 10_000))
                 done, memory = len(rates) * 10_000, resident_mib(gateway)
                 print(f"{done:8} calls {rates[-1]:7.0f}/s {memory:6.1f} MiB", flush=True)
@@ -95,6 +95,7 @@ def main():
     parser.add_argument("--peers", default=",".join(compare.PEERS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--calls", type=int, default=300)
+    parser.add_argument("--total", type=int, default=100_000, help="calls in the sustained part")
     parser.add_argument("--only", default="", help="the features whose names hold this word")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
