@@ -3,17 +3,16 @@
 import os
 from pathlib import Path
 
-from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.sealing import seal, unseal
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import flush_folder, make_folder, replace_file
 
 MIN_LENGTH = 6
 MAX_BYTES = 32 << 10
 _FORMAT = b"ecl-sidecar secret 1\n"
-_NONCE_BYTES = 12
 
 
 def make_store(instance: Instance) -> None:
@@ -47,25 +46,21 @@ class Secrets:
     def _path(self, server: str, variable: str) -> Path:
         return self._instance.secrets / f"{server}.{variable}"
 
-    def _cipher(self) -> AESGCM:
-        return AESGCM((self._instance.keys / "secrets.key").read_bytes())
+    def key(self) -> bytes:
+        return (self._instance.keys / "secrets.key").read_bytes()
 
     def set(self, server: str, variable: str, value: str) -> None:
-        path, nonce = self._path(server, variable), os.urandom(_NONCE_BYTES)
-        # The name is authenticated too, so a file cannot be moved to another server.
-        sealed = self._cipher().encrypt(nonce, value.encode(), _FORMAT + path.name.encode())
-        replace_file(path, _FORMAT + nonce + sealed, 0o600)
+        path = self._path(server, variable)
+        replace_file(path, seal(self.key(), _FORMAT, value.encode(), path.name.encode()), 0o600)
 
     def get(self, server: str, variable: str) -> str:
         """From the store, or else from the systemd credential `SERVER.VARIABLE`."""
         path = self._path(server, variable)
         fix = f"Run `{self._instance.command('secret', 'set', server, variable)}`."
         if path.exists():
-            stored = path.read_bytes().removeprefix(_FORMAT)
-            nonce, sealed = stored[:_NONCE_BYTES], stored[_NONCE_BYTES:]
             try:
-                return self._cipher().decrypt(nonce, sealed, _FORMAT + path.name.encode()).decode()
-            except (InvalidTag, ValueError):
+                return unseal(self.key(), _FORMAT, path.read_bytes(), path.name.encode()).decode()
+            except ValueError:
                 raise Problem(f"The secret {variable} of {server} is damaged.", fix) from None
         credentials = os.environ.get("CREDENTIALS_DIRECTORY") or self._instance.credentials
         if credentials and Path(credentials, path.name).exists():

@@ -206,9 +206,7 @@ def _on_answer(request: Json, answer: Signed, trust: TrustPolicy, now: int) -> V
         return Verdict("deny", NO_AUTHORITY, f"{operator} rejected it", APPROVAL)
     try:
         opened = open_envelope(answer.envelope(), trust, purpose=purposes.EVIDENCE_EVENT)
-        for each in opened.signatures:
-            key = each["key_id"], each["suite_id"]
-            trust.acceptable_key(*key, purpose=purposes.APPROVAL, at=now)
+        trust.acceptable_keys(opened.signatures, purpose=purposes.APPROVAL, at=now)
     except Invalid as error:
         return Verdict("challenge", POLICY, f"the approval no longer holds: {error.id}", APPROVAL)
     if now >= instant(event["expires_at"]):

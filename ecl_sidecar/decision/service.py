@@ -68,9 +68,7 @@ class Service:
             raise Invalid(CLOCK_REGRESSED, "The desktop's clock is ahead of the service's.")
         if now >= instant(request.payload["expires_at"]):
             raise Invalid(EXPIRED, "The request has expired, by the service's clock.")
-        for each in request.signatures:
-            key = each["key_id"], each["suite_id"]
-            desktop.trust.acceptable_key(*key, purpose=purposes.DECISION_REQUEST, at=now)
+        desktop.trust.acceptable_keys(request.signatures, purpose=purposes.DECISION_REQUEST, at=now)
         known = Circumstances(
             caller={"uri": caller.enrolled.principal, "digest": desktop.trust.reference["digest"]},
             answer=self._approval(request.payload, desktop.trust, limits, now),

@@ -40,10 +40,7 @@ def verify_response(
     try:
         signed = open_envelope(envelope, trust, purpose=DECISION_RESPONSE)
         # The signer chose the response's own time, so its keys must be acceptable now as well.
-        for entry in signed.signatures:
-            trust.acceptable_key(
-                entry["key_id"], entry["suite_id"], purpose=DECISION_RESPONSE, at=at
-            )
+        trust.acceptable_keys(signed.signatures, purpose=DECISION_RESPONSE, at=at)
     except Invalid as invalid:
         reason = INTEGRITY_INVALID if invalid.id in _INTEGRITY else RESPONSE_INVALID
         raise Invalid(reason, invalid.detail) from None

@@ -99,6 +99,13 @@ class TrustPolicy:
         }
         return replace(self, keys=held)
 
+    def acceptable_keys(self, signatures: list[Json], *, purpose: str, at: int) -> list[Key]:
+        """The key of each. Raises `Invalid` unless all are acceptable."""
+        return [
+            self.acceptable_key(each["key_id"], each["suite_id"], purpose=purpose, at=at)
+            for each in signatures
+        ]
+
     def acceptable_key(self, key_id: str, suite_id: str, *, purpose: str, at: int) -> Key:
         """IE1-040 steps 6 (a) to (c), as far as the trust policy decides them."""
         key = self.keys.get(key_id)

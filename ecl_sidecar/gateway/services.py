@@ -87,11 +87,7 @@ async def _detail(response: "Response") -> str:
 
 def keys_now(policies: Policies, answer: Signed, purpose: str, now: int) -> list[Key]:
     """Its keys. Raises `Invalid` if one was revoked, even while the answer was awaited."""
-    trust = policies.current().trust
-    return [
-        trust.acceptable_key(each["key_id"], each["suite_id"], purpose=purpose, at=now)
-        for each in answer.signatures
-    ]
+    return policies.current().trust.acceptable_keys(answer.signatures, purpose=purpose, at=now)
 
 
 def link_to(links: dict[str, Link], launch: Launch, fetch_secrets: FetchSecrets) -> Link:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from os.path import exists
 from pathlib import Path
 from typing import TypedDict
 
@@ -81,7 +82,7 @@ class Search:
                 "Write the full path in the entry.",
             )
         # A bare word such as `serve` may only happen to be the name of a folder.
-        if self._start and (relative or (re.search("[/.]", text) and _is(self._start / text))):
+        if self._start and (relative or (re.search("[/.]", text) and exists(self._start / text))):
             return self._start / text
         return None
 
@@ -89,7 +90,7 @@ class Search:
         """With its path spelled as the server will find it, or None if it names no file."""
         prefix = _PREFIX.match(word)[0]  # type: ignore[index]
         path = self._path(word.removeprefix(prefix))
-        if path is None or not (_is(path) or (_is(path.parent) and len(path.parts) > 2)):
+        if path is None or not (exists(path) or (exists(path.parent) and len(path.parts) > 2)):
             return None
         path = Path(os.path.realpath(path))
         if path.suffix in SCRIPTS and path.is_file():
@@ -103,7 +104,7 @@ class Search:
             paths = [
                 os.path.realpath(self._path(each) or each) for each in value.split(":") if each
             ]
-            self._code += filter(_is, paths)
+            self._code += filter(exists, paths)
             return ":".join(paths)
         return ",".join(self._word(each, f"-{name}") or each for each in value.split(","))
 
@@ -111,7 +112,7 @@ class Search:
         if "node_modules" in script.parts or script.stat().st_uid != os.geteuid():
             return [*code_of((str(script),))]
         folders = [each for each in script.parents if self._is_own(each) and each != self._home]
-        marked = (each for each in folders if any(_is(each / mark) for mark in _PROJECT_MARKS))
+        marked = (each for each in folders if any(exists(each / mark) for mark in _PROJECT_MARKS))
         return [str(next(marked, script.parent if script.parent in folders else script))]
 
     def _is_own(self, folder: Path) -> bool:
@@ -134,7 +135,3 @@ class Search:
             )
         else:
             self._share[str(folder)] = self._share.get(str(folder), False) or not credential
-
-
-def _is(path: Path | str) -> bool:
-    return os.path.exists(path)

@@ -1,12 +1,11 @@
 """Commands such as `npx` and `uvx`, read as the package that they would download."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.launching.programs import DOWNLOADERS
+from ecl_sidecar.host.launching.programs import DOWNLOADERS, downloader_in
 from ecl_sidecar.text import brief
 
 _NAMES_PACKAGE = {"npm": ("-p", "--package"), "pypi": ("--from", "--spec")}
@@ -29,16 +28,15 @@ class Download(NamedTuple):
 
 
 def download_in(command: Sequence[str], variables: Iterable[str]) -> Download | None:
-    words = [os.path.basename(command[0]), *command[1:]]
-    runner = next((each for each in DOWNLOADERS if words[: len(each.split())] == each.split()), "")
-    if not runner:
+    if not (found := downloader_in(command)):
         return None
+    runner, words = found
     kind, package = DOWNLOADERS[runner].removeprefix("--"), None
     by_hand = f"Install it yourself and use `add`, or take that out if --{kind} alone will do."
     for name in filter(_OTHER_REGISTRY.fullmatch, variables):
         # The usual registry may hold a stranger's package of the same name.
         raise Problem(f"{brief(name)} chooses another registry.", by_hand)
-    remaining = iter(words[len(runner.split()) :])
+    remaining = iter(words)
     for word in remaining:
         option, given, value = word.partition("=")
         if not word.startswith("-"):

@@ -1,15 +1,14 @@
 """What `unwrap` needs. It holds secrets, so it is encrypted and only the owner can open it."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.sealing import seal, unseal
+from ecl_sidecar.claim.secrets import Secrets
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
 from ecl_sidecar.host.agents import clients
@@ -17,7 +16,6 @@ from ecl_sidecar.host.agents.documents import Document, Key, at, shared_start
 
 _FILE = "wrapped.sealed"
 _LABEL = b"ecl-sidecar wrapped entries\n"
-_NONCE_BYTES = 12
 
 
 class Rewrite(msgspec.Struct, frozen=True):
@@ -109,19 +107,14 @@ class Ledger(msgspec.Struct):
         return [Path(each.path) for each in self.lines]
 
 
-def _cipher(instance: Instance) -> AESGCM:
-    return AESGCM((instance.keys / "secrets.key").read_bytes())
-
-
 def read_ledger(instance: Instance) -> Ledger:
     path = instance.config / _FILE
     if not path.exists():
         return Ledger()
-    stored = path.read_bytes().removeprefix(_LABEL)
     try:
-        plain = _cipher(instance).decrypt(stored[:_NONCE_BYTES], stored[_NONCE_BYTES:], _LABEL)
+        plain = unseal(Secrets(instance).key(), _LABEL, path.read_bytes())
         return msgspec.json.decode(plain, type=Ledger)
-    except (InvalidTag, ValueError):
+    except ValueError:
         raise Problem(
             f"{path} is damaged or from a later release.",
             "Restore it from a backup, or delete it and give up `unwrap` for earlier entries.",
@@ -129,6 +122,5 @@ def read_ledger(instance: Instance) -> Ledger:
 
 
 def write_ledger(instance: Instance, ledger: Ledger) -> None:
-    nonce = os.urandom(_NONCE_BYTES)
-    sealed = _cipher(instance).encrypt(nonce, msgspec.json.encode(ledger), _LABEL)
-    replace_file(instance.config / _FILE, _LABEL + nonce + sealed, 0o600)
+    sealed = seal(Secrets(instance).key(), _LABEL, msgspec.json.encode(ledger))
+    replace_file(instance.config / _FILE, sealed, 0o600)

@@ -36,21 +36,29 @@ def locate_program(word: str, path: str | None = None) -> str:
     return os.path.abspath(found)
 
 
+def downloader_in(command: Sequence[str]) -> tuple[str, list[str]] | None:
+    """The one of `DOWNLOADERS` that starts the command, and the words after it."""
+    words = [os.path.basename(command[0]), *command[1:]]
+    for runner in DOWNLOADERS:
+        if words[: len(runner.split())] == runner.split():
+            return runner, words[len(runner.split()) :]
+    return None
+
+
 def refuse_downloader(command: Sequence[str]) -> None:
     """Such a command would run whatever the registry holds on the day."""
-    words = [os.path.basename(command[0]), *command[1:]]
-    for runner, option in DOWNLOADERS.items():
-        if words[: len(runner.split())] == runner.split():
-            rest = words[len(runner.split()) :]
-            while rest[:1] in (["-y"], ["--yes"]):
-                del rest[0]
-            if not rest or rest[0].startswith("-"):
-                rest = ["PKG"]
-            instead = shlex.join([option, rest[0], *(["--", *rest[1:]] if rest[1:] else [])])
-            raise Problem(
-                f"{runner} downloads code each time that it starts, so no review could pin it.",
-                f"Install a locked copy instead: `add NAME {brief(instead, 300)}`.",
-            )
+    if not (found := downloader_in(command)):
+        return
+    runner, rest = found
+    while rest[:1] in (["-y"], ["--yes"]):
+        del rest[0]
+    if not rest or rest[0].startswith("-"):
+        rest = ["PKG"]
+    instead = shlex.join([DOWNLOADERS[runner], rest[0], *(["--", *rest[1:]] if rest[1:] else [])])
+    raise Problem(
+        f"{runner} downloads code each time that it starts, so no review could pin it.",
+        f"Install a locked copy instead: `add NAME {brief(instead, 300)}`.",
+    )
 
 
 def code_words(command: Sequence[str]) -> dict[int, str]:

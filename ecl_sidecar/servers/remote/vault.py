@@ -12,15 +12,13 @@ from collections.abc import AsyncIterator
 
 import anyio
 import msgspec
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.claim.sealing import seal, unseal
 from ecl_sidecar.files import replace_file
 from ecl_sidecar.servers.remote.oauth import SignIn
 
 _FORMAT = b"ecl-sidecar sign-in 1\n"
-_NONCE_BYTES = 12
 
 
 class Vault:
@@ -28,8 +26,8 @@ class Vault:
 
     def __init__(self, instance: Instance, name: str, url: str, key: str) -> None:
         self._path = instance.sign_ins / f"{name}.{hashlib.sha256(url.encode()).hexdigest()[:16]}"
-        self._cipher = AESGCM(hashlib.sha256(key.encode()).digest())
-        self._context = _FORMAT + f"{name} {url}".encode()
+        self._key = hashlib.sha256(key.encode()).digest()
+        self._owner = f"{name} {url}".encode()
 
     def stamp(self) -> object:
         """Changes whenever the file does."""
@@ -40,17 +38,14 @@ class Vault:
 
     def read(self) -> SignIn | None:
         try:
-            stored = self._path.read_bytes().removeprefix(_FORMAT)
-            nonce, sealed = stored[:_NONCE_BYTES], stored[_NONCE_BYTES:]
-            plain = self._cipher.decrypt(nonce, sealed, self._context)
+            plain = unseal(self._key, _FORMAT, self._path.read_bytes(), self._owner)
             return msgspec.json.decode(plain, type=SignIn)
-        except (FileNotFoundError, InvalidTag, ValueError):
+        except (FileNotFoundError, ValueError):
             return None
 
     async def write(self, sign_in: SignIn) -> None:
-        nonce = os.urandom(_NONCE_BYTES)
-        sealed = self._cipher.encrypt(nonce, msgspec.json.encode(sign_in), self._context)
-        await anyio.to_thread.run_sync(replace_file, self._path, _FORMAT + nonce + sealed, 0o600)
+        sealed = seal(self._key, _FORMAT, msgspec.json.encode(sign_in), self._owner)
+        await anyio.to_thread.run_sync(replace_file, self._path, sealed, 0o600)
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
