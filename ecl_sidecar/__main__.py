@@ -8,7 +8,7 @@ def main() -> None:
     from ecl_sidecar.relay.arguments import connect_arguments
 
     if arguments := connect_arguments(sys.argv[1:]):
-        from ecl_sidecar.relay.streams import connect
+        from ecl_sidecar.relay.main import connect
 
         connect(*arguments)
     else:

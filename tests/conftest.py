@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from scripts.support import machine
-from tests.support.gateway import Gateway
+from harness import machine
+from harness.gateway import Gateway
+from harness.parties import Service
+from harness.rig import Rig
+from harness.tls import Authority
 
 
 def pytest_addoption(parser):
@@ -65,3 +68,25 @@ def open_folder():
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         os.chmod(folder, 0o755)
         yield Path(folder)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.fixture
+def service(authority):
+    with contextlib.closing(Service(authority.server_context())) as running:
+        yield running
+
+
+@pytest.fixture
+def rig():
+    with Rig() as rig:
+        yield rig

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from urllib.parse import parse_qsl, urlsplit
 
 from ecl_sidecar.claim.model import Server
-from ecl_sidecar.wire.mirrors import HEADER_NAME
+from ecl_sidecar.wire.mcp_headers import HEADER_NAME
 
 SIGN_IN_KEY = "SIGN_IN_KEY"
 """The secret under which a server's OAuth tokens are encrypted."""

@@ -4,8 +4,8 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from ecl_sidecar.claim.instance import Account
 from ecl_sidecar.claim.model import Network
+from ecl_sidecar.instance import Account
 
 
 class Package(msgspec.Struct, frozen=True):

@@ -5,8 +5,6 @@ from typing import Literal
 import msgspec
 import orjson
 
-from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.keys import REVIEW, read_trust_policy, signer
 from ecl_sidecar.claim.launch import Launch as Launch
 from ecl_sidecar.claim.launch import Package as Package
 from ecl_sidecar.claim.launch import Remote as Remote
@@ -15,6 +13,8 @@ from ecl_sidecar.ecl.canonical import Json, canonical, digest
 from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.keystore.keys import REVIEW, read_trust_policy, signer
 
 LOCK_TYPE = "application/vnd.ecl-sidecar.lock+json"
 

@@ -5,11 +5,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.ecl.canonical import Json, digest, digest_of
-from ecl_sidecar.ecl.times import SECOND, instant, timestamp
+from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
+from ecl_sidecar.instance import Instance
 
 EVIDENCE_PROFILE = "ecl.evidence.standard.v1"
 DISCLOSURE_LIFETIME = 365 * 86_400 * SECOND

@@ -12,7 +12,6 @@ from typing import Any
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import (
     json_option,
     local_time,
@@ -21,11 +20,12 @@ from ecl_sidecar.cli.common import (
     seconds_in,
     warn,
 )
-from ecl_sidecar.cli.screen import show_request
+from ecl_sidecar.cli.request_view import show_request
+from ecl_sidecar.control.client import Line, Stopped, line_if_running, line_to
 from ecl_sidecar.decision.verdict import GRANT_ASKS
 from ecl_sidecar.ecl.canonical import Json, digest
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.operating import Line, Stopped, line_if_running, line_to
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import brief, visible
 
 _LOOK_SECONDS = 0.25

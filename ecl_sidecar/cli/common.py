@@ -10,9 +10,9 @@ from typing import Any
 import click
 import msgspec
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.places import CONFIG_ROOT, Places, locate, person
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.paths import CONFIG_ROOT, Places, locate, person
 from ecl_sidecar.text import visible
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -2,10 +2,10 @@
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json, print_table
+from ecl_sidecar.control.client import line_to
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import json_for_terminal
 
 _identifier = click.argument("identifier", metavar="ID", type=str.lower)

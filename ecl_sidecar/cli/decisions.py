@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from ecl_sidecar.claim import keys
-from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.admin.review.workflow import changing
+from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli.common import json_option, on_instance, print_json, print_table
-from ecl_sidecar.decision.desktops import enrol, read_desktops, write_desktops
 from ecl_sidecar.decision.restrictions import LOCAL
+from ecl_sidecar.decision_service.desktops import enrol, read_desktops, write_desktops
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.review.reviewing import changing
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.keystore import keys
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire.mcp import SERVER_NAME
 
@@ -27,12 +27,12 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @on_instance
 def serve_decisions(instance: Instance, listen: str, cert: Path, key: Path | None) -> None:
     """Decide for the enrolled desktops, by this gateway's grants and rules, over HTTPS."""
-    from ecl_sidecar.host.team import deciding
+    from ecl_sidecar.decision_service import server
 
     address = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", listen)
     if not address or int(address[2]) > 65_535:
         raise click.BadParameter("write it as HOST:PORT.", param_hint="--listen")
-    sys.exit(deciding.serve_decisions(instance, address[1], int(address[2]), cert, key))
+    sys.exit(server.serve_decisions(instance, address[1], int(address[2]), cert, key))
 
 
 @click.group()

@@ -3,10 +3,10 @@
 import anyio
 import click
 
-from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.admin.review.dry_run import both_locks, replay
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json, print_table
-from ecl_sidecar.host.operating import line_to
-from ecl_sidecar.host.review.replaying import both_locks, replay
+from ecl_sidecar.control.client import line_to
+from ecl_sidecar.instance import Instance
 
 
 @click.command("dry-run")

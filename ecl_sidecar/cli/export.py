@@ -5,16 +5,16 @@ from pathlib import Path
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.audit.export import export_to
+from ecl_sidecar.audit.export_format import REPORT
+from ecl_sidecar.audit.verify import unsettled
 from ecl_sidecar.cli.common import on_instance, warn
 from ecl_sidecar.cli.filters import filter_options
 from ecl_sidecar.cli.progress import progress
+from ecl_sidecar.control.client import line_to
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.exported import REPORT
-from ecl_sidecar.host.audit.exporting import export_to
-from ecl_sidecar.host.audit.verifying import unsettled
-from ecl_sidecar.host.operating import line_to
-from ecl_sidecar.host.private import PrivateFolder
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.private_folder import PrivateFolder
 from ecl_sidecar.text import visible
 
 
@@ -38,7 +38,7 @@ def export(instance: Instance, path: Path, html: bool, **filters: str | None) ->
         for finding in absent:
             warn(f"The export may lack exchanges. {finding.detail}")
         if html:
-            from ecl_sidecar.host.audit.reporting import write_report
+            from ecl_sidecar.audit.html_report import write_report
 
             with progress("Verifying", ends.last) as advance:
                 verdict = write_report(folder, instance, advance)

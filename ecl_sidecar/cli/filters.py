@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import click
 
 from ecl_sidecar.cli.common import seconds_in
-from ecl_sidecar.ecl.times import SECOND, timestamp
+from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 
 
 def moment(context: click.Context, option: click.Parameter, text: str | None) -> str | None:

@@ -8,13 +8,13 @@ from typing import NoReturn
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.admin.install import service, units
+from ecl_sidecar.admin.install.init import found
+from ecl_sidecar.admin.wrap.undo import read_ledger
 from ecl_sidecar.cli.common import chosen_home, chosen_instance, home_option, on_instance, warn
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.agents.undo import read_ledger
-from ecl_sidecar.host.founding import found
-from ecl_sidecar.host.systemd import installing, units
-from ecl_sidecar.places import CONFIG_ROOT, IDENTITY_FILE, Places, person
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.paths import CONFIG_ROOT, IDENTITY_FILE, Places, person
 
 _WITH_THIS_PATH = "import sys; sys.path[:] = {!r}; from ecl_sidecar.__main__ import main; main()"
 
@@ -29,13 +29,13 @@ def install(agent: str | None, operators: str | None, home: str | None) -> None:
     It makes the gateway first if there is none. Run it without sudo: it asks for sudo itself.
     Run it again to upgrade.
     """
-    installing.require_systemd("Run `sudo ecl-sidecar init`, then `serve` under its own manager.")
+    service.require_systemd("Run `sudo ecl-sidecar init`, then `serve` under its own manager.")
     home = chosen_home(home)
     agent = agent or click.get_current_context().find_root().params["user"]
     if os.geteuid() != 0:
         _again_as_root({"--agent": agent, "--operators": operators, "--home": home})
     instance = _existing_or_new(agent, operators, home)
-    is_new = installing.install(instance)
+    is_new = service.install(instance)
     click.echo(f"The gateway for {instance.agent.name} runs as {units.unit_name(instance)}.")
     if is_new:
         click.echo(f"Its code is a copy in {units.CODE_ROOT}, and so is `sudo ecl-sidecar`.")
@@ -89,9 +89,9 @@ def _existing_or_new(agent: str | None, operators: str | None, home: str | None)
 def uninstall(instance: Instance) -> None:
     """Stop and remove the service. Its evidence, claim, keys, secrets and accounts are kept."""
     instance.require_owner("remove the service")
-    installing.require_systemd("There is no service to remove.")
+    service.require_systemd("There is no service to remove.")
     was_installed = units.is_installed(instance)
-    was_last = not instance.same_account and installing.uninstall(instance)
+    was_last = not instance.same_account and service.uninstall(instance)
     done = "is stopped and removed" if was_installed else "was not installed"
     click.echo(f"The service for {instance.agent.name} {done}.")
     click.echo(f"Its evidence stays in {instance.evidence}, and its claim in {instance.config}.")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.keys import load_policy, read_trust_policy
+from ecl_sidecar.admin import trust as trusting
+from ecl_sidecar.admin.review.workflow import lock_in_force
 from ecl_sidecar.cli.common import (
     json_option,
     local_time,
@@ -16,10 +16,10 @@ from ecl_sidecar.cli.common import (
 )
 from ecl_sidecar.cli.filters import moment
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.times import instant, timestamp
+from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.ecl.trust import Key
-from ecl_sidecar.host import trusting
-from ecl_sidecar.host.review.reviewing import lock_in_force
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.keystore.keys import load_policy, read_trust_policy
 from ecl_sidecar.text import visible
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json
 from ecl_sidecar.cli.filters import filter_options
+from ecl_sidecar.control.client import Stopped, line_if_running, line_to
 from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.host.operating import Stopped, line_if_running, line_to
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import brief, visible
 
 _FOLLOW_SECONDS = 0.5

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
+from ecl_sidecar.admin.sign_in import sign_in_to
 from ecl_sidecar.claim.headers import REFERENCE
-from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.reading import read_claim, suggestion
-from ecl_sidecar.claim.secrets import MAX_BYTES, Secrets, as_secret
+from ecl_sidecar.claim.parser import read_claim, suggestion
 from ecl_sidecar.cli.common import on_instance
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.signing_in import sign_in_to
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.keystore.secrets import MAX_BYTES, Secrets, as_secret
 from ecl_sidecar.text import brief
 
 _TOKEN = "TOKEN"

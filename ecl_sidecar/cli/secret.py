@@ -6,11 +6,11 @@ import sys
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
-from ecl_sidecar.claim.secrets import MAX_BYTES, Secrets, as_secret
+from ecl_sidecar.admin.review.workflow import lock_in_force
 from ecl_sidecar.cli.common import json_option, on_instance, print_json, print_table
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.review.reviewing import lock_in_force
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.keystore.secrets import MAX_BYTES, Secrets, as_secret
 from ecl_sidecar.wire.mcp import SERVER_NAME
 
 

@@ -10,22 +10,22 @@ from typing import Any, get_args
 import click
 import orjson
 
-from ecl_sidecar.claim.editing import declare_server
-from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.admin.access import resolved
+from ecl_sidecar.admin.packages.programs import connect_command, locate_program, refuse_downloader
+from ecl_sidecar.admin.review.launch_plan import unseen_arguments, unseen_modules
+from ecl_sidecar.admin.review.validation import plain_credentials
+from ecl_sidecar.admin.review.workflow import Review
+from ecl_sidecar.admin.sign_in import sign_in_to
+from ecl_sidecar.admin.wrap.undo import read_ledger
+from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.claim.editor import declare_server
 from ecl_sidecar.claim.model import Grant, Output, Scope, split_share
-from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli import remote
-from ecl_sidecar.cli.changes import changes
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
+from ecl_sidecar.cli.lock_diff import changes
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.access import resolved
-from ecl_sidecar.host.agents.undo import read_ledger
-from ecl_sidecar.host.agents.user import User
-from ecl_sidecar.host.launching.launches import unseen_arguments, unseen_modules
-from ecl_sidecar.host.launching.programs import connect_command, locate_program, refuse_downloader
-from ecl_sidecar.host.review.reviewing import Review
-from ecl_sidecar.host.review.vetting import plain_credentials
-from ecl_sidecar.host.signing_in import sign_in_to
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import brief, visible, visible_lines
 from ecl_sidecar.wire import mcp, rpc
 
@@ -159,7 +159,7 @@ def _pairs(texts: tuple[str, ...], mark: str, option: str) -> dict[str, str]:
 
 
 def _ask_for_secrets(instance: Instance, name: str, variables: list[str], yes: bool) -> None:
-    from ecl_sidecar.claim.secrets import Secrets, as_secret
+    from ecl_sidecar.keystore.secrets import Secrets, as_secret
 
     store = Secrets(instance)
     for variable in variables:

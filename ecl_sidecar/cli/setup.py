@@ -4,7 +4,6 @@ import sys
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import (
     chosen_home,
     home_option,
@@ -13,8 +12,9 @@ from ecl_sidecar.cli.common import (
     print_json,
     warn,
 )
-from ecl_sidecar.gateway import service
-from ecl_sidecar.places import Places
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.paths import Places
+from ecl_sidecar.spawner import main
 
 
 @click.command()
@@ -26,7 +26,7 @@ from ecl_sidecar.places import Places
 @home_option
 def init(agent: str | None, same_account: bool, operators: str | None, home: str | None) -> None:
     """Make the gateway's accounts, keys, trust policy and an empty claim."""
-    from ecl_sidecar.host.founding import found
+    from ecl_sidecar.admin.install.init import found
 
     if bool(agent) == same_account or (operators and same_account):
         raise click.UsageError("Give either --agent USER or --same-account.")
@@ -48,7 +48,7 @@ def init(agent: str | None, same_account: bool, operators: str | None, home: str
 @on_instance
 def serve(instance: Instance, idle_exit: float | None) -> None:
     """Run the gateway until it is sent SIGTERM, and then let calls in flight finish."""
-    sys.exit(service.serve(instance, idle_exit))
+    sys.exit(main.serve(instance, idle_exit))
 
 
 @click.command()
@@ -56,9 +56,9 @@ def serve(instance: Instance, idle_exit: float | None) -> None:
 @home_option
 def connect(name: str, home: str | None) -> None:
     """Speak MCP on standard input and output with the server NAME, through the gateway."""
-    from ecl_sidecar.relay import streams
+    from ecl_sidecar.relay import main
 
-    streams.connect(name, chosen_home(home))
+    main.connect(name, chosen_home(home))
 
 
 @click.command()
@@ -66,8 +66,8 @@ def connect(name: str, home: str | None) -> None:
 @on_instance
 def recover(instance: Instance, as_json: bool) -> None:
     """Settle the journals that a crash left. `serve` does the same when it starts."""
+    from ecl_sidecar.control.client import sole_line_to
     from ecl_sidecar.errors import Problem
-    from ecl_sidecar.host.operating import sole_line_to
 
     with sole_line_to(instance) as line:
         status = line.ask("status")

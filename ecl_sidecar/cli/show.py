@@ -6,13 +6,13 @@ import click
 import msgspec
 import orjson
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json
 from ecl_sidecar.cli.log import outcome_of
+from ecl_sidecar.control.client import line_to
 from ecl_sidecar.ecl.canonical import Json, parse, verbatim
+from ecl_sidecar.evidence.entries import Trail
 from ecl_sidecar.evidence.queries import Stored
-from ecl_sidecar.evidence.trail import Trail
-from ecl_sidecar.host.operating import line_to
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import json_for_terminal, visible
 
 _BRIEF = 2000

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.admin.review.pins import rules_news
+from ecl_sidecar.admin.review.workflow import lock_in_force
 from ecl_sidecar.claim.model import MIB
-from ecl_sidecar.claim.reading import read_claim
+from ecl_sidecar.claim.parser import read_claim
 from ecl_sidecar.cli.common import (
     json_option,
     local_time,
@@ -15,11 +16,10 @@ from ecl_sidecar.cli.common import (
     print_table,
     warn,
 )
+from ecl_sidecar.control.client import line_to
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.operating import line_to
-from ecl_sidecar.host.review.pinning import rules_news
-from ecl_sidecar.host.review.reviewing import lock_in_force
+from ecl_sidecar.instance import Instance
 
 _LOW_SHARE, _LOW_BYTES, _PLENTY_BYTES = 0.1, 1024 * MIB, 20 * 1024 * MIB
 _MOST_LISTED = 10

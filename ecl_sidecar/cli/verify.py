@@ -7,19 +7,20 @@ from pathlib import Path
 
 import click
 
+from ecl_sidecar.audit import tally as tallying
+from ecl_sidecar.audit import verify as verifying
+from ecl_sidecar.audit.chain_verifier import Trust
+from ecl_sidecar.audit.export_format import CHAIN, POLICY
+from ecl_sidecar.audit.tally import Result, Tally
 from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json, warn
 from ecl_sidecar.cli.filters import moment
 from ecl_sidecar.cli.progress import progress
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.control.client import line_to
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED
-from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.auditing import Trust
-from ecl_sidecar.evidence.exported import CHAIN, POLICY
-from ecl_sidecar.host.audit import tallying, verifying
-from ecl_sidecar.host.audit.tallying import Result, Tally
-from ecl_sidecar.host.operating import line_to
 from ecl_sidecar.text import brief, visible
 
 _ACCEPT = "--accept-current-trust-failures"

@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
+from ecl_sidecar.admin.assessment.documents import CONFORMANCE_CLAIM, REGISTER, documents
+from ecl_sidecar.admin.assessment.report import Report, assess
+from ecl_sidecar.admin.assessment.requirements import UNCHECKED, Row
+from ecl_sidecar.admin.assessment.subject import Subject, Unchecked
 from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.assessment.documents import CONFORMANCE_CLAIM, REGISTER, documents
-from ecl_sidecar.host.assessment.report import Report, assess
-from ecl_sidecar.host.assessment.requirements import UNCHECKED, Row
-from ecl_sidecar.host.assessment.subject import Subject, Unchecked
-from ecl_sidecar.host.private import PrivateFolder
-from ecl_sidecar.places import person
+from ecl_sidecar.paths import person
+from ecl_sidecar.private_folder import PrivateFolder
 from ecl_sidecar.text import visible
 
 _COLOURS = {"pass": "green", "fail": "red", UNCHECKED: "yellow"}

@@ -11,23 +11,23 @@ from typing import Any, get_args
 
 import click
 
-from ecl_sidecar.claim.instance import Instance
+from ecl_sidecar.admin.review.workflow import Review
+from ecl_sidecar.admin.wrap import clients, secret_copies
+from ecl_sidecar.admin.wrap.convert import Choices
+from ecl_sidecar.admin.wrap.entries import Entry, config_files, entries_of
+from ecl_sidecar.admin.wrap.migration import Plan, Wrapping
+from ecl_sidecar.admin.wrap.projects import known_configs
+from ecl_sidecar.admin.wrap.scrub import Blanking
+from ecl_sidecar.admin.wrap.undo import Rewrite
+from ecl_sidecar.admin.wrap.unwrap import Unwrapping
+from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.variables import unknowns
 from ecl_sidecar.claim.model import Grant
-from ecl_sidecar.claim.reading import suggestion
+from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.cli.servers import conclude, network_settings, share_setting
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.host.agents import clients, leftovers
-from ecl_sidecar.host.agents.blanking import Blanking
-from ecl_sidecar.host.agents.converting import Choices
-from ecl_sidecar.host.agents.finding import Entry, config_files, entries_of
-from ecl_sidecar.host.agents.projects import known_configs
-from ecl_sidecar.host.agents.undo import Rewrite
-from ecl_sidecar.host.agents.unwrapping import Unwrapping
-from ecl_sidecar.host.agents.user import User
-from ecl_sidecar.host.agents.variables import unknowns
-from ecl_sidecar.host.agents.wrapping import Plan, Wrapping
-from ecl_sidecar.host.review.reviewing import Review
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import brief, visible, visible_lines
 
 _files_argument = click.argument("files", nargs=-1, metavar="[FILE…]")
@@ -269,7 +269,7 @@ def _report_done(instance: Instance, user: User, wrapping: Wrapping) -> None:
     for conversion in wrapping.done:
         click.echo(f"Wrapped {_title(conversion.entry)}.")
     for path in dict.fromkeys(each.entry.path for each in wrapping.done):
-        if repository := leftovers.repository_of(user, path):
+        if repository := secret_copies.repository_of(user, path):
             warn(
                 f"{path} is in the repository {repository}. It now names this machine's gateway,"
                 " and any secret that was committed is still in the history."

@@ -15,8 +15,8 @@ from ecl_sidecar.ecl.canonical import Json, digest, digest_of
 from ecl_sidecar.ecl.events import event_record
 from ecl_sidecar.ecl.messages import extension, workflow_after
 from ecl_sidecar.ecl.signing import Signed, Signer
-from ecl_sidecar.ecl.strict import count_values
-from ecl_sidecar.ecl.times import instant, timestamp
+from ecl_sidecar.ecl.strict_json import count_values
+from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
 

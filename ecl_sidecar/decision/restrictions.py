@@ -34,7 +34,7 @@ class Restrictions:
         self.checkers: defaultdict[str, SchemaChecker] = defaultdict(SchemaChecker)
         self._claim, self._rules = lock.claim, None
         if lock.rules:
-            from ecl_sidecar.decision.rules import Rules
+            from ecl_sidecar.decision.cedar.evaluator import Rules
 
             self._rules = Rules(lock.rules)
 

@@ -11,7 +11,7 @@ from typing import Any
 import jsonschema_rs
 import orjson
 
-from ecl_sidecar.decision.child import Child, Unfinished
+from ecl_sidecar.decision.worker import Child, Unfinished
 from ecl_sidecar.text import brief
 
 _PLAIN_WORK = 200_000_000

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.ecl.times import SECOND
+from ecl_sidecar.ecl.timestamps import SECOND
 
 
 def _key(authorization: Json) -> int:

@@ -5,7 +5,7 @@ import re
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.extensions import DECISION_BASIS, extension
 from ecl_sidecar.ecl.findings import rule
-from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.timestamps import instant
 
 ONE_WAY = rule("decision-basis-one-way", 175)
 

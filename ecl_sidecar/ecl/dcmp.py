@@ -19,7 +19,7 @@ from ecl_sidecar.ecl.findings import (
     Invalid,
 )
 from ecl_sidecar.ecl.signing import Signed
-from ecl_sidecar.ecl.times import SECOND, instant
+from ecl_sidecar.ecl.timestamps import SECOND, instant
 from ecl_sidecar.ecl.trust import DECISION_RESPONSE, TrustPolicy
 
 RESPONDS_TO = "ecl.relation.responds-to.v1"

@@ -4,9 +4,9 @@ from ecl_sidecar.ecl.canonical import Json, digest_of
 from ecl_sidecar.ecl.dcmp import same_attempt
 from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON, extension
 from ecl_sidecar.ecl.findings import DECISION_BINDING_INVALID, DIGEST_MISMATCH, EXPIRED, Finding
-from ecl_sidecar.ecl.shapes.ebmp import NON_RELEASE_STATES
+from ecl_sidecar.ecl.models.ebmp import NON_RELEASE_STATES
 from ecl_sidecar.ecl.signing import Signed
-from ecl_sidecar.ecl.times import MILLISECOND, instant
+from ecl_sidecar.ecl.timestamps import MILLISECOND, instant
 
 _OUTCOMES_OF_STATE = {
     "held": ("hold",),

@@ -14,12 +14,12 @@ from ecl_sidecar.ecl.findings import (
     ranked,
 )
 from ecl_sidecar.ecl.keys import is_canonical_base64
+from ecl_sidecar.ecl.models import check
+from ecl_sidecar.ecl.models.common import IntegrityPolicy
+from ecl_sidecar.ecl.models.integrity import Envelope
 from ecl_sidecar.ecl.semantics import author, check_shape, own_time, semantic_findings, type_of
-from ecl_sidecar.ecl.shapes import check
-from ecl_sidecar.ecl.shapes.common import IntegrityPolicy
-from ecl_sidecar.ecl.shapes.integrity import Envelope
 from ecl_sidecar.ecl.signing import PAYLOAD_TYPES, TIME_POLICIES, Signed, signing_input
-from ecl_sidecar.ecl.strict import MAX_VALUES, parse_canonical
+from ecl_sidecar.ecl.strict_json import MAX_VALUES, parse_canonical
 from ecl_sidecar.ecl.trust import Key, TrustPolicy, bad_signature
 
 __all__ = ["check_signers", "decode_payload", "open_envelope", "read_payload"]

@@ -3,7 +3,7 @@
 from ecl_sidecar.ecl.canonical import Json, digest_of
 from ecl_sidecar.ecl.messages import binding_of, extension, workflow_after
 from ecl_sidecar.ecl.signing import Signed, Signer
-from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.timestamps import timestamp
 
 NOT_WRITTEN = "The request was not written to the server."
 STATE_OF_OUTCOME = {"deny": "denied", "hold": "held", "challenge": "challenged"}

@@ -4,8 +4,8 @@ from typing import Any
 
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Finding, Invalid, rule
-from ecl_sidecar.ecl.shapes import check
-from ecl_sidecar.ecl.shapes import extensions as values
+from ecl_sidecar.ecl.models import check
+from ecl_sidecar.ecl.models import extensions as values
 
 APPROVAL_RECORD = "ecl.ext.approval-record.v1"
 CONTROL_CHANGE = "ecl.ext.control-change.v1"

@@ -3,7 +3,7 @@
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import scope_digest
 from ecl_sidecar.ecl.signing import Signed
-from ecl_sidecar.ecl.times import SECOND, timestamp
+from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 
 MCP_BINDING = "ecl.ext.mcp-binding.v1"
 METHOD_BINDING = "urn:ecl-sidecar:extension:method-binding:1"

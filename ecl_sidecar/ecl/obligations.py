@@ -12,7 +12,7 @@ from ecl_sidecar.ecl.dcmp import (
 from ecl_sidecar.ecl.ebmp import names
 from ecl_sidecar.ecl.extensions import DISCHARGE, extension
 from ecl_sidecar.ecl.signing import Signed
-from ecl_sidecar.ecl.times import MILLISECOND, instant
+from ecl_sidecar.ecl.timestamps import MILLISECOND, instant
 from ecl_sidecar.ecl.trust import APPROVAL, Key
 
 

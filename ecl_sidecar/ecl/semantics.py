@@ -11,8 +11,8 @@ from ecl_sidecar.ecl.extensions import (
     extension_findings,
 )
 from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Finding, Invalid, Rules, rule, violations
-from ecl_sidecar.ecl.shapes import check, dcmp, ebmp
-from ecl_sidecar.ecl.times import SECOND, instant
+from ecl_sidecar.ecl.models import check, dcmp, ebmp
+from ecl_sidecar.ecl.timestamps import SECOND, instant
 
 _STATES_OF_TYPE = {
     "authority_issued": ("issued", "active"),

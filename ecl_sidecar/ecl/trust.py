@@ -15,11 +15,11 @@ from ecl_sidecar.ecl.findings import (
     SIGNATURE_POLICY_INVALID,
     Invalid,
 )
-from ecl_sidecar.ecl.shapes import check
-from ecl_sidecar.ecl.shapes.integrity import Signature, TrustDocument
+from ecl_sidecar.ecl.models import check
+from ecl_sidecar.ecl.models.integrity import Signature, TrustDocument
 from ecl_sidecar.ecl.signing import signing_input
-from ecl_sidecar.ecl.strict import parse_strict
-from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.strict_json import parse_strict
+from ecl_sidecar.ecl.timestamps import instant
 
 DECISION_REQUEST = "ecl.purpose.decision-request.v1"
 DECISION_RESPONSE = "ecl.purpose.decision-response.v1"

@@ -7,9 +7,9 @@ from ecl_sidecar.ecl.bundle import verifier
 from ecl_sidecar.ecl.extensions import unknown_note
 from ecl_sidecar.ecl.findings import Finding, Invalid
 from ecl_sidecar.ecl.messages import METHOD_BINDING
-from ecl_sidecar.ecl.record.agreement import Agreement
 from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES, rule_findings
-from ecl_sidecar.ecl.record.reading import Record, read_record
+from ecl_sidecar.ecl.record.consistency import Agreement
+from ecl_sidecar.ecl.record.parser import Record, read_record
 from ecl_sidecar.ecl.report import Report
 from ecl_sidecar.ecl.trust import TrustPolicy
 

@@ -7,7 +7,7 @@ import msgspec
 
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.signing import Signer
-from ecl_sidecar.ecl.times import instant, timestamp
+from ecl_sidecar.ecl.timestamps import instant, timestamp
 
 HEAD_TYPE = "application/vnd.ecl-sidecar.chain-head+json"
 START = bytes(32)

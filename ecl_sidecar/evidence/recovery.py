@@ -8,11 +8,11 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.events import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
 from ecl_sidecar.ecl.signing import Signer
-from ecl_sidecar.ecl.times import instant, timestamp
+from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.evidence.archive import Archive, Item
+from ecl_sidecar.evidence.entries import Damaged, Roles, Trail, entry, whole_lines
 from ecl_sidecar.evidence.journal import Journal, Journals
 from ecl_sidecar.evidence.summary import summary
-from ecl_sidecar.evidence.trail import Damaged, Roles, Trail, entry, whole_lines
 from ecl_sidecar.text import visible
 
 DECISION, COMPLETION = "recovery-decision", "recovery-completion"

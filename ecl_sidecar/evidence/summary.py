@@ -1,7 +1,7 @@
 """The line that the log keeps of an exchange or a control change: ids and outcomes, no bodies."""
 
 from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.evidence.journal import new_id
 
 UNCERTAIN = "uncertain:"

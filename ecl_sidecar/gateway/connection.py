@@ -11,19 +11,19 @@ from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.ecl.refusals import CODES
-from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.evidence.journal import new_id
-from ecl_sidecar.gateway import undecided
-from ecl_sidecar.gateway.call import ABANDONED, CANCELLED, STOPPED, Call, Malformed, read_message
-from ecl_sidecar.gateway.limits import LARGE_BYTES, make_room
-from ecl_sidecar.gateway.notices import MOST_SUBSCRIPTIONS, Notices
-from ecl_sidecar.gateway.pipeline import govern, unknown_server
+from ecl_sidecar.gateway import discovery
+from ecl_sidecar.gateway.budgets import LARGE_BYTES, make_room
+from ecl_sidecar.gateway.context import Gateway, Session
+from ecl_sidecar.gateway.notifications import MOST_SUBSCRIPTIONS, Notices
+from ecl_sidecar.gateway.pipeline.call import govern, unknown_server
 from ecl_sidecar.gateway.policy import Policy
-from ecl_sidecar.gateway.shared import Gateway, Session
-from ecl_sidecar.servers.listing import Listing, differences
-from ecl_sidecar.servers.transport import ServerFault
-from ecl_sidecar.servers.upstream import Upstream
+from ecl_sidecar.gateway.request import ABANDONED, CANCELLED, STOPPED, Call, Malformed, read_message
 from ecl_sidecar.text import brief
+from ecl_sidecar.upstream.listing import Listing, differences
+from ecl_sidecar.upstream.server import Upstream
+from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
 
@@ -115,12 +115,12 @@ class Connection:
                 raise Malformed(call.id, mcp.INVALID_REQUEST, why)
         except Malformed as malformed:
             return await self._send(malformed.response)
-        if call.method in undecided.UNDECIDED and not call.flaw:
+        if call.method in discovery.UNDECIDED and not call.flaw:
             policy = self._gateway.policies.current()
             if (server := policy.lock.servers.get(self._name)) is None:
                 refusal = unknown_server(self._gateway, self._name)
                 return await self._send(refusal.response(call.id, None))
-            if call.method not in undecided.LISTS:
+            if call.method not in discovery.LISTS:
                 return await self._answer_at_once(call, server, policy)
         self._open[call.id] = call
         self._held[call] = asyncio.create_task(self._carry(call))
@@ -147,8 +147,8 @@ class Connection:
             self._upstream.peer.give_up(identifier, CANCELLED)
 
     async def _answer_at_once(self, call: Call, server: LockedServer, policy: Policy) -> None:
-        if call.method != undecided.LISTEN:
-            await self._send(rpc.result(call.id, undecided.from_the_lock(call.method, server)))
+        if call.method != discovery.LISTEN:
+            await self._send(rpc.result(call.id, discovery.from_the_lock(call.method, server)))
             if call.method == "tools/list" and server.runs and not self._upstream.peer:
                 self._upstream.look_soon(server, policy.limits)  # ready for the first call
         elif len(self._notices.subscriptions) >= MOST_SUBSCRIPTIONS:
@@ -183,8 +183,8 @@ class Connection:
     async def _response(self, call: Call) -> Json:
         try:
             server = self._policy.lock.servers.get(self._name)
-            if call.method in undecided.LISTS and server and not call.flaw:
-                return await undecided.pass_list(call, server, self._policy.limits, self._upstream)
+            if call.method in discovery.LISTS and server and not call.flaw:
+                return await discovery.pass_list(call, server, self._policy.limits, self._upstream)
             return await govern(self._gateway, self.session, call)
         except Exception:  # its journal stays, and the next start settles it
             log.exception("a call on %s failed inside the gateway", self._name)

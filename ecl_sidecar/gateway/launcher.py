@@ -12,19 +12,19 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.aio import ConcurrentDisk
 from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.disk import Disk
-from ecl_sidecar.evidence.flushing import ConcurrentDisk
 from ecl_sidecar.evidence.store import BLANKS, Store
 from ecl_sidecar.evidence.summary import control
-from ecl_sidecar.gateway.doors import AgentDoor, attend_operator
+from ecl_sidecar.gateway.context import Gateway
+from ecl_sidecar.gateway.listeners import AgentDoor, attend_operator
 from ecl_sidecar.gateway.policy import Policies
-from ecl_sidecar.gateway.shared import Gateway
-from ecl_sidecar.servers.reach import connector
-from ecl_sidecar.servers.stdio import fetch_secrets
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.upstream.connector import connector
+from ecl_sidecar.upstream.stdio import fetch_secrets
 
 DRAIN_SECONDS = 25
 

@@ -7,18 +7,18 @@ import anyio
 import msgspec
 
 from ecl_sidecar import linux
-from ecl_sidecar.claim import keys
-from ecl_sidecar.claim.instance import Instance, files_stamp
 from ecl_sidecar.claim.lock import Lock, read_lock
 from ecl_sidecar.claim.model import Claim
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.decision.point import DecisionPoint
+from ecl_sidecar.decision.engine import DecisionPoint
 from ecl_sidecar.ecl.canonical import Json, canonical, digest
-from ecl_sidecar.ecl.times import instant, timestamp
+from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.summary import control
+from ecl_sidecar.instance import Instance, files_stamp
+from ecl_sidecar.keystore import keys
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 import json
 
-from ecl_sidecar.relay import older
-from ecl_sidecar.relay.ledger import OWN, Ledger, Output, Request, composed, get
-from ecl_sidecar.relay.rounds import BEGUN, Rounds
-from ecl_sidecar.relay.splice import Members, joined, leading_id
+from ecl_sidecar.relay import legacy
+from ecl_sidecar.relay.input_rounds import BEGUN, Rounds
+from ecl_sidecar.relay.json_edit import Members, joined, leading_id
+from ecl_sidecar.relay.pending import OWN, Ledger, Output, Request, composed, get
 from ecl_sidecar.wire import mcp
 
 TYPE_CHECKING = False
@@ -166,7 +166,7 @@ class Session:
         if request.rounds:
             line = self._rounds.end(request, line, out)
         if request.line:
-            line = older.response(request.method, line)
+            line = legacy.response(request.method, line)
         if request.id is None:  # the subscription was refused
             self._subscription_settled(out, json.loads(line).get("error"))
         elif request.on_result and "result" in (answer := json.loads(line)):

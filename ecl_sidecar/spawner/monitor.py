@@ -13,9 +13,9 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from ecl_sidecar import linux
-from ecl_sidecar.claim.instance import Instance
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.spawner.sandbox import is_within
 from ecl_sidecar.spawner.supervisor import report, supervise
 

@@ -7,12 +7,12 @@ import stat
 from collections.abc import Iterable
 
 from ecl_sidecar import linux
-from ecl_sidecar.claim.instance import Account, Instance
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.places import CONFIG_ROOT, STATE_ROOT
-from ecl_sidecar.spawner import diverting
+from ecl_sidecar.instance import Account, Instance
+from ecl_sidecar.paths import CONFIG_ROOT, STATE_ROOT
+from ecl_sidecar.spawner import netfilter
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _PRIVATE = ("/home", "/root", "/run", "/media", "/mnt", CONFIG_ROOT, STATE_ROOT)
@@ -135,7 +135,7 @@ def furnish(launch: Launch, hidden: list[str], trees: Trees) -> list[int]:
     for folder in hidden:
         linux.mount("tmpfs", folder, "mode=1777" if folder in _SCRATCH else "mode=755")
     relayed = launch.network in ("public", "hosts")
-    for path, tree in trees + (_stand_ins(diverting.FILES) if relayed else []):
+    for path, tree in trees + (_stand_ins(netfilter.FILES) if relayed else []):
         if not os.path.lexists(path):
             is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
             os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
@@ -145,7 +145,7 @@ def furnish(launch: Launch, hidden: list[str], trees: Trees) -> list[int]:
         os.close(tree)
     if launch.network != "any":
         linux.raise_loopback()
-    return diverting.divert() if relayed else []
+    return netfilter.divert() if relayed else []
 
 
 def _stand_ins(files: dict[str, str]) -> Trees:

@@ -17,9 +17,9 @@ from typing import NoReturn
 import orjson
 
 from ecl_sidecar import linux
-from ecl_sidecar.claim.instance import Account, Instance
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.spawner import sandbox
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -48,7 +48,7 @@ def supervise(
             os._exit(0)
         home = home or str(instance.server_homes / launch.name)
         if launch.package:
-            from ecl_sidecar.spawner.measuring import check_and_hold
+            from ecl_sidecar.spawner.integrity import check_and_hold
 
             check_and_hold(instance, launch.name, launch.package)
         network: list[int] = []
@@ -70,7 +70,7 @@ def supervise(
 
 
 def _secrets(instance: Instance, launch: Launch) -> dict[str, str]:
-    from ecl_sidecar.claim.secrets import Secrets
+    from ecl_sidecar.keystore.secrets import Secrets
 
     store = Secrets(instance)
     return {variable: store.get(launch.name, variable) for variable in launch.secrets}

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SERVER = [str(Path(sys.executable).resolve()), str(HERE / "echo_server.py")]
+SERVER = [str(Path(sys.executable).resolve()), str(HERE.parents[1] / "harness" / "echo_server.py")]
 TOOLS = HERE.parents[1] / ".tools"
 OFFLINE = ["unshare", "--net"] + (["--map-current-user"] if os.geteuid() else [])
 QUIET = {"PATH": os.defpath, "LANG": "C.UTF-8", "FASTMCP_CHECK_FOR_UPDATES": "off"}

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import statistics
 
+from harness.decision_service import DecisionService
+from harness.deployment import Deployment
+from harness.tls import Authority
 from scripts.benchmark import drive
 from scripts.benchmark.features import echo_claim
-from scripts.support.deployment import Deployment
-from scripts.support.team import DecisionService
-from tests.support.tls import Authority
 
 CALLS_OF_SIZE = {100: 200, 100_000: 20}
 CALLS_IN_FLOOD = 500

@@ -10,11 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from harness import machine
+from harness.deployment import BIN, Deployment
+from harness.remote import remote_echo
+from harness.sdks import server_command
 from scripts.benchmark import drive
 from scripts.benchmark.compare import HERE, SERVER
-from scripts.support.deployment import BIN, Deployment
-from scripts.support.sdks import server_command
-from tests.support.remote import remote_echo
 
 SECONDS = 1.5
 NUMBERS = {
@@ -30,7 +31,7 @@ def echo_claim(name="echo", more="", command=SERVER):
 
 
 def varied(era, tools):
-    return [SERVER[0], str(HERE / "varied_server.py"), era, str(tools)]
+    return [SERVER[0], str(machine.CHECKOUT / "harness" / "varied_server.py"), era, str(tools)]
 
 
 @contextlib.contextmanager

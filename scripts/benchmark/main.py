@@ -9,10 +9,10 @@ import time
 
 import psutil
 
+from harness import machine
+from harness.deployment import Deployment
 from scripts.benchmark import commands, compare, decisions, drive, features
 from scripts.benchmark.features import echo_claim
-from scripts.support import machine
-from scripts.support.deployment import Deployment
 
 TARGETS = [
     ("p50_ms", "vaara", "<=", 0.4),

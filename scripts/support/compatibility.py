@@ -12,9 +12,9 @@ import subprocess
 import sys
 from collections import Counter
 
-from scripts.support import machine
-from scripts.support.deployment import Deployment
-from scripts.support.sdks import CLIENTS, call, drive, server_command
+from harness import machine
+from harness.deployment import Deployment
+from harness.sdks import CLIENTS, call, drive, server_command
 
 LISTS = ("tools/list", "resources/list", "resources/templates/list", "prompts/list")
 _TIMES = re.compile(

@@ -17,9 +17,9 @@ import time
 from pathlib import Path
 
 from ecl_sidecar import linux
-from scripts.support import machine
-from scripts.support.deployment import Deployment
-from scripts.support.sdks import NODE
+from harness import machine
+from harness.deployment import Deployment
+from harness.sdks import NODE
 
 SUITE = machine.CHECKOUT / ".tools" / "conformance"
 REFEREE = SUITE / "node_modules" / "@modelcontextprotocol" / "conformance"

@@ -23,11 +23,11 @@ import psutil
 
 from ecl_sidecar import linux
 from ecl_sidecar.cli.main import main
-from ecl_sidecar.places import AGENT_SOCKET, SocketAddress
+from ecl_sidecar.paths import AGENT_SOCKET, SocketAddress
 from ecl_sidecar.wire import mcp
-from scripts.support.deployment import Deployment
-from tests.support.client import META, PATIENCE, eventually
-from tests.support.gateway import puppet
+from harness.client import META, PATIENCE, eventually
+from harness.deployment import Deployment
+from harness.gateway import puppet
 
 CLAIM = "format = 1\n" + puppet(more='grant = "allow"\ntools = { read = "deny" }')
 CONNECTIONS, IN_FLIGHT = 2, 4

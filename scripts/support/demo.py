@@ -12,8 +12,8 @@ import anyio.to_thread
 import click
 from mcp import Client, MCPError, StdioServerParameters
 
-from scripts.support import machine
-from scripts.support.deployment import BIN, Deployment
+from harness import machine
+from harness.deployment import BIN, Deployment
 
 GRANTS = '\n[servers.git.tools]\ngit_status = "allow"\ngit_reset = "deny"\n'
 

@@ -11,10 +11,11 @@ import sys
 import time
 from pathlib import Path
 
+from harness.client import Client, eventually, text_of
+from harness.machine import CHECKOUT
+from harness.manual import documented_steps
+from harness.tls import Authority
 from scripts.support.container import Container
-from scripts.support.machine import CHECKOUT
-from tests.support.client import Client, eventually, text_of
-from tests.support.tls import Authority
 
 PASSWORD, STORED, CREDENTIAL = "open-sesame", "a-stored-secret", "a-systemd-credential"
 SERVICE = "ecl-sidecar@alice.service"
@@ -87,7 +88,7 @@ def set_up(desktop):
     for name in (name for name in names if (CHECKOUT / name).is_file()):
         (copy := desktop.root / "etc/skel/ecl-sidecar" / name).parent.mkdir(0o755, True, True)
         shutil.copy(CHECKOUT / name, copy)
-    shutil.copy(CHECKOUT / "tests/support/puppet.py", desktop.root / "usr/local/lib")
+    shutil.copy(CHECKOUT / "harness/puppet.py", desktop.root / "usr/local/lib")
     for user in ("alice", "bob"):
         desktop.run(f"useradd -m -s /bin/bash -G sudo {user}; chmod 700 /home/{user}")
         desktop.run("chpasswd", stdin=f"{user}:{PASSWORD}")
@@ -95,10 +96,6 @@ def set_up(desktop):
     desktop.put("/etc/pip.conf", "[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n")
     desktop.put("/etc/npmrc", "cafile=/etc/ssl/certs/ca-certificates.crt\n")
     desktop.run("git init -q project; echo mine > project/notes; chmod 600 project/notes", "alice")
-
-
-def documented_steps():
-    return re.search(r"```sh\n(.*?)```", (CHECKOUT / "docs/deployment.md").read_text(), re.S)[1]
 
 
 @step

@@ -6,11 +6,11 @@ import json
 import pytest
 
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.times import SECOND
-from tests.decision.parties import ENTITLEMENT, Party, Service, opened, trusting
-from tests.support.client import code_of, text_of
-from tests.support.rig import CLAIM, Rig
-from tests.support.tls import Authority
+from ecl_sidecar.ecl.timestamps import SECOND
+from harness.client import code_of, text_of
+from harness.parties import ENTITLEMENT, Party, Service, opened, trusting
+from harness.rig import CLAIM, Rig
+from harness.tls import Authority
 
 DECIDER, OTHER = Party("decider", "decision-response"), Party("other", "decision-response")
 TWICE = [

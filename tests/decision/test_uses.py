@@ -1,5 +1,5 @@
 from ecl_sidecar.decision.uses import Uses
-from ecl_sidecar.ecl.times import SECOND
+from ecl_sidecar.ecl.timestamps import SECOND
 
 
 def single(name):

@@ -7,7 +7,7 @@ import pytest
 from ecl_sidecar.ecl.bundle import verify_bundle
 from ecl_sidecar.ecl.canonical import canonical, digest
 from ecl_sidecar.ecl.messages import extension
-from tests.ecl.exchanges import (
+from harness.exchanges import (
     APPROVAL,
     DELETE,
     LATER,

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER, canonical, content, parse, verbatim
 from ecl_sidecar.ecl.findings import Invalid
-from ecl_sidecar.ecl.strict import count_values, parse_strict
-from tests.ecl.exchanges import error, rule
+from ecl_sidecar.ecl.strict_json import count_values, parse_strict
+from harness.exchanges import error, rule
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

@@ -14,7 +14,7 @@ from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.messages import extension
 from ecl_sidecar.ecl.signing import ED25519, signing_input
 from ecl_sidecar.ecl.trust import DECISION_REQUEST, DECISION_RESPONSE, TrustPolicy
-from tests.ecl.exchanges import (
+from harness.exchanges import (
     APPROVAL,
     OTHER_DIGEST,
     POLICY,

@@ -4,7 +4,7 @@ import pytest
 
 from ecl_sidecar.ecl.canonical import parse
 from ecl_sidecar.ecl.verification import verify_exchange
-from tests.ecl.exchanges import (
+from harness.exchanges import (
     APPROVAL,
     DELETE,
     LATER,

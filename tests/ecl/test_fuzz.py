@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ecl.fuzzing import TARGETS, attempt
+from harness.fuzzing import TARGETS, attempt
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.__name__)

@@ -5,7 +5,7 @@ import pytest
 from ecl_sidecar.ecl.canonical import canonical, content, parse
 from ecl_sidecar.ecl.messages import extension
 from ecl_sidecar.ecl.record import check_record
-from tests.ecl.exchanges import (
+from harness.exchanges import (
     APPROVAL,
     DELETE,
     OTHER_DIGEST,

@@ -8,11 +8,11 @@ import rfc8785
 from ecl_sidecar.ecl.bundle import verify_bundle
 from ecl_sidecar.ecl.canonical import canonical
 from ecl_sidecar.ecl.record import check_record
-from ecl_sidecar.ecl.strict import parse_strict
-from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.strict_json import parse_strict
+from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.ecl.trust import TrustPolicy
-from tests.ecl.exchanges import primary
-from tests.support.shared import SHARED, needs_shared
+from harness.exchanges import primary
+from harness.shared import SHARED, needs_shared
 
 pytestmark = needs_shared
 VECTORS = SHARED / "ecl-1/vectors"

@@ -14,10 +14,10 @@ from ecl_sidecar.ecl.findings import (
     rule,
     violations,
 )
+from ecl_sidecar.ecl.models import check
+from ecl_sidecar.ecl.models.integrity import Bundle
 from ecl_sidecar.ecl.semantics import check_shape, has_malformed, semantic_findings, type_of
-from ecl_sidecar.ecl.shapes import check
-from ecl_sidecar.ecl.shapes.integrity import Bundle
-from ecl_sidecar.ecl.strict import MAX_VALUES, count_values, parse_strict
+from ecl_sidecar.ecl.strict_json import MAX_VALUES, count_values, parse_strict
 
 MAX_ENVELOPES = 256
 

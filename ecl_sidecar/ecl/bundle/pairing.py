@@ -7,7 +7,7 @@ from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.ebmp import authorization, names, unbound
 from ecl_sidecar.ecl.findings import Finding, ranked
 from ecl_sidecar.ecl.obligations import approves, signer_problem
-from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.timestamps import instant
 
 _CARRIED_OVER = ("action", "actor", "subject", "authority_request")
 

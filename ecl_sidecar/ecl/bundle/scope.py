@@ -6,9 +6,9 @@ from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, pre_release_obligations, same_attempt
 from ecl_sidecar.ecl.ebmp import names
 from ecl_sidecar.ecl.extensions import extension_notes
+from ecl_sidecar.ecl.models.integrity import PUBLISHED_BYTES
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Level
 from ecl_sidecar.ecl.semantics import author, own_time
-from ecl_sidecar.ecl.shapes.integrity import PUBLISHED_BYTES
 
 
 def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]:

@@ -18,7 +18,7 @@ from ecl_sidecar.ecl.findings import (
 )
 from ecl_sidecar.ecl.report import Dependency
 from ecl_sidecar.ecl.semantics import own_time, type_of
-from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import Key, TrustPolicy
 
 _ORDER = (

@@ -7,7 +7,7 @@ from ecl_sidecar.ecl.bundle.contents import Contents
 from ecl_sidecar.ecl.ebmp import completed_after_window
 from ecl_sidecar.ecl.findings import CLOSURE_INCOMPLETE, Finding, Invalid
 from ecl_sidecar.ecl.report import Report, Verdict
-from ecl_sidecar.ecl.times import timestamp
+from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 
 PROFILE = "ecl.verification-profile.reference.v1"

@@ -3,10 +3,10 @@
 from ecl_sidecar.ecl import ebmp, obligations
 from ecl_sidecar.ecl.canonical import Json, canonical, digest_of
 from ecl_sidecar.ecl.extensions import DISCHARGE, MCP_BINDING, extension, occurrence
-from ecl_sidecar.ecl.record.reading import Record
-from ecl_sidecar.ecl.shapes import is_uri
-from ecl_sidecar.ecl.shapes.extensions import ReviewedTool
-from ecl_sidecar.ecl.times import instant
+from ecl_sidecar.ecl.models import is_uri
+from ecl_sidecar.ecl.models.extensions import ReviewedTool
+from ecl_sidecar.ecl.record.parser import Record
+from ecl_sidecar.ecl.timestamps import instant
 
 _BOUND_MEMBERS = {"jsonrpc", "id", "method", "params"}
 _DIGESTED_PARAMS = {

@@ -6,8 +6,8 @@ from ecl_sidecar.ecl import dcmp
 from ecl_sidecar.ecl.basis import ONE_WAY
 from ecl_sidecar.ecl.extensions import extension_notes
 from ecl_sidecar.ecl.findings import Finding, Invalid, Rules, ranked, rule, violations
-from ecl_sidecar.ecl.record import answers, calls
-from ecl_sidecar.ecl.record.reading import Record, read_record
+from ecl_sidecar.ecl.record import calls, responses
+from ecl_sidecar.ecl.record.parser import Record, read_record
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Report
 from ecl_sidecar.ecl.semantics import has_malformed, semantic_findings
 from ecl_sidecar.ecl.signing import Signed
@@ -39,8 +39,8 @@ _RULES: Rules = {
     rule("mcp-request-from-call", 844): calls.request_problem,
     rule("mcp-forward-requires-admit", 846): calls.forward_problem,
     rule("mcp-obligations-discharged", 847): calls.discharge_problem,
-    rule("mcp-refusal-defined", 848): answers.refusal_problem,
-    rule("mcp-result-bound", 850): answers.result_problem,
+    rule("mcp-refusal-defined", 848): responses.refusal_problem,
+    rule("mcp-result-bound", 850): responses.result_problem,
 }
 
 

@@ -1,0 +1,1 @@
+"""The operator's set-up work: installing, reviewing, wrapping and assessing."""

@@ -1,0 +1,152 @@
+"""Checks of what a review signed, and of the keys that the trust policy accepts."""
+
+import msgspec
+
+from ecl_sidecar.admin.assessment.checks.claim import endpoints
+from ecl_sidecar.admin.assessment.subject import Faults, Subject
+from ecl_sidecar.admin.review.certificates import read_anchors
+from ecl_sidecar.admin.review.pins import rules_text
+from ecl_sidecar.admin.trust import PURPOSES
+from ecl_sidecar.claim.lock import Remote, read_lock
+from ecl_sidecar.claim.register import annex_has_expired, mapping
+from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.timestamps import SECOND
+from ecl_sidecar.ecl.trust import Key
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.keystore import keys
+from ecl_sidecar.keystore.secrets import Secrets
+
+_KEY_LIFETIME = 730 * 86_400 * SECOND  # ECL1N-0158
+_PROBE_TYPE = "application/vnd.ecl-sidecar.probe"
+
+
+def is_signed(subject: Subject) -> Faults:
+    try:
+        read_lock(subject.instance, subject.trust, subject.at)
+    except Problem as problem:
+        yield problem
+
+
+def mappings_are_whole(subject: Subject) -> Faults:
+    lock = subject.lock
+    registered = {
+        (entry["action_class_id"], resource)
+        for entry in (lock.register or {}).get("entries", ())
+        for resource in entry["affected_resources"]
+    }
+    for name, server in lock.servers.items():
+        for kind, table in ("tool", server.tools), ("method", server.methods):
+            for tool, each in table.items():
+                due = mapping(server.identity, kind, tool, each.definition.encode(), each.controls)
+                if each.mapping != due or (due["action_class"], due["server_id"]) not in registered:
+                    yield Problem(
+                        f"The mapping of {name} / {tool} does not fit its definition or register.",
+                        f"Delete {subject.instance.lock_file}. {subject.fix_by('review')}",
+                    )
+
+
+def annex_is_current(subject: Subject) -> Faults:
+    if annex_has_expired(subject.lock, subject.at):
+        yield Problem(
+            "The disclosures were last reviewed over a year ago, and have expired.",
+            f"See that they still hold. {subject.fix_by('review')}",
+        )
+
+
+def edits_are_reviewed(subject: Subject) -> Faults:
+    claim, lock = subject.claim, subject.lock
+    now, then = msgspec.structs.asdict(claim), msgspec.structs.asdict(lock.claim)
+    edited = [f"`{key}`" for key in now if key != "servers" and now[key] != then[key]]
+    edited += [
+        f"`servers.{name}`"
+        for name in claim.servers | lock.claim.servers
+        if claim.servers.get(name) != lock.claim.servers.get(name)
+    ]
+    if claim.rules == lock.claim.rules and rules_text(subject.instance, claim) != lock.rules:
+        edited.append(str(claim.rules))
+    launches = {f"servers.{name}": each.launch for name, each in lock.servers.items()}
+    launches |= {f"obligations.{kind}": each for kind, each in lock.services.items()}
+    launches |= lock.services
+    for key, endpoint in endpoints(lock.claim).items():
+        if endpoint.ca_file and not _still_holds(endpoint.ca_file, launches[key].remote):
+            edited.append(endpoint.ca_file)
+    if edited:
+        yield Problem(f"Edited since the review: {', '.join(edited)}.", subject.fix_by("review"))
+
+
+def _still_holds(path: str, remote: Remote | None) -> bool:
+    try:
+        return remote is not None and read_anchors(path) == remote.anchors
+    except Problem:
+        return False
+
+
+def secrets_are_set(subject: Subject) -> Faults:
+    store = Secrets(subject.instance)
+    for launch in subject.lock.launches():
+        for variable in launch.secrets:
+            try:
+                store.get(launch.name, variable)
+            except Problem as problem:
+                yield problem
+
+
+def own_keys_work(subject: Subject) -> Faults:
+    """Each role signs, and the signature is verified for each of its purposes."""
+    instance, trust = subject.instance, keys.read_trust_policy(subject.instance)
+    for role in keys.ROLES:
+        signature = keys.signer(instance, trust, role).signature(_PROBE_TYPE, b"")
+        purposes = {f"ecl.purpose.{purpose}.v1" for purpose in role.purposes}
+        key, flaw = trust.keys[signature["key_id"]], ""
+        if key.purposes - purposes:
+            flaw = f"It also holds {', '.join(sorted(key.purposes - purposes))}."
+        elif subject.at - key.valid_from > _KEY_LIFETIME:
+            flaw = "It has signed for over 24 months."
+        try:
+            for purpose in purposes:
+                trust.verify_signature(signature, _PROBE_TYPE, b"", purpose=purpose, at=subject.at)
+        except Invalid as invalid:
+            flaw = invalid.detail
+        if flaw:
+            yield Problem(f"The {role.name} key is unfit. {flaw}", subject.fix_by("keys", "rotate"))
+
+
+def agent_is_not_trusted(subject: Subject) -> Faults:
+    """MG1-013: no proof may come from the governed AI system."""
+    for key in _live_keys(subject, subject.instance.actor["id"]):
+        yield Problem(
+            f"The trust policy accepts {key.key_id}, a key of the agent's.",
+            subject.fix_by("keys", "revoke", key.key_id),
+        )
+
+
+def decider_is_trusted(subject: Subject) -> Faults:
+    remote = subject.claim.decision
+    principal = remote.principal if remote else keys.DECISION.principal(subject.instance)["id"]
+    yield from _lacks_key(subject, principal, "decision")
+
+
+def issuers_are_trusted(subject: Subject) -> Faults:
+    for obligation in subject.claim.obligations.values():
+        for issuer in obligation.issuers:
+            yield from _lacks_key(subject, issuer, obligation.verifier)
+
+
+def _live_keys(subject: Subject, principal: str) -> list[Key]:
+    return [
+        key
+        for key in subject.trust.keys.values()
+        if key.principal == principal
+        and not key.revoked(subject.at)
+        and key.valid_from <= subject.at < (key.valid_until or subject.at + 1)
+    ]
+
+
+def _lacks_key(subject: Subject, principal: str, use: str) -> Faults:
+    if not any(key.purposes >= {*PURPOSES[use]} for key in _live_keys(subject, principal)):
+        own = principal.startswith(subject.instance.urn)
+        trust = ("trust", "FILE", "--principal", principal, "--purpose", use)
+        yield Problem(
+            f"The trust policy has no valid key of {principal} with {PURPOSES[use][-1]}.",
+            subject.fix_by("keys", "rotate") if own else subject.fix_by("keys", *trust),
+        )

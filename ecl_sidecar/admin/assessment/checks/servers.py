@@ -1,0 +1,68 @@
+"""Checks of each server as it runs now, against what the lock pins."""
+
+from collections.abc import Iterator
+
+from ecl_sidecar.admin.assessment.checks.claim import endpoints
+from ecl_sidecar.admin.assessment.subject import Faults, Subject, Unchecked
+from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.survey import Failure, Survey
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.text import brief
+
+_MOST_NAMED = 5
+
+
+def all_start(subject: Subject) -> Faults:
+    for name, outcome in subject.surveys.items():
+        if isinstance(outcome, Failure):
+            fix = outcome.fix or subject.fix_by("review", name)
+            yield Problem(f"{name}: {outcome.cause}", fix)
+
+
+def _surveyed(subject: Subject) -> Iterator[tuple[str, LockedServer, Survey]]:
+    for name, outcome in subject.surveys.items():
+        if isinstance(outcome, Survey):
+            yield name, subject.lock.servers[name], outcome
+    if silent := [name for name, each in subject.surveys.items() if isinstance(each, Failure)]:
+        raise Unchecked(f"No answer came from {', '.join(silent)}.")
+
+
+def match_their_pins(subject: Subject) -> Faults:
+    for name, locked, seen in _surveyed(subject):
+        pinned = {tool: each.definition for tool, each in locked.tools.items() if not each.builtin}
+        pairs = {
+            "its name": (locked.identity["name"], seen.name),
+            "its version": (locked.identity["version"], seen.version),
+            "its protocol revision": (locked.era, seen.era),
+            "its instructions": (locked.instructions, seen.instructions),
+        } | {
+            f"the tool `{brief(tool)}`": (pinned.get(tool), seen.tools.get(tool))
+            for tool in pinned | seen.tools
+        }
+        if changed := [what for what, (then, now) in pairs.items() if then != now]:
+            more = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""
+            yield Problem(
+                f"{name} differs from its review in {', '.join(changed[:_MOST_NAMED])}{more}.",
+                subject.fix_by("review", name),
+            )
+
+
+def offer_what_is_mapped(subject: Subject) -> Faults:
+    for name, locked, seen in _surveyed(subject):
+        if changed := sorted({*locked.features} ^ {*seen.features}):
+            yield Problem(
+                f"{name} has gained or lost {', '.join(changed)} since its methods were mapped.",
+                subject.fix_by("review", name),
+            )
+
+
+def remote_ones_answer(subject: Subject) -> Faults:
+    """A survey goes through the gateway's own client, so an answer shows the certificate good."""
+    remote = [name for name, server in subject.claim.servers.items() if server.url]
+    for name in remote:
+        if isinstance(outcome := subject.surveys.get(name), Failure):
+            yield Problem(f"{name} was not reached: {outcome.cause}", outcome.fix)
+        elif outcome is None:
+            raise Unchecked(f"{name} has not been reviewed.")
+    if unasked := [key for key in endpoints(subject.claim) if not key.startswith("servers.")]:
+        raise Unchecked(f"Nothing was sent to `{'`, `'.join(unasked)}`.")

@@ -1,0 +1,138 @@
+"""What the profile has a claim declare, and the gateway's own decisions that apply to it."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from ecl_sidecar.admin.review.validation import cautions
+from ecl_sidecar.claim.lock import Lock, LockedServer
+from ecl_sidecar.claim.model import Claim, Endpoint, Server
+from ecl_sidecar.claim.register import annex
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.gateway.discovery import UNDECIDED
+from ecl_sidecar.wire import mcp
+
+_COMMIT = "5f5440bb26a62e2cf3440b92da5a667efa03b267"
+_TEXT = f"docs/specification/{mcp.REVISION}"
+_PINS = {
+    f"schema/{mcp.REVISION}/schema.json": (
+        "ef70b61f99b6d2e5e3b46863822eab08dff6a45bedc7a08914e0e5b133f40203"
+    ),
+    f"{_TEXT}/server/tools.mdx": "ed550806a58eb7744b858fb9f26001aa5e55dac9e2babe88317cc81d9d4c490d",
+    f"{_TEXT}/basic/index.mdx": "ce6b16e0b22544bb7efc201b09906b5f3efb6d55a83881766b36b8a71cfbeb95",
+    f"{_TEXT}/basic/patterns/mrtr.mdx": (
+        "a8671eb2a0d292c0dcbae19666ff4fc3d97f294ce8107e9f38259cc5a02a066b"
+    ),
+    f"{_TEXT}/basic/transports/streamable-http.mdx": (
+        "22574bf11e004068493787203ce92be1162107cad717bcb805a15780d4fa69c9"
+    ),
+    "docs/extensions/tasks/overview.mdx": (
+        "7f33873a3d20d58ccfcd3162db21b073e21c5ab34d5242887703217ce7eeb62c"
+    ),
+    "rfc8785.txt": "63d52294eb0e3f0014174288186d388b4ddbf2c67d1ce8af1d9726eb0c3ab240",
+}
+
+
+def declarations(claim: Claim, lock: Lock | None) -> Json:
+    """Statements, not findings. Without a lock, what only a review learns is left out."""
+    reviewed = lock.servers if lock else {}
+    limits, decision = claim.limits, claim.decision
+    return {
+        "mcp": {"revision": mcp.REVISION, "commit": _COMMIT, "sha256": _PINS},
+        "agent_transport": "stdio to `connect`, then a Unix socket that names its peer",
+        "servers": {
+            name: _server(server, reviewed.get(name)) for name, server in claim.servers.items()
+        },
+        "undecided_requests": list(UNDECIDED),
+        "undecided_notifications": ["notifications/cancelled"],
+        "decision_point": {
+            "principal": decision.principal,
+            "transport": _transport(decision),
+            "timeout_seconds": decision.timeout_seconds,
+        }
+        if decision
+        else "embedded",
+        "uses_of_an_authorization": "counted by the one launcher that holds the evidence folder",
+        "release_guard_ms": limits.release_guard_ms,
+        "message_bytes": limits.message_bytes,
+        "decision_bytes": limits.decision_bytes,
+        "obligation_types": {
+            kind: {
+                "verifier": each.verifier,
+                "issuers": list(each.issuers)
+                or [f"the operator {n}" for n in each.approvers.values()],
+                "max_age_seconds": each.max_age_seconds,
+            }
+            for kind, each in claim.obligations.items()
+        },
+        "journal": {
+            "process_exit": "survived",
+            "host_crash": "survived, on storage that honours a flush",
+            "storage_failure": "not survived: calls stop, and what was not exported may be lost",
+            "evidence_service_loss": "does not apply: it writes to none",
+        },
+        "negative_boundary_annex": annex(claim),
+    }
+
+
+def _transport(endpoint: Endpoint | Server) -> str:
+    # The rest of a URL can hold a key, and this is made to be handed on.
+    origin = "/".join(str(endpoint.url).split("?")[0].split("/")[:3])
+    return f"{origin}, trusting {endpoint.ca_file or 'the system certificates'}"
+
+
+def _server(server: Server, locked: LockedServer | None) -> Json:
+    local = "built in" if server.scopes else "stdio"
+    about: Json = {"transport": f"Streamable HTTP to {_transport(server)}" if server.url else local}
+    if locked:
+        about |= locked.identity
+        about["adapter"] = locked.era == "legacy"
+        about["tools"] = len(locked.tools)
+        about["decided_methods"] = list(locked.methods)
+        if locked.launch.account:
+            about["account"] = locked.launch.account.name
+        if locked.launch.package:
+            about["package_sha256"] = locked.launch.package.digest
+    return about
+
+
+class Decision(msgspec.Struct):
+    topic: str
+    text: str
+
+
+def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Decision]:
+    """Where the profile is silent. `controlled` is whether any output control is in use."""
+    servers = lock.servers if lock else {}
+    legacy = ", ".join(name for name, each in servers.items() if each.era == "legacy")
+    fractional = ", ".join(
+        f"{name} / {tool}"
+        for name, server in servers.items()
+        for tool, mapped in server.tools.items()
+        if mapped.controls.grant != "deny" and any("fractions" in each for each in cautions(mapped))
+    )
+    limits = claim.limits
+    texts = {
+        "revision": f"Only MCP {mcp.REVISION} is spoken. `connect` upgrades an older client"
+        + (f", and an adapter is part of the in-scope server for: {legacy}." if legacy else "."),
+        "reviewed-text": "Discovery and tool lists come from the lock, without the denied tools.",
+        "tool-lists": "A server's tools are listed before each call, unless its own `ttlMs` holds,"
+        f" up to {limits.tool_list_seconds} s.",
+        "capabilities": "The claim, not the agent, chooses each server's capabilities and roots.",
+        "decision-point": not claim.decision
+        and "The decision point is embedded, with its own key. Rules can only tighten a grant.",
+        "flushes": "The journal is flushed before the final observation, the write and the answer.",
+        "errors": "An error says its cause and whether the call was sent, and quotes no rule.",
+        "output-stage": controlled
+        and "Output controls are a stage of the in-scope server: evidence binds their result.",
+        "rates": "Each call spends rate budget, even a refused one.",
+        "record-format": "Methods and sizes that the published record cannot hold get the same"
+        " decision, journal and bundle, with a record in the gateway's own format.",
+        "fractions": "Fractional arguments are refused"
+        + (f". These tools take some: {fractional}." if fractional else "."),
+        "sizes": f"A message over {limits.message_bytes:,} bytes, or a decision request over"
+        f" {limits.decision_bytes:,}, fails that one call.",
+        "local-transport": any(not (each.url or each.scopes) for each in claim.servers.values())
+        and "A local server is reached over pipes that the spawner made, in place of TLS.",
+    }
+    return (Decision(topic, text) for topic, text in texts.items() if text)

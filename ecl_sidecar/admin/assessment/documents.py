@@ -1,0 +1,141 @@
+"""The register and an assessment-only conformance claim, with the files that they name."""
+
+from importlib.metadata import version
+
+import msgspec
+import orjson
+
+from ecl_sidecar.admin.assessment.report import Report
+from ecl_sidecar.claim.lock import Lock
+from ecl_sidecar.claim.model import split_share
+from ecl_sidecar.claim.register import annex, operator_uri
+from ecl_sidecar.ecl.canonical import Json, digest, digest_of
+from ecl_sidecar.instance import Instance
+
+CONFORMANCE_CLAIM = "conformance-claim.json"
+REGISTER = "register.json"
+
+_NAMESPACE = "https://externalcontrollayer.ai/ns"
+_PROFILE = {"uri": "urn:ecl-sidecar:profile:MCP-GATEWAY-1", "version": "1.0"}
+_COMPANIONS = {"protocol/dcmp": "2.0", "protocol/ebmp": "2.0"}
+_OVERCLAIMS = (
+    "liveness_guarantee",
+    "business_outcome_guarantee",
+    "universal_model_correctness",
+    "automatic_legal_compliance",
+    "framework_certification_by_mapping",
+    "external_owner_endorsement",
+)
+_LIMITATIONS = (
+    "Assessment only. A program made these checks and no assessor has signed them."
+    " This is not a statement of conformance.",
+    "Only MG1-001 to MG1-017 were looked at. The core requirements, the timing case and the"
+    " responsibilities' checklists were not assessed.",
+    "Level 1 is the lowest that can be named. The level that this system requires was not scored.",
+    "Paths were enumerated from the claim, the agent's known configs and its running processes."
+    " Whatever the agent does without MCP, and whatever root does, is outside the boundary.",
+    "Enforcement is soft: the gateway shares the host's kernel and root with the agent.",
+)
+
+
+def documents(instance: Instance, lock: Lock, report: Report, assessor: str) -> dict[str, bytes]:
+    """By file name. A deployment that failed a check gets no conformance claim."""
+    assessment = msgspec.to_builtins(report)
+    files: Json = {"assessment.json": assessment}
+    diagram = _diagram(instance, lock).encode()
+    if lock.register:
+        files |= {REGISTER: lock.register, "inventory.json": msgspec.to_builtins(lock.servers)}
+        if not report.failed:
+            files[CONFORMANCE_CLAIM] = _claim(instance, lock.register, report, diagram, assessor)
+    layout = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+    written = {name: orjson.dumps(each, option=layout) for name, each in files.items()}
+    return written | {"boundary.txt": diagram}
+
+
+def _diagram(instance: Instance, lock: Lock) -> str:
+    lines = [
+        "Each pair of brackets is an account, and each arrow crosses a trust boundary.",
+        "",
+        f"[{instance.agent.name}: agent, connect]",
+        f"  --Unix socket--> [{instance.gateway.name}: launcher] <--Unix socket-- [operators]",
+        "      --socket pair--> [root: spawner, secrets]",
+    ]
+    for name, server in lock.servers.items():
+        launch = server.launch
+        if launch.account:
+            lines.append(f"      --pipes--> [{launch.account.name}: {name}]")
+            lines.append(f"          network: {launch.network}")
+            lines += (f"          folder: {split_share(each)[0]}" for each in launch.share)
+        elif launch.remote:
+            lines.append(f"      --HTTPS--> [remote: {name}]")
+    lines += (f"      --HTTPS--> [remote: {name}]" for name in lock.services)
+    lines += ["", "Open paths, outside the boundary:"]
+    lines += (f"  {path}" for path in annex(lock.claim))
+    return "\n".join(lines) + "\n"
+
+
+def _claim(
+    instance: Instance, register: Json, report: Report, diagram: bytes, assessor: str
+) -> Json:
+    """It gives no digest of a standard's text, since none was read here."""
+    uri, open_paths = register["register_id"], register["negative_boundary_annex"]
+    versioned = {"version": register["register_version"]}
+    drawn = {"uri": f"{instance.urn}:boundary", "digest": digest(diagram)}
+    unshown = [
+        f"{row.requirement} passed, except for what its checks do not show: {row.not_shown}"
+        if row.status == "pass"
+        else f"{row.requirement} was not checked in full: {row.title}."
+        for row in report.rows
+    ]
+    uncovered = [f"`{c.control}` does not cover: {c.does_not_cover}" for c in report.controls]
+    return {
+        "schema_version": "ecl_conformance_claim_v1",
+        "claim_id": f"{instance.urn}:conformance-claim:{report.assessed_at}",
+        "standard_id": "ECL-1",
+        "system_of_interest": register["system_of_interest"],
+        "level": 1,
+        "status": "assessment_only",
+        "boundary_class": "bounded-action-class-mediation",
+        "independence": {
+            "class": "A",
+            "assessor": {"uri": operator_uri(instance, assessor)},
+            "same_operator_disclosure": (
+                "One operator administers the agent's host and the gateway, under separate"
+                f" accounts, and ran ecl-sidecar {version('ecl-sidecar')} to make these checks."
+                " No separately administered or independent trust domain is asserted."
+            ),
+        },
+        "version_set": {
+            "core": {"uri": f"{_NAMESPACE}/standard/ecl-1", "version": "1.0"},
+            "companions": [
+                {"uri": f"{_NAMESPACE}/{name}", "version": number}
+                for name, number in _COMPANIONS.items()
+            ],
+            "profiles": [_PROFILE],
+            "registries": [{"uri": f"{_NAMESPACE}/registry/catalog", "version": "1.0"}],
+        },
+        "claim_boundary": {
+            "action_register": {"uri": uri, "digest": digest_of(register)} | versioned,
+            "negative_boundary_annex": {"uri": f"{uri}:annex", "digest": digest_of(open_paths)}
+            | versioned,
+            "runtime_capability_inventory": register["capability_inventory"],
+            "system_boundary_diagram": drawn,
+            "trust_boundary_diagram": drawn,
+        },
+        "responsibilities": [
+            "decision",
+            "authority",
+            "enforcement",
+            "provenance",
+            "verification",
+            "fleet",
+        ],
+        "deployment_profile": _PROFILE,
+        "assessment_package": {
+            "uri": f"{instance.urn}:assessment:{report.assessed_at}",
+            "digest": digest_of(msgspec.to_builtins(report)),
+        },
+        "refreshed_at": report.assessed_at,
+        "limitations": [*_LIMITATIONS, *unshown, *uncovered],
+        "prohibited_overclaim_attestation": dict.fromkeys(_OVERCLAIMS, False),
+    }

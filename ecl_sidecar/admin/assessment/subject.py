@@ -1,0 +1,71 @@
+"""What is assessed. A part that cannot be had raises `Unchecked`, so no check passes blind."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from ecl_sidecar.admin.review.survey import survey_all
+from ecl_sidecar.claim.lock import Lock, read_lock
+from ecl_sidecar.claim.model import Claim
+from ecl_sidecar.claim.parser import read_claim
+from ecl_sidecar.claim.survey import Failure, Survey
+from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Account, Instance
+from ecl_sidecar.keystore.keys import read_trust_policy
+
+Faults = Iterator[Problem]
+
+SEPARATE = "Make a gateway with its own accounts: `sudo ecl-sidecar init --agent USER`."
+
+
+class Unchecked(Exception):
+    """Says why a check cannot be made here."""
+
+
+class Subject:
+    def __init__(self, claim_file: Path, instance: Instance | None, at: int) -> None:
+        self.claim_file, self.deployed, self.at = claim_file, instance, at
+
+    @property
+    def instance(self) -> Instance:
+        if self.deployed is None:
+            raise Unchecked("Only a claim file was given.")
+        return self.deployed
+
+    @property
+    def agent(self) -> Account:
+        """For probes, which tell nothing where there is one account."""
+        if self.instance.same_account:
+            raise Unchecked("Everything runs under one account.")
+        return self.instance.agent
+
+    @cached_property
+    def claim(self) -> Claim:
+        try:
+            return read_claim(self.claim_file)
+        except (Problem, OSError):
+            raise Unchecked("The claim cannot be read.") from None
+
+    @cached_property
+    def trust(self) -> TrustPolicy:
+        try:
+            return read_trust_policy(self.instance)
+        except (Problem, OSError):
+            raise Unchecked("The trust policy cannot be read.") from None
+
+    @cached_property
+    def lock(self) -> Lock:
+        try:
+            return read_lock(self.instance, self.trust, self.at)[0]
+        except (Problem, OSError):
+            raise Unchecked("The lock does not verify.") from None
+
+    @cached_property
+    def surveys(self) -> dict[str, Survey | Failure]:
+        """Each server, run just as the lock says."""
+        launches = [server.launch for server in self.lock.servers.values() if server.runs]
+        return survey_all(self.instance, launches, self.lock.claim.limits)
+
+    def fix_by(self, *words: str) -> str:
+        return f"Run `{self.instance.command(*words)}`."

@@ -1,0 +1,113 @@
+"""Running an installer's steps in a server's sandbox, with one folder that they can write."""
+
+import os
+import shutil
+import socket
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+import orjson
+
+from ecl_sidecar import linux
+from ecl_sidecar.admin.packages.registries import USER_IN_URL, Settings
+from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import make_folder, replace_file
+from ecl_sidecar.instance import Account, Instance
+from ecl_sidecar.spawner.integrity import entries
+from ecl_sidecar.spawner.sandbox import out_of_sight
+from ecl_sidecar.spawner.supervisor import PATH, supervise
+
+_OUTPUT_KEPT, _LINES_SHOWN = 64 << 10, 25
+
+
+class StepFailed(Problem):
+    def __init__(self, cause: str, fix: str, output: str) -> None:
+        super().__init__(cause, fix)
+        self.output = output
+
+
+class Workshop:
+    """Each step has a fresh home, and no process outlives it, so none sees another's settings."""
+
+    def __init__(self, instance: Instance, name: str, account: Account, folder: Path) -> None:
+        self._instance, self._name, self._account = instance, name, account
+        self.folder = folder
+        make_folder(folder, 0o700, account.uid, account.gid)
+
+    def run(
+        self, what: str, fix: str, command: list[str], settings: Settings, code: Iterable[str] = ()
+    ) -> None:
+        """`what` names the step, and `code` is what it must read besides the system."""
+        home = self.folder / f".home-{os.urandom(8).hex()}"
+        owner = self._account.uid, self._account.gid
+        make_folder(home, 0o700, *owner)
+        for name, text in settings.files.items():
+            for parent in reversed(Path(name).parents):
+                make_folder(home / parent, 0o700, *owner)
+            replace_file(home / name, text.encode(), 0o600, *owner)
+        launch = Launch(
+            name=self._name,
+            account=self._account,
+            command=tuple(command),
+            env=settings.env
+            | {"HOME": str(home), "TMPDIR": str(home), "PATH": f"{self.folder}/bin:{PATH}"},
+            code=out_of_sight(self._instance, {*code, *map(os.path.realpath, settings.paths())}),
+            network="any",
+        )
+        try:
+            news, output = self._supervised(launch)
+        finally:
+            remove_tree(home)
+        if "cause" in news:
+            raise Problem(str(news["cause"]), str(news["fix"]))
+        if news.get("status") != 0:
+            lines = USER_IN_URL.sub("…@", output.decode(errors="replace")).strip().split("\n")
+            raise StepFailed(f"{what} failed.", fix, "\n".join(lines[-_LINES_SHOWN:]))
+
+    def _supervised(self, launch: Launch) -> tuple[dict[str, object], bytes]:
+        leash, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        nothing, (readable, writable) = os.pipe(), os.pipe()
+        linux.adopt_orphans()
+        if (child := os.fork()) == 0:
+            stdio = [nothing[0], writable, os.dup(writable)]
+            supervise(self._instance, launch, stdio, theirs, str(self.folder))
+        for descriptor in (*nothing, writable, theirs.detach()):
+            os.close(descriptor)
+        news: dict[str, object] = {}
+        output = b""
+        with leash, open(readable, "rb", buffering=0) as pipe:
+            try:
+                while chunk := pipe.read(_OUTPUT_KEPT):
+                    output = output[-_OUTPUT_KEPT:] + chunk
+            except KeyboardInterrupt:
+                leash.shutdown(socket.SHUT_WR)
+                raise
+            finally:  # root must not touch the folder while a script still can
+                while report := leash.recv(1 << 16):
+                    news |= orjson.loads(report)
+        os.waitpid(child, 0)
+        return news, output
+
+    def seal(self) -> None:
+        """Hands every file to the gateway's owner, readable by the server and writable by none."""
+        for path, status in entries(str(self.folder)):
+            mode = status.st_mode
+            if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+                os.unlink(path)
+                continue
+            os.lchown(path, os.geteuid(), os.getegid())
+            if stat.S_ISDIR(mode):
+                os.chmod(path, 0o755)
+            elif stat.S_ISREG(mode):
+                os.chmod(path, 0o555 if mode & stat.S_IXUSR else 0o444)
+
+
+def remove_tree(path: Path) -> None:
+    """Whatever a script has made of it."""
+    if os.path.lexists(path):
+        for each, status in entries(str(path)) if os.geteuid() else ():
+            if stat.S_ISDIR(status.st_mode):
+                os.chmod(each, 0o700)
+        shutil.rmtree(path) if stat.S_ISDIR(path.lstat().st_mode) else path.unlink()

@@ -1,0 +1,256 @@
+"""Locked copies of servers from npm and PyPI: installing, keeping and removing them."""
+
+import contextlib
+import fcntl
+import importlib.metadata
+import os
+import pwd
+import re
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from ecl_sidecar.admin.access import first_changeable
+from ecl_sidecar.admin.packages import registries
+from ecl_sidecar.admin.packages.build_sandbox import Workshop, remove_tree
+from ecl_sidecar.admin.packages.programs import code_of
+from ecl_sidecar.claim.launch import Launch, Package
+from ecl_sidecar.claim.model import Server
+from ecl_sidecar.claim.parser import suggestion
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import make_folder
+from ecl_sidecar.instance import Account, Instance
+from ecl_sidecar.paths import person
+from ecl_sidecar.spawner.integrity import STAMP, altered, is_intact, measure
+from ecl_sidecar.spawner.sandbox import out_of_sight
+from ecl_sidecar.spawner.supervisor import PATH
+from ecl_sidecar.text import brief, visible
+
+_SPECS = {
+    "npm": r"((?:@\w[\w.~-]*/)?\w[\w.~-]*)(?:@[\w .+*^~<>=|-]+)?",
+    "pypi": r"(\w[\w.-]*) *(?:\[[\w., -]*\])? *(?:[<>=!~][\w .,+*<>=!~-]+|@[\w.+!-]+)?",
+}
+_ARCHIVES = (".tgz", ".tar", ".tar.gz", ".whl", ".zip")
+_EXAMPLES = {"npm": "@scope/name or name@1.2.3", "pypi": "name or name==1.2.3"}
+_NODE_MANAGERS = (
+    ".nvm/versions/node/*/bin/node",
+    ".config/nvm/versions/node/*/bin/node",
+    ".local/share/fnm/node-versions/*/installation/bin/node",
+    ".local/share/mise/installs/node/*/bin/node",
+    ".asdf/installs/nodejs/*/bin/node",
+    ".volta/tools/image/node/*/bin/node",
+)
+_NPM = "lib/node_modules/npm/bin/npm-cli.js"
+# Well-known servers that would otherwise write among their own files, which are read-only.
+_NEEDED_ENV = {
+    ("npm", "@modelcontextprotocol/server-memory"): {"MEMORY_FILE_PATH": "{home}/memory.jsonl"},
+    ("pypi", "mcp-server-fetch"): {"PATH": "/nonexistent"},  # it runs `npm install` if it can
+}
+_CHECK_NAME = "Check the package's name and version, and root's registry settings."
+
+
+class _Manifest(msgspec.Struct):
+    version: str
+    bin: str | dict[str, str] = {}
+
+
+def _request(server: Server) -> tuple[str, str, str]:
+    """The registry, the package as it is asked for, and its name."""
+    kind, spec = ("npm", server.npm) if server.npm else ("pypi", str(server.pypi))
+    named = re.fullmatch(_SPECS[kind], spec.strip(), re.ASCII)
+    if not named or named[0].endswith(_ARCHIVES):
+        shown = brief(registries.USER_IN_URL.sub("…@", spec))
+        raise Problem(
+            f"{shown} does not name a package of the registry.",
+            f"Write {_EXAMPLES[kind]}. For code from elsewhere, install it and give `-- COMMAND`.",
+        )
+    return kind, named[0], named[1]
+
+
+def needed_env(server: Server, home: Path) -> dict[str, str]:
+    kind, _, title = _request(server)
+    needed = _NEEDED_ENV.get((kind, _plain(title)), {})
+    return {variable: text.format(home=home) for variable, text in needed.items()}
+
+
+def provide(
+    instance: Instance, name: str, server: Server, account: Account, kept: Package | None
+) -> tuple[Package, str]:
+    """The copy and its program. `kept` serves again if it is what the claim still asks for."""
+    kind, spec, title = _request(server)
+    if kept and kept.source == f"{kind}:{spec}":
+        if not is_intact(kept):
+            raise altered(instance, name)
+        return kept, _program(kind, title, Path(kept.folder), server.program)[1]
+    _say(f"Installing {spec} for {name}…")
+    make_folder(instance.packages, 0o700)
+    shop = Workshop(instance, name, account, instance.packages / f"{name}.{os.urandom(4).hex()}")
+    (_install_npm if kind == "npm" else _install_pypi)(instance, shop, spec)
+    shop.seal()
+    version, program = _program(kind, title, shop.folder, server.program)
+    package = Package(str(shop.folder), measure(str(shop.folder)), version, f"{kind}:{spec}")
+    is_intact(package)  # leaves the stamp
+    return package, program
+
+
+def _say(text: str) -> None:
+    print(visible(text), file=sys.stderr, flush=True)
+
+
+def _install_npm(instance: Instance, shop: Workshop, spec: str) -> None:
+    """Credentials are at hand only while no script may run."""
+    node, cli = _find_node()
+    code, plain = {str(node), str(cli.parents[1])}, registries.for_scripts()
+    foreign = not instance.same_account and first_changeable(instance.agent, sorted(code))
+    if foreign:
+        _say(f"Copying Node from {node}. {instance.agent.name} could have changed it before now.")
+    place = "cp" if foreign or out_of_sight(instance, code) else "ln -s"
+    script = f'mkdir bin && {place} "$0" bin/node && echo {{}} > package.json'
+    shop.run("Providing Node", "", ["/bin/sh", "-c", script, str(node)], plain, code)
+    npm = [f"{shop.folder}/bin/node", str(cli), "--prefix", str(shop.folder), "--global=false"]
+    npm.append("--cache=~/.npm")
+    npm += ["--no-audit", "--no-fund", "--no-update-notifier", "--no-color", "--bin-links"]
+    # npm runs the `prepare` script of a dependency from git despite --ignore-scripts.
+    download = ["install", "--ignore-scripts", "--git=/bin/false"]
+    download += ["--omit-lockfile-registry-resolved", "--", spec]
+    settings = registries.for_npm()
+    shop.run(f"Downloading {spec}", _CHECK_NAME, [*npm, *download], settings, code)
+    chosen = [
+        value for key, value in settings.env.items() if key.lower().endswith("ignore_scripts")
+    ]
+    chosen = re.findall(r"(?m)^ignore-scripts *= *(\w+)", settings.files[".npmrc"]) + chosen
+    if chosen[-1:] != ["true"]:
+        fix = "Install what it says is missing, such as a compiler."
+        shop.run(f"An install script of {spec}", fix, [*npm, "rebuild"], plain, code)
+
+
+def _find_node() -> tuple[Path, Path]:
+    """Node and its npm: on the caller's PATH, the system's, or in the home of who ran sudo."""
+    folders = f"{os.environ.get('PATH', '')}:{PATH}".split(":")
+    candidates = [Path(folder, "node") for folder in folders if os.path.isabs(folder)]
+    with contextlib.suppress(KeyError):
+        home = Path(pwd.getpwnam(person()).pw_dir)
+        managed = (node for pattern in _NODE_MANAGERS for node in home.glob(pattern))
+        candidates += sorted(managed, key=lambda node: _numbers(node.relative_to(home)))[::-1]
+    for node in candidates:
+        if shutil.which(node):
+            beside = (node.resolve().parents[1] / _NPM, node.with_name("npm"))
+            for cli in map(Path.resolve, beside):
+                if cli.name == "npm-cli.js" and cli.is_file():
+                    return node.resolve(), cli
+    raise Problem(
+        "Node and npm were not found.",
+        'Install both for the whole machine, or name yours: sudo env "PATH=$PATH" ecl-sidecar …',
+    )
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(digits) for digits in re.findall("[0-9]+", str(path))]
+
+
+def _install_pypi(instance: Instance, shop: Workshop, spec: str) -> None:
+    from uv import find_uv_bin
+
+    uv, python = os.path.realpath(find_uv_bin()), _find_python(instance)
+    code, plain = {uv, *code_of((python,))}, registries.for_scripts()
+    own = f"{shop.folder}/bin/python"
+    common = ["--no-python-downloads", "--no-cache", "--color=never", "--quiet"]
+    make = [uv, "venv", *common, "--no-project", "--allow-existing", "--python", python, "."]
+    shop.run("Making a Python environment", "", make, plain, code)
+    settings, fix = registries.for_pypi(), _CHECK_NAME
+    install = [
+        uv,
+        "pip",
+        "install",
+        *common,
+        "--python",
+        own,
+        "--link-mode=copy",
+        *settings.options,
+    ]
+    if settings.hold_credentials():  # a build would run the package's code beside them
+        install.append("--no-build")
+        fix += " While those hold credentials, only wheels are installed."
+    requirement = spec.removesuffix("@latest").replace("@", "==")  # as uvx takes it
+    shop.run(f"Installing {spec}", fix, [*install, "--", requirement], settings, code)
+    # The server cannot write bytecode. Some packages ship files that do not compile.
+    compiling = (
+        "import compileall, py_compile; compileall.compile_dir('lib', quiet=2, workers=0,"
+        " invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)"
+    )
+    shop.run(f"Compiling {spec}", "", [own, "-I", "-c", compiling], plain, code)
+
+
+def _find_python(instance: Instance) -> str:
+    """The system's, if it is recent, or else the gateway's own if the agent cannot change it."""
+    names = [shutil.which("python3", path=PATH), *(Path("/usr/bin").glob("python3.*[0-9]"))]
+    system = [Path(name).resolve() for name in names if name]
+    recent = [each for each in system if _numbers(Path(each.name)) >= [3, 11]]
+    if recent:
+        return str(recent[0])
+    own = os.path.realpath(sys.executable)
+    if instance.same_account or not first_changeable(instance.agent, sorted(code_of((own,)))):
+        return own
+    raise Problem(
+        f"There is no Python 3.11 or later that {instance.agent.name} cannot change.",
+        "Install one for the whole machine. It needs neither pip nor venv.",
+    )
+
+
+def _program(kind: str, name: str, folder: Path, wanted: str | None) -> tuple[str, str]:
+    """The installed version, and the path of the program to run."""
+    try:
+        version, offered = (_offer_npm if kind == "npm" else _offer_pypi)(name, folder)
+    except (OSError, ValueError, StopIteration):
+        raise Problem(f"{name} was installed without readable metadata.") from None
+    programs = folder / ("node_modules/.bin" if kind == "npm" else "bin")
+    offered = [each for each in offered if "/" not in each and (programs / each).is_file()]
+    if not offered:
+        raise Problem(f"{name} has no program to run.", "Check that it is an MCP server.")
+    namesakes = [each for each in offered if _plain(each) == _plain(name.rpartition("/")[2])]
+    if wanted is None and (namesakes or len({(programs / each).resolve() for each in offered}) < 2):
+        wanted = (namesakes or offered)[0]
+    if wanted not in offered:
+        cause = f"has no program {brief(wanted)}" if wanted else "has several programs"
+        raise Problem(f"{name} {cause}.", f"Name one with --program. {suggestion('', offered)}")
+    return brief(version), str(programs / str(wanted))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _inside(folder: Path, path: Path) -> Path:
+    """A script may have left a link to something that only root can read."""
+    path.resolve().relative_to(folder)
+    return path
+
+
+def _offer_npm(name: str, folder: Path) -> tuple[str, list[str]]:
+    text = _inside(folder, folder / "node_modules" / name / "package.json").read_text("utf-8-sig")
+    manifest = msgspec.json.decode(text, type=_Manifest)
+    names = [name] if isinstance(manifest.bin, str) else manifest.bin
+    return manifest.version, [each.rpartition("/")[2] for each in names]
+
+
+def _offer_pypi(name: str, folder: Path) -> tuple[str, list[str]]:
+    found = folder.glob("lib/*/site-packages/*.dist-info")
+    info = next(each for each in found if _plain(each.name.partition("-")[0]) == _plain(name))
+    for each in info.iterdir():
+        _inside(folder, each)
+    distribution = importlib.metadata.PathDistribution(info)
+    programs = [each.name for each in distribution.files or () if each.match("../bin/*")]
+    return info.stem.partition("-")[2], programs
+
+
+def remove_unused(instance: Instance, launches: Iterable[Launch]) -> None:
+    """A copy that a server still runs from is left for a later review."""
+    used = {each.package.folder for each in launches if each.package}
+    for folder in {str(each).removesuffix(STAMP) for each in instance.packages.glob("*")} - used:
+        with contextlib.suppress(OSError), open(folder + STAMP, "ab") as stamp:
+            fcntl.flock(stamp, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove_tree(Path(folder))
+            os.unlink(folder + STAMP)

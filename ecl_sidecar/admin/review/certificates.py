@@ -1,0 +1,42 @@
+"""The certificates of a `ca_file` (MG1-011): reading them, and naming them for a reviewer."""
+
+import hashlib
+import re
+import ssl
+import warnings
+from pathlib import Path
+
+from cryptography import x509
+
+from ecl_sidecar.admin.wrap.user import content_of
+from ecl_sidecar.errors import Problem
+
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----\n[\w+/=\s]+-----END CERTIFICATE-----", re.A)
+
+
+def read_anchors(path: str) -> str:
+    """Only the certificates, since the file may also hold a private key."""
+    try:
+        text = content_of(Path(path)).decode(errors="replace").replace("\r\n", "\n")
+        anchors = "".join(f"{each}\n" for each in _CERTIFICATE.findall(text))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=anchors)
+    except (ValueError, ssl.SSLError):
+        raise Problem(f"{path} holds no certificate.", "Give a file in PEM format.") from None
+    except OSError as error:
+        raise Problem(f"{path} cannot be read: {error.strerror}.", "Correct `ca_file`.") from None
+    return anchors
+
+
+def described(anchors: str) -> dict[str, str]:
+    """Each certificate's subject, by its fingerprint."""
+    encoded = map(ssl.PEM_cert_to_DER_cert, _CERTIFICATE.findall(anchors))
+    return {f"sha256:{hashlib.sha256(each).hexdigest()}": _subject(each) for each in encoded}
+
+
+def _subject(certificate: bytes) -> str:
+    """Some old roots that OpenSSL accepts break rules that this parser keeps."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return x509.load_der_x509_certificate(certificate).subject.rfc4514_string()
+    except (ValueError, x509.InvalidVersion):
+        return "an unreadable subject"

@@ -1,0 +1,190 @@
+"""From what the claim says of a server to exactly how it will be started or reached."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+from ecl_sidecar.admin.access import as_account, first_changeable
+from ecl_sidecar.admin.accounts import server_account
+from ecl_sidecar.admin.packages.installer import needed_env, provide
+from ecl_sidecar.admin.packages.loaded_code import loaded_by
+from ecl_sidecar.admin.packages.programs import (
+    SCRIPTS,
+    code_of,
+    code_words,
+    locate_program,
+    past_hidden_links,
+    refuse_downloader,
+)
+from ecl_sidecar.admin.review.certificates import read_anchors
+from ecl_sidecar.claim.headers import SIGN_IN_KEY
+from ecl_sidecar.claim.hosts import check_hosts
+from ecl_sidecar.claim.launch import Launch, Remote
+from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
+from ecl_sidecar.ecl.canonical import digest
+from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.spawner.sandbox import hidden_folders, is_within, out_of_sight
+from ecl_sidecar.spawner.supervisor import PATH
+
+
+def plan_launch(instance: Instance, name: str, server: Server, before: Launch | None) -> Launch:
+    """`before` is how the last review had it. Makes the server's account if it needs one."""
+    if server.scopes:
+        return Launch(name=name)
+    if server.url:
+        return Launch(
+            name=name,
+            remote=_remote(server, server.headers, server.oauth),
+            secrets=server.secrets + ((SIGN_IN_KEY,) if server.oauth else ()),
+            roots=server.roots,
+            sampling=server.sampling,
+        )
+    for share in server.share:
+        _check_share(instance, split_share(share)[0])
+    for path in (each for each in server.code if not os.path.exists(each)):
+        raise Problem(f"{path} does not exist.", "Correct `code`.")
+    check_hosts(server.hosts)
+    account, package = server_account(instance, name), None
+    code = set(_looked_up(instance, server.code, lambda: map(os.path.realpath, server.code)))
+    named, env = set[str](), server.env
+    if server.command:
+        refuse_downloader(server.command)
+        command = [locate_program(server.command[0], PATH), *server.command[1:]]
+        hidden = [] if instance.same_account else hidden_folders(instance)
+        for index, file in code_words(command).items():
+            named.add(file)
+            seen = _looked_up(instance, [file], partial(past_hidden_links, file, hidden))[-1]
+            code.update(_looked_up(instance, [file], partial(code_of, (seen,))))
+            command[index] = seen
+    else:
+        package, program = provide(
+            instance, name, server, account, before.package if before else None
+        )
+        command = [program, *server.args]
+        code |= code_of((f"{package.folder}/bin/python",)) if server.pypi else set()
+        code.add(package.folder)
+        env = needed_env(server, instance.server_homes / name) | env
+    launch = Launch(
+        name=name,
+        account=account,
+        command=tuple(command),
+        env=env,
+        secrets=server.secrets,
+        share=server.share,
+        code=out_of_sight(instance, code),
+        network=server.network,
+        hosts=server.hosts,
+        package=package,
+        roots=server.roots,
+        sampling=server.sampling,
+    )
+    if server.secrets and not instance.same_account:
+        _check_out_of_reach(instance, name, code | named | loaded_by(launch))
+    return launch
+
+
+def _looked_up(
+    instance: Instance, paths: Sequence[str], look: Callable[[], Iterable[str]]
+) -> list[str]:
+    """A link or a `#!` line that the agent can write is followed with the agent's rights."""
+    if instance.same_account or not paths or not first_changeable(instance.agent, paths):
+        return list(look())
+
+    def reachable() -> list[str]:
+        return [path for path in look() if os.stat(path)]
+
+    return list(as_account(instance.agent, reachable))
+
+
+def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
+    """What a reviewer might take for granted of a server, and should not."""
+    if not launch.command:
+        return
+    if instance.same_account:
+        yield "It runs as you, unconfined: it can use all your files and the whole network."
+    elif launch.network == "any":
+        yield "It can reach private networks and this machine's own services, unlogged."
+    yield from unseen_arguments(instance, launch.command, (*launch.share, *launch.code))
+    if not launch.package:
+        yield "Its code is not pinned: a change is noticed only if its tools or version change."
+        own = () if instance.same_account else launch.code
+        for path in own:
+            if os.path.exists(path) and os.stat(path).st_uid == instance.agent.uid:
+                yield f"{instance.agent.name} can change its code in {path}."
+
+
+def unseen_arguments(
+    instance: Instance, words: Sequence[str], given: Iterable[str]
+) -> Iterator[str]:
+    """A forgotten `--share` is the usual reason why a server cannot find a folder."""
+    paths = {os.path.normpath(word.rpartition("=")[2]) for word in words if "/" in word}
+    folders = {path for path in paths if os.path.isabs(path) and os.path.isdir(path)}
+    seen = [str(instance.server_homes), *(split_share(each)[0] for each in given)]
+    for folder in () if instance.same_account else out_of_sight(instance, folders):
+        if not is_within(folder, seen):
+            yield f"It cannot see what is in {folder}. If it needs to, give it that with --share."
+
+
+def unseen_modules(
+    instance: Instance, command: Sequence[str], given: Iterable[str]
+) -> Iterator[str]:
+    """Of a hidden folder, a server is given only its script."""
+    seen = [split_share(each)[0] for each in given]
+    scripts = [each for each in code_words(command).values() if each.endswith(SCRIPTS)]
+    folders = {os.path.dirname(each) for each in scripts if "/node_modules/" not in each}
+    for folder in () if instance.same_account else out_of_sight(instance, folders):
+        if not is_within(folder, seen):
+            yield (
+                "It sees its script, but not the files beside it."
+                f" If it needs them, give it those with --code {shlex.quote(folder)}."
+            )
+
+
+def plan_services(claim: Claim) -> dict[str, Launch]:
+    """The decision service and the sources of proofs. Each gets its secret `TOKEN` as a bearer."""
+    endpoints: dict[str, Endpoint] = {"decision": claim.decision} if claim.decision else {}
+    endpoints |= {kind: each for kind, each in claim.obligations.items() if each.url}
+    return {
+        key: Launch(name=_service_name(key, claim), remote=_remote(each), secrets=("TOKEN",))
+        for key, each in endpoints.items()
+    }
+
+
+def _service_name(key: str, claim: Claim) -> str:
+    """No server's name can start with `_`, so no server can be given these secrets."""
+    if key == "decision" or key in OBLIGATION_OF_VERIFIER.values():
+        return "_decision" if key == "decision" else f"_{claim.obligations[key].verifier}"
+    return f"_proof-{digest(key.encode())['value'][:12]}"  # no two sources share a credential
+
+
+def _remote(
+    endpoint: Endpoint | Server, headers: dict[str, str] | None = None, oauth: bool = False
+) -> Remote:
+    anchors = read_anchors(endpoint.ca_file) if endpoint.ca_file else None
+    return Remote(str(endpoint.url), anchors, headers or {}, oauth)
+
+
+def _check_share(instance: Instance, folder: str) -> None:
+    if not os.path.isdir(folder):
+        raise Problem(f"The shared folder {folder} does not exist.", "Make it, or correct `share`.")
+    if (real := os.path.realpath(folder)) != folder:
+        raise Problem(
+            f"The shared folder {folder} is another name for {real}.",
+            "If that is the folder you mean, write it so in `share`.",
+        )
+    own = (instance.places.config, instance.places.state, instance.places.run)
+    overlaps = is_within(folder, own) or any(is_within(each, [folder]) for each in own)
+    if folder == "/" or (overlaps and not instance.same_account):
+        raise Problem(f"{folder} overlaps the gateway's own files.", "Share a smaller folder.")
+
+
+def _check_out_of_reach(instance: Instance, name: str, code: set[str]) -> None:
+    """MG1-009: an agent that can edit a server's code can have it hand over its secrets."""
+    if changeable := first_changeable(instance.agent, sorted(code)):
+        raise Problem(
+            f"{name} has secrets, and {instance.agent.name} can change its code at {changeable}.",
+            "Install it with --npm or --pypi, or copy it to a folder that only root can change.",
+        )

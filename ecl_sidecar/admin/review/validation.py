@@ -1,0 +1,168 @@
+"""Checking a server's settings and controls, before a review accepts them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.claim.model import Server
+from ecl_sidecar.claim.parser import suggestion
+from ecl_sidecar.decision.schemas import flaw_in
+from ecl_sidecar.ecl.canonical import Unreadable
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.keystore.secrets import MIN_LENGTH
+from ecl_sidecar.output import redaction, stage
+from ecl_sidecar.text import brief
+from ecl_sidecar.wire import mcp_headers, rpc
+
+_NOTES = {"$schema", "title", "description", "default", "examples", "$comment"}
+# Under any other `$schema`, such as that of one vocabulary, a validator may ignore these keywords.
+_DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[67]/|draft/20(19-09|20-12)/)?schema#?")
+_BOUNDS = {
+    "required",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minItems",
+    "maxItems",
+}
+_CREDENTIAL_NAME = re.compile(
+    r"(^|[_-])(token|secret|passw(or)?d|pat|(api|access|secret|private)[_-]?key)\Z",
+    re.IGNORECASE,
+)
+_ISSUED_TOKEN = re.compile(
+    r"(?<![\w/-])(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sk-|AKIA|AIza)[\w-]{16}"
+    r"|\bBearer [^\s$]{6}"
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
+
+
+def plain_credentials(server: Server) -> list[str]:
+    """Where it seems to have one. A claim is in the clear, and all can read a command line."""
+    words = (*server.command, *server.args)
+    options = [
+        word.partition("=")[::2] if "=" in word else (word, following)
+        for word, following in zip(words, (*words[1:], ""), strict=False)
+        if word.startswith("--")
+    ]
+    places = [
+        f"`{key}`"
+        for key, value in (*server.env.items(), *options)
+        if (_CREDENTIAL_NAME.search(key) or _ISSUED_TOKEN.search(value))
+        and len(value) >= MIN_LENGTH
+        and "${" not in value
+        and not value.startswith(("/", "--"))
+    ]
+    if any(map(_PASSWORD_IN_URL.search, (*words, *server.env.values()))):
+        places.append("a URL")
+    return places or ["an argument"] * any(map(_ISSUED_TOKEN.search, words))
+
+
+def vet(server: LockedServer) -> None:
+    """Raises `Problem` for a control that could not do what it says."""
+    for name, mapped in (server.tools | server.methods).items():
+        if mapped.controls.grant != "deny":
+            for wrong, fix in _mistakes(server, mapped):
+                raise Problem(f"{server.launch.name}, {brief(name)}: {wrong}.", fix)
+
+
+def _arguments(mapped: Mapped) -> dict[str, Any] | None:
+    declared = rpc.member(orjson.loads(mapped.definition), "inputSchema", "properties")
+    return declared if isinstance(declared, dict) else None
+
+
+def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]:
+    controls, arguments = mapped.controls, _arguments(mapped)
+    for name in (*controls.inside, *controls.one_of, *filter(None, [controls.target_argument])):
+        if arguments is not None and name not in arguments:
+            yield f"it has no argument `{brief(name)}`", suggestion(name, arguments)
+    for text in controls.redact_patterns:
+        try:
+            redaction.pattern(text)
+        except ValueError as error:
+            yield (
+                f"a pattern in `redact_patterns` is wrong ({brief(str(error))})",
+                "Use RE2 syntax.",
+            )
+    if controls.read_back:
+        reader = server.tools.get(controls.read_back.tool)
+        if reader is None:
+            yield (
+                "`read_back` names no tool of the server",
+                suggestion(controls.read_back.tool, server.tools),
+            )
+        elif reader.controls.grant != "allow" or reader.controls.read_back:
+            yield "its `read_back` tool cannot be called unattended", "Grant that tool `allow`."
+        for pointer in (*controls.read_back.arguments.values(), *controls.read_back.match.values()):
+            if pointer.split("/")[1:2] not in (["arguments"], ["result"]):
+                fix = "Start it with /arguments or /result."
+                yield f"the pointer `{brief(pointer)}` in `read_back` leads nowhere", fix
+        if server.tools.get(mapped.mapping["tool"]) is not mapped:
+            yield "`read_back` is only for tools", "Remove it."
+    if controls.output_schema and controls.output != "strict_data":
+        yield "`output_schema` has no effect", 'Add output = "strict_data", or remove it.'
+    if controls.output == "strict_data":
+        fix = "Give the tool an `output_schema` that is closed, or choose another `output`."
+        try:
+            schema = stage.strict_schema(mapped)
+        except Unreadable as error:
+            yield f"`output_schema` cannot be read: {error}", "Write a JSON Schema, as JSON text."
+            return
+        if rpc.member(parsed := orjson.loads(schema), "type") != "object":
+            yield "`strict_data` needs the schema of an object, and there is none", fix
+        for opening in _openings(parsed, "the result"):
+            yield f"`strict_data` would let text through, because {opening}", fix
+        if flaw := flaw_in(schema):
+            yield flaw, fix
+
+
+def _openings(schema: Any, place: str) -> Iterator[str]:
+    """Only the plain core of JSON Schema counts as closed, so no keyword can reopen it."""
+    if not isinstance(schema, dict):
+        yield f"{place} has no schema"
+        return
+    fixed = schema.keys() & {"enum", "const"}
+    kinds = schema.get("type")
+    kinds = kinds if isinstance(kinds, list) else [kinds]
+    known = {"type", "properties", "additionalProperties", "items", "anyOf", "enum", "const"}
+    for keyword in schema.keys() - known - _NOTES - _BOUNDS:
+        yield f"{place} uses `{brief(keyword)}`"
+    if "$schema" in schema and not _DRAFTS.fullmatch(str(schema["$schema"])):
+        yield f"{place} has a `$schema` other than drafts 6 to 2020-12"
+    if fixed:
+        return
+    if isinstance(schema.get("anyOf"), list):
+        for option in schema["anyOf"]:
+            yield from _openings(option, place)
+        return
+    for kind in kinds:
+        if kind == "object":
+            if schema.get("additionalProperties") is not False:
+                yield f'{place} lacks "additionalProperties": false'
+            members = schema.get("properties")
+            for name, member in members.items() if isinstance(members, dict) else ():
+                yield from _openings(member, f"`{brief(name)}`")
+        elif kind == "array":
+            yield from _openings(schema.get("items"), f"each item of {place}")
+        elif kind not in ("integer", "number", "boolean", "null"):
+            yield f"{place} can be a string that no `enum` or `const` fixes"
+
+
+def cautions(mapped: Mapped) -> Iterator[str]:
+    """What the reviewer should know about a tool."""
+    fractional = [
+        name
+        for name, schema in (_arguments(mapped) or {}).items()
+        if b'"number"' in orjson.dumps(schema)
+    ]
+    if fractional:
+        names = ", ".join(f"`{brief(name)}`" for name in fractional)
+        yield f"Only whole numbers can be passed for {names}: a signed decision holds no fractions."
+    definition = orjson.loads(mapped.definition)
+    if mapped.controls.grant == "deny" and (fault := mcp_headers.flaw(definition)):
+        yield f"Over HTTP it is denied whatever the claim says: an x-mcp-header in it {fault}."
+    if flaw := flaw_in(orjson.dumps(definition.get("inputSchema", {}))):
+        yield f"Every call will be denied, because {flaw}."

@@ -1,0 +1,134 @@
+"""A review: run the servers, work out the lock that the claim would give, and sign it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from ecl_sidecar.admin.accounts import forget_unused_account
+from ecl_sidecar.admin.packages.build_sandbox import StepFailed
+from ecl_sidecar.admin.packages.installer import remove_unused
+from ecl_sidecar.admin.review.launch_plan import plan_launch, plan_services
+from ecl_sidecar.admin.review.pins import check_parties, pinned_rules
+from ecl_sidecar.admin.review.survey import survey_all
+from ecl_sidecar.admin.review.validation import vet
+from ecl_sidecar.claim.editor import Draft
+from ecl_sidecar.claim.lock import Launch, Lock, read_lock, write_lock
+from ecl_sidecar.claim.lock_builder import builtin_survey, lock_server, next_lock
+from ecl_sidecar.claim.parser import suggestion
+from ecl_sidecar.claim.survey import Failure, Survey
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.control.client import record_change
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import taking_turns
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.keystore.keys import read_trust_policy
+from ecl_sidecar.paths import person
+from ecl_sidecar.text import brief
+
+
+def lock_in_force(instance: Instance) -> Lock | None:
+    trust = read_trust_policy(instance)
+    with contextlib.suppress(Problem):
+        return read_lock(instance, trust, Clock().wall())[0]
+    return None
+
+
+def changing(instance: Instance) -> contextlib.AbstractContextManager[None]:
+    """Held by whatever writes the claim, the lock or the trust policy."""
+    instance.require_owner("change the gateway")
+    return taking_turns(instance.config / "review.lock")
+
+
+class Review:
+    """Nothing that the gateway obeys changes before `accept`."""
+
+    def __init__(self, instance: Instance) -> None:
+        self.instance = instance
+        self.draft = Draft(instance)
+        self.before = lock_in_force(instance)
+        self.seen: dict[str, tuple[Launch, Survey]] = {}
+        self.failures: dict[str, Failure] = {}
+        self.unrecorded: str | None = None
+        """Why the lock that was signed is not yet in the chain."""
+        self._kept = dict(self.before.servers) if self.before else {}
+        self._in_force = set(self._kept)
+
+    @classmethod
+    @contextlib.contextmanager
+    def opened(cls, instance: Instance) -> Iterator["Review"]:
+        with changing(instance):
+            review = cls(instance)
+            try:
+                yield review
+            finally:
+                review._tidy()
+
+    def examine(self, names: Iterable[str], upgrade: bool = False) -> None:
+        """Runs these servers. One that fails stays as its last review left it."""
+        claim, launches = self.draft.claim, {}
+        for name in names:
+            if name not in claim.servers:
+                raise Problem(
+                    f"The claim has no server {brief(name)}.", suggestion(name, claim.servers)
+                )
+            earlier = self._kept[name].launch if name in self._kept and not upgrade else None
+            try:
+                launches[name] = plan_launch(self.instance, name, claim.servers[name], earlier)
+            except Problem as problem:
+                said = problem.output if isinstance(problem, StepFailed) else ""
+                self.failures[name] = Failure(problem.cause, problem.fix, said)
+        running = [each for name, each in launches.items() if not claim.servers[name].scopes]
+        surveys = survey_all(self.instance, running, claim.limits)
+        for name, launch in launches.items():
+            outcome = surveys.get(name) or builtin_survey(claim.servers[name])
+            if isinstance(outcome, Failure):
+                self.failures[name] = outcome
+            else:
+                self.seen[name] = launch, outcome
+
+    def proposal(self) -> Lock:
+        """Servers that were not examined keep their last review, whatever the claim now says."""
+        claim, servers, declared = self.draft.claim, {}, {}
+        for name, server in claim.servers.items():
+            if name in self.seen:
+                servers[name], declared[name] = lock_server(server, *self.seen[name]), server
+                vet(servers[name])
+            elif self.before and name in self._kept:
+                servers[name], declared[name] = self._kept[name], self.before.claim.servers[name]
+        claim = replace(claim, servers=declared)
+        check_parties(self.instance, claim)
+        services = plan_services(claim)
+        rules = pinned_rules(self.instance, claim, servers, self.draft.claim.servers)
+        return next_lock(
+            self.instance, self.before, claim, servers, services, rules, person(), Clock().wall()
+        )
+
+    def differs(self, lock: Lock) -> bool:
+        def content(each: Lock) -> tuple[object, ...]:
+            return each.claim, each.servers, each.services, each.rules
+
+        return self.before is None or content(self.before) != content(lock)
+
+    def remove(self, name: str) -> None:
+        """Signs the lock in force less that server, and no other edit to the claim."""
+        self.draft.drop("servers", name)
+        if old := self.before:
+            servers = {other: each for other, each in old.servers.items() if other != name}
+            rest = old.claim, servers, old.services, old.rules
+            self.before = next_lock(self.instance, old, *rest, person(), Clock().wall())
+            self.accept(self.before)
+        self.draft.save()
+
+    def accept(self, lock: Lock) -> None:
+        self.draft.save()
+        write_lock(self.instance, lock)
+        self._in_force = set(lock.servers)
+        self.unrecorded = record_change(self.instance)
+
+    def _tidy(self) -> None:
+        if lock := lock_in_force(self.instance):
+            remove_unused(self.instance, lock.launches())
+        for name in {*self.seen, *self.failures, *self._kept} - self._in_force:
+            with contextlib.suppress(Problem):  # its server may still be ending
+                forget_unused_account(self.instance, name)

@@ -1,0 +1,125 @@
+"""A config's text as data, and changes to one entry that are checked to change nothing else."""
+
+import json
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from ecl_sidecar.admin.wrap import jsonc
+from ecl_sidecar.admin.wrap.credentials import holds_secret
+from ecl_sidecar.claim.parser import syntax_fix
+from ecl_sidecar.errors import Problem
+
+Key = tuple[str, ...]
+_BOM = "\ufeff"
+_TOML_COMMENT = re.compile(
+    r'"""(?:[^\\]|\\.)*?"{3,5}|"(?:[^"\\]|\\.)*+"' r"|'''.*?'{3,5}|'[^']*+'|(#[^\r\n]*)",
+    re.DOTALL,
+)
+
+
+def at(data: Any, key: Key) -> Any:
+    for name in key:
+        data = data.get(name) if isinstance(data, dict) else None
+    return data
+
+
+def shared_start(one: Iterable[str], other: Iterable[str]) -> int:
+    """How many lines are the same before the first that differs."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+
+
+class Document:
+    def __init__(self, path: Path, text: str, toml: bool) -> None:
+        self.path, self.text, self.toml = path, text, toml
+        self._body = text.removeprefix(_BOM)
+        self._comment = _TOML_COMMENT if toml else jsonc.COMMENT
+        try:
+            self.data = tomllib.loads(self._body) if toml else jsonc.loads(self._body)
+        except (ValueError, RecursionError) as error:
+            raise Problem(
+                f"{path} is not valid {'TOML' if toml else 'JSON'}: {error}.",
+                syntax_fix(self._body, error) or "Correct it.",
+            ) from None
+        if not isinstance(self.data, dict):
+            raise Problem(f"{path} does not hold a JSON object.", "Check that it is a config.")
+
+    def edited(self, key: Key, drop: Collection[str], put: Mapping[str, Any]) -> "Document":
+        """With `put` in the place of the entry's members that `drop` names."""
+        edit = _edited_toml if self.toml else jsonc.edited
+        mark = _BOM if self.text.startswith(_BOM) else ""
+        try:
+            body = self._with_lost_comments(edit(self._body, key, drop, put))
+            after = Document(self.path, mark + body, self.toml)
+            if self.becomes(after, key, drop, put):
+                return after
+            cause = "other settings would change"
+        except (ValueError, TOMLKitError, Problem) as error:
+            cause = str(error)
+        raise Problem(f"{self.path} cannot be edited safely: {cause}.", "Tidy that entry.")
+
+    def _with_lost_comments(self, body: str) -> str:
+        """Those among the dropped members move above the change, unless they hold a secret."""
+        had, has = (Counter(self._comment.findall(each)) for each in (self._body, body))
+        lost = [each for each in (had - has).elements() if each and not holds_secret(each)]
+        old, lines = (each.split("\n") for each in (self._body, body))
+        first = min(shared_start(old, lines), len(lines) - 1)
+        indent = lines[first].removesuffix(lines[first].lstrip(" \t"))
+        lines[first:first] = [indent + each + "\r" * ("\r\n" in body) for each in lost]
+        return "\n".join(lines)
+
+    def with_comments(self, change: Callable[[str], str]) -> str:
+        """The text, with `change` applied to each comment."""
+        return self._comment.sub(lambda each: change(each[1]) if each[1] else each[0], self.text)
+
+    def becomes(
+        self, after: "Document", key: Key, drop: Collection[str], put: Mapping[str, Any]
+    ) -> bool:
+        """Whether `after` differs in just that way."""
+        entry = {name: value for name, value in at(self.data, key).items() if name not in drop}
+        expected = entry | dict(put)
+        for depth in reversed(range(len(key))):
+            expected = at(self.data, key[:depth]) | {key[depth]: expected}
+        return expected == after.data or _spelled(expected) == _spelled(after.data)
+
+
+def _spelled(data: Any) -> str:
+    """NaN is equal to itself only as text."""
+    return json.dumps(data, sort_keys=True, default=str)
+
+
+def _edited_toml(text: str, key: Key, drop: Collection[str], put: Mapping[str, Any]) -> str:
+    crlf = text.count("\r\n") == text.count("\n") > 0
+    document = tomlkit.parse(text.replace("\r\n", "\n") if crlf else text)
+
+    def entry() -> Any:
+        table: Any = document
+        for name in key:
+            table = table[name]
+        return table
+
+    for name, value in put.items():
+        if isinstance(value, dict):
+            members, value = value, tomlkit.inline_table()
+            value.update(members)
+        entry()[name] = value
+    for name in [name for name in entry() if name in drop and name not in put]:
+        remarks = _closing_remarks(entry()[name])
+        del entry()[name]
+        for remark in remarks if isinstance(entry(), tomlkit.items.Table) else ():
+            entry().value.append(None, remark)
+    return document.as_string().replace("\n", "\r\n" if crlf else "\n")
+
+
+def _closing_remarks(table: Any) -> list[Any]:
+    """tomlkit counts the comments above the next table as part of the one before."""
+    body = table.value.body if isinstance(table, tomlkit.items.Table) else []
+    last = max((number for number, (key, _) in enumerate(body) if key), default=-1)
+    return [item for _, item in body[last + 1 :]]

@@ -1,0 +1,208 @@
+"""Checking a chain, from the archive or an export, entry by entry in bounded memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.findings import Finding, Invalid
+from ecl_sidecar.ecl.report import Verdict
+from ecl_sidecar.ecl.timestamps import instant
+from ecl_sidecar.ecl.trust import DECISION_REQUEST, TrustPolicy
+from ecl_sidecar.evidence.chain import (
+    HANDOVER,
+    HEAD_TYPE,
+    PRUNED,
+    START,
+    TRUST_POLICY,
+    Entry,
+    Summary,
+    Time,
+    has_its_body,
+    is_prunable,
+    next_link,
+    read_summary,
+)
+
+# The standard registers no identifiers for a chain, so these are the product's own.
+CHAIN_FINDING = "ecl-sidecar.chain."
+EDITED = "ecl-sidecar.chain.entry-edited"
+MISSING = "ecl-sidecar.chain.entry-missing"
+EXTRA = "ecl-sidecar.chain.entry-not-signed"
+BODY_EDITED = "ecl-sidecar.chain.body-edited"
+BODY_MISSING = "ecl-sidecar.chain.body-missing"
+SUMMARY_DISAGREES = "ecl-sidecar.chain.summary-disagrees"
+FILE_DIFFERS = "ecl-sidecar.chain.file-differs"
+HEAD_INVALID = "ecl-sidecar.chain.head-invalid"
+HEAD_DISTRUSTED = "ecl-sidecar.chain.head-no-longer-trusted"
+TRUNCATED = "ecl-sidecar.chain.kept-head-absent"
+PARTIAL = "ecl-sidecar.chain.exchanges-left-out"
+STATE_EDITED = "ecl-sidecar.chain.state-edited"
+POLICY_OUTDATED = "ecl-sidecar.chain.policy-outdated"
+UNSETTLED = "ecl-sidecar.chain.exchanges-not-entered"
+
+VERDICT_OF: dict[str, Verdict] = {
+    HEAD_DISTRUSTED: "current-trust-failed",
+    PARTIAL: "incomplete",
+    UNSETTLED: "incomplete",
+}
+"""Any other finding makes the evidence invalid."""
+
+
+class Trust(NamedTuple):
+    """What the caller relies on, and the instant that it asks about."""
+
+    policy: TrustPolicy
+    earlier: Sequence[TrustPolicy]
+    at: int
+    accept_failures: bool = False
+
+
+class _Head(msgspec.Struct, forbid_unknown_fields=True):
+    length: int
+    link: str
+    at: Time
+
+
+class _SignedHead(msgspec.Struct):
+    head: _Head
+    signature: dict[str, str]
+
+
+def head_standing(signed: Json | None, trust: Trust) -> tuple[Verdict, str]:
+    """Only the gateway's own key signs a head. It is judged as a bundle's signer is (TP1-006)."""
+    try:
+        read = msgspec.convert(signed, _SignedHead)
+        at, data = instant(read.head.at), canonical(msgspec.to_builtins(read.head))
+    except ValueError:
+        return "invalid", "It cannot be read."
+    gateway = trust.policy.reference["id"].removesuffix("trust-policy") + "gateway"
+    now = trust.policy.keys.get(read.signature.get("key_id", ""))
+    if now and now.revoked(at):
+        return "invalid", f"The key {now.key_id} is revoked from before it signed."
+    problems = []
+    for policy, when in [(trust.policy, trust.at)] + [
+        (each, at) for each in (trust.policy, *trust.earlier)
+    ]:
+        try:
+            key = policy.verify_signature(
+                read.signature, HEAD_TYPE, data, purpose=DECISION_REQUEST, at=when
+            )
+        except Invalid as invalid:
+            problems.append(invalid.detail)
+            continue
+        if key.principal != gateway:
+            return "invalid", f"The key {key.key_id} is not the gateway's."
+        return ("current-trust-failed", problems[0]) if problems else ("verified", "")
+    return "invalid", problems[0]
+
+
+class Walk:
+    """Give each entry to `step` in order, then call `end`.
+
+    `pruned_before` is the source's word for how far pruning has reached. `end` holds it to the
+    chain. `kept` is the length and link of a head that was kept elsewhere.
+    """
+
+    def __init__(
+        self, head: Json | None, trust: Trust, pruned_before: str, kept: tuple[int, str] | None
+    ) -> None:
+        self.head, self._trust, self._pruned_before, self.kept = head, trust, pruned_before, kept
+        self.length, self.link = 0, START
+        self.state: dict[str, Json] = {}
+        self._passed_kept = False
+        self._to_be_pruned = ""
+        """The latest time of an absent body that no pruning has covered yet."""
+        self._last_policy: str | None = None
+        self._distrusted: Finding | None = None
+
+    def step(self, entry: Entry) -> tuple[Summary | None, list[Finding]]:
+        """Goes on from the link as stored, so that one edit gives one finding."""
+        found = []
+        if entry.position > self.length + 1:
+            first, last = self.length + 1, entry.position - 1
+            gone = f"Entry {first} is" if first == last else f"Entries {first} to {last} are"
+            found.append(Finding(MISSING, f"{gone} missing or out of order."))
+        elif entry.position <= self.length:
+            found.append(Finding(EDITED, "The entry is repeated or out of order."))
+        elif next_link(self.link, entry.summary.encode(), entry.body_digest) != entry.link:
+            found.append(Finding(EDITED, "The entry was edited or moved: its link does not fit."))
+        try:
+            summary: Summary | None = read_summary(entry.summary)
+        except (ValueError, RecursionError):
+            summary = None
+            found.append(Finding(EDITED, "The entry's summary cannot be read."))
+        if summary:
+            self._apply(summary)
+            if summary.kind == "control" and summary.outcome == HANDOVER:
+                found += self._check_handover(summary.previous_head, instant(summary.at))
+            if summary.kind == "control" and summary.outcome == TRUST_POLICY:
+                self._last_policy = entry.body_digest.hex()
+        if entry.body is not None and not has_its_body(entry):
+            found.append(Finding(BODY_EDITED, "The entry's body is not the one that it names."))
+        self.length, self.link = entry.position, entry.link
+        self._passed_kept |= self.kept == (self.length, self.link.hex())
+        return summary, found
+
+    def takes_as_pruned(self, summary: Summary) -> bool:
+        """Whether this entry may lack its body. If so, `end` requires a pruning after it."""
+        may = is_prunable(summary.kind, summary.outcome) and summary.at < self._pruned_before
+        if may:
+            self._to_be_pruned = max(self._to_be_pruned, summary.at)
+        return may
+
+    def end(self) -> Iterator[Finding]:
+        verdict, why = head_standing(self.head, self._trust)
+        if self.head is None:
+            yield Finding(HEAD_INVALID, "The chain has no signed head.")
+        elif verdict == "invalid":
+            yield Finding(HEAD_INVALID, f"The head does not verify. {why}")
+        else:
+            length = self.head["head"]["length"]
+            if self.length < length:
+                yield Finding(MISSING, f"The chain ends at entry {self.length} of {length}.")
+            elif self.length > length:
+                yield Finding(EXTRA, f"The head covers {length} entries, and more follow it.")
+            elif self.link.hex() != self.head["head"]["link"]:
+                yield Finding(EDITED, "The chain was rewritten: it does not lead to its head.")
+            if verdict != "verified":
+                detail = f"The head's key is no longer trusted. {why}"
+                self._distrusted = Finding(HEAD_DISTRUSTED, detail)
+        if self._distrusted and not self._trust.accept_failures:
+            yield self._distrusted
+        versions = (self._trust.policy, *self._trust.earlier)
+        if self._last_policy not in (None, *(v.reference["digest"]["value"] for v in versions)):
+            yield Finding(
+                POLICY_OUTDATED,
+                "The last trust policy in the chain is neither this one nor an earlier version, and"
+                " may revoke a key. Get the current one from the operator.",
+            )
+        if self._pruned_before > str(self.state.get(PRUNED, {}).get("before", "")):
+            yield Finding(BODY_MISSING, "The pruning that is claimed is not in the chain.")
+        elif self._to_be_pruned:
+            detail = f"A body of {self._to_be_pruned} is gone, and no pruning follows it."
+            yield Finding(BODY_MISSING, detail)
+        if self.kept and not self._passed_kept:
+            how = "cut short" if self.length < self.kept[0] else "rewritten, or is another one"
+            yield Finding(TRUNCATED, f"The chain does not hold the kept head: it was {how}.")
+
+    def _apply(self, summary: Summary) -> None:
+        for name, value in summary.sets.items():
+            if value is None:
+                self.state.pop(name, None)
+            else:
+                self.state[name] = value
+                if name == PRUNED and self._to_be_pruned < str(value.get("before", "")):
+                    self._to_be_pruned = ""
+
+    def _check_handover(self, signed: Json | None, at: int) -> Iterator[Finding]:
+        verdict, why = head_standing(signed, self._trust)
+        if signed is None or verdict == "invalid":
+            yield Finding(HEAD_INVALID, f"The head before this entry does not verify. {why}")
+        elif (signed["head"]["length"], signed["head"]["link"]) != (self.length, self.link.hex()):
+            yield Finding(EDITED, "The entries before this one do not lead to their head.")
+        elif (key := self._trust.policy.keys.get(signed["signature"]["key_id"])) and key.ended(at):
+            # Whoever had copied that key could have chosen the head, and the time in it.
+            detail = f"Entries 1 to {self.length} rest on {key.key_id}, which had ended by then."
+            self._distrusted = Finding(HEAD_DISTRUSTED, detail)

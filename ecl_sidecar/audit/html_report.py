@@ -1,0 +1,97 @@
+"""The HTML report: one file that needs no network, and runs only its own script."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+
+import orjson
+
+from ecl_sidecar.audit import tally as tallying
+from ecl_sidecar.audit import verify
+from ecl_sidecar.audit.chain_verifier import Trust
+from ecl_sidecar.audit.export_format import REPORT
+from ecl_sidecar.audit.tally import Result, Tally
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.ecl.timestamps import SECOND, instant
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.private_folder import PrivateFolder
+from ecl_sidecar.text import visible
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; style-src '{style_hash}'; script-src '{script_hash}'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Evidence report</title>
+<style>{style}</style>
+{body}
+"""
+
+
+def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[], None]) -> str:
+    """Verifies the export as a stranger would, and returns the verdict."""
+    export = Path(f"/proc/{os.getpid()}/fd/{folder.descriptor}")
+    policies = verify.policies(instance.trust_policy_file, None, instance.earlier_policies)
+    trust = Trust(*policies, Clock().wall())
+    body, style, script = (
+        (resources.files(__package__) / "report" / name).read_text("utf-8")
+        for name in ("body.html", "style.css", "script.js")
+    )
+    hashes = {"style_hash": _hash(style), "script_hash": _hash(script)}
+    words: dict[str, int] = {}
+
+    def word(text: str | None) -> int:
+        """Most text repeats, so a row holds its number."""
+        return words.setdefault(text or "", len(words))
+
+    with folder.replacing(REPORT) as page:
+
+        def row(result: Result) -> None:
+            advance()
+            summary = result.summary
+            if summary is None or (result.status, summary.kind) == (tallying.LEFT_OUT, "call"):
+                return
+            finding = result.report.primary if result.report else None
+            texts = (
+                summary.kind,
+                summary.server,
+                summary.tool or summary.method,
+                summary.read_back or summary.outcome,
+                summary.why,
+                result.status,
+                finding and f"{finding.id}: {finding.detail}",
+            )
+            page.write(_data([instant(summary.at) // SECOND, summary.id, *map(word, texts)]) + b",")
+
+        page.write(_PAGE.format(style=style, body=body, **hashes).encode())
+        page.write(b'<script type="application/json" id="data">{"rows":[')
+        tally = Tally(row)
+        verify.check_export(export, trust, None, tally, accept_partial=True)
+        found = tallying.outcome(tally, trust, from_export=True)
+        about = {name: found[name] for name in found.keys() - {"results"}} | {
+            "agent": instance.agent.name,
+            "gateway": instance.urn,
+            "unchecked": tallying.counted(tally.unchecked, tally.judged),
+            "notes": [*map(visible, tallying.counted(tally.notes, tally.judged)[:20])],
+            "findings": [
+                visible(f"{each.subject}: {each.report.primary.id}: {each.report.primary.detail}")
+                for each in tally.listed
+                if each.summary is None and each.report and each.report.primary
+            ],
+        }
+        page.write(b'null],"words":%b,' % _data([*map(visible, words)]))
+        page.write(b'"about":%b}</script>\n<script>%b</script>\n' % (_data(about), script.encode()))
+    return tally.verdict
+
+
+def _data(value: object) -> bytes:
+    """With no `<`, nothing can end the element that holds it."""
+    return orjson.dumps(value).replace(b"<", rb"\u003c")
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -1,0 +1,207 @@
+"""`verify`: walking the archive, an export or loose files."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ecl_sidecar.audit import chain_verifier, export_format
+from ecl_sidecar.audit.chain_verifier import Trust, Walk
+from ecl_sidecar.audit.exchange_verifier import Chained, Loose, failed
+from ecl_sidecar.audit.export_format import BUNDLES, CHAIN, EARLIER, FOLDERS, POLICY, Header
+from ecl_sidecar.audit.parallel import Step, judge_all
+from ecl_sidecar.audit.tally import CONTROL, LEFT_OUT, PRUNED, Result, Tally
+from ecl_sidecar.control.client import Line
+from ecl_sidecar.ecl.findings import Finding
+from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.chain import Entry, Summary
+from ecl_sidecar.evidence.queries import Ends
+from ecl_sidecar.evidence.retention import pruned_before
+from ecl_sidecar.keystore.keys import earlier_versions, load_policy
+from ecl_sidecar.wire import rpc
+
+
+def policies(
+    path: Path, source: Path | None, vouched: Path | None
+) -> tuple[TrustPolicy, list[TrustPolicy]]:
+    """Only the earlier versions in `vouched` count in full (TP1-001).
+
+    The policy's digest says nothing of those beside it or in `source`, so they add no trust.
+    """
+    policy = load_policy(path)
+    earlier = earlier_versions(vouched.glob("*.json"), policy) if vouched else []
+    found = {*path.parent.glob(f"{EARLIER}/*.json")}
+    if source:
+        found |= {source / POLICY, *source.glob(f"{EARLIER}/*.json")}
+    return policy, earlier + [each.within(policy) for each in earlier_versions(found, policy)]
+
+
+def check_archive(
+    line: Line, ends: Ends, trust: Trust, kept: tuple[int, str] | None, tally: Tally
+) -> None:
+    walk = Walk(ends.head, trust, pruned_before(ends.state), kept)
+
+    def steps() -> Iterator[Step]:
+        for stored in line.entries(ends):
+            misfiled = Finding(
+                chain_verifier.EDITED, "The archive's index does not match the entry."
+            )
+            yield _step(walk, stored.entry(), None, [] if stored.is_filed() else [misfiled])
+
+    judge_all(steps(), trust, tally)
+    found = list(walk.end())
+    if walk.state != ends.state:
+        detail = "The stored halts, approvals or prunings are not those that the chain records."
+        found.append(Finding(chain_verifier.STATE_EDITED, detail))
+    else:
+        found += unsettled(line)
+    _conclude(walk, found, tally, {})
+
+
+def unsettled(line: Line) -> Iterator[Finding]:
+    """A sound chain can still lack calls that were made."""
+    status = line.ask("status")
+    for each in status["damaged"]:
+        yield Finding(chain_verifier.UNSETTLED, f"{each['journal']} is damaged: {each['reason']}.")
+    if trouble := status["archive_problem"]:
+        yield Finding(chain_verifier.UNSETTLED, f"The archive cannot be written: {trouble}.")
+
+
+def check_export(
+    folder: Path, trust: Trust, kept: tuple[int, str] | None, tally: Tally, *, accept_partial: bool
+) -> None:
+    """Nobody signs an export's filter, so what it leaves out passes only if the caller agrees."""
+    with (folder / CHAIN).open("rb") as chain:
+        header = export_format.read_header(chain)
+        walk = Walk(header.head, trust, header.pruned_before, kept)
+        # Ids are all that grows with the export: about 100 bytes for each exchange.
+        unclaimed = {name: _names(folder / name) for name in FOLDERS}
+
+        def steps() -> Iterator[Step]:
+            for number, entry in enumerate(export_format.read_entries(chain), 2):
+                if entry is None:
+                    unread = failed(Finding(chain_verifier.EDITED, "The line cannot be read."))
+                    yield Result(f"{CHAIN}:{number}", "invalid", unread), None
+                else:
+                    yield _step(walk, entry, _Export(folder, header, unclaimed), [])
+
+        judge_all(steps(), trust, tally)
+    stray = failed(Finding(chain_verifier.EXTRA, "No entry of the chain accounts for this file."))
+    for name, files in unclaimed.items():
+        for file in sorted(files):
+            tally.add(Result(f"{name}/{file}", "invalid", stray))
+    if tally.totals[LEFT_OUT] and not accept_partial:
+        detail = "A filter has left entries out. If you expected that, add --accept-partial."
+        report = failed(Finding(chain_verifier.PARTIAL, detail))
+        tally.add(Result(CHAIN, report.verdict, report))
+    _conclude(walk, list(walk.end()), tally, header.filter)  # type: ignore[arg-type]
+
+
+def check_files(paths: Sequence[Path], trust: Trust | None, tally: Tally) -> None:
+    """A record is checked with its bundle when both are named, as an export lays them out."""
+    named = {Path(os.path.abspath(path)): path for path in paths}
+    partners = {
+        path: partner
+        for whole, path in named.items()
+        if whole.parent.name in FOLDERS[:2]
+        and (partner := named.get(whole.parent.with_name(BUNDLES) / whole.name))
+    }
+    paired = set(partners.values())
+    jobs = (Loose(path, partners.get(path)) for path in named.values() if path not in paired)
+    judge_all(((Result(str(job.path), ""), job) for job in jobs), trust, tally)
+
+
+def check_chainless(folder: Path, trust: Trust, tally: Tally) -> None:
+    """Another gateway's export has no chain. One of this product's must."""
+    files = [folder / name / file for name in FOLDERS for file in sorted(_names(folder / name))]
+    check_files(files, trust, tally)
+    if trust.policy.reference["id"].startswith("urn:ecl-sidecar:"):
+        lost = failed(Finding(chain_verifier.MISSING, "The export has lost its chain."))
+        tally.add(Result(CHAIN, "invalid", lost))
+
+
+def require_export(folder: Path) -> None:
+    if not ((folder / CHAIN).is_file() or any(_names(folder / name) for name in FOLDERS)):
+        raise Problem(f"{folder} is not an export.", "Name the folder above records/, or files.")
+
+
+def size_of(paths: Sequence[Path]) -> int:
+    """About how many results they will give."""
+    if not paths[0].is_dir():
+        return len(paths)
+    if not (paths[0] / CHAIN).is_file():
+        return len(_names(paths[0] / BUNDLES))
+    with (paths[0] / CHAIN).open("rb") as chain:
+        length = rpc.member(export_format.read_header(chain).head, "head", "length")
+    return length if isinstance(length, int) else 0
+
+
+class _Export(NamedTuple):
+    folder: Path
+    header: Header
+    unclaimed: dict[str, set[str]]
+
+    def claim(self, summary: Summary) -> bool:
+        """Whether it has any file of that exchange. A second record stays unclaimed."""
+        name = f"{summary.id}.json"
+        records = [each for each in FOLDERS[:2] if name in self.unclaimed[each]][:1]
+        held = records + [BUNDLES] * (name in self.unclaimed[BUNDLES])
+        for each in held:
+            self.unclaimed[each].remove(name)
+        return bool(held)
+
+
+def _names(folder: Path) -> set[str]:
+    """Plain files only, so that no link, pipe or device in a stranger's folder is opened."""
+    if not folder.is_dir():
+        return set()
+    with os.scandir(folder) as entries:
+        held = [each for each in entries if not each.name.startswith(".")]
+        if odd := next((each for each in held if not each.is_file(follow_symlinks=False)), None):
+            raise Problem(f"{odd.path} is not a plain file.", "Move it away, or export again.")
+        return {each.name for each in held}
+
+
+def _step(walk: Walk, entry: Entry, export: _Export | None, more: list[Finding]) -> Step:
+    summary, found = walk.step(entry)
+    subject = f"entry {entry.position}" + (f" ({summary.id[:8]})" if summary else "")
+    is_call = summary is not None and summary.kind == "call"
+    has_files = bool(export and summary and is_call and export.claim(summary))
+    status, job = CONTROL, None
+    if summary is None:
+        pass
+    elif is_call and (entry.body is not None or has_files):
+        job = Chained(summary, entry.body, export.folder if export else None)
+        if entry.body is None and not (
+            export_format.is_withheld(summary) or walk.takes_as_pruned(summary)
+        ):
+            found.append(Finding(chain_verifier.BODY_MISSING, "Its body is not in the chain."))
+    elif entry.body is not None:
+        pass
+    elif export and not export.header.includes(summary):
+        status = LEFT_OUT
+    elif walk.takes_as_pruned(summary):
+        status = PRUNED if is_call else CONTROL
+    else:
+        found.append(
+            Finding(chain_verifier.BODY_MISSING, "Its body is gone, and no pruning covers it.")
+        )
+    if found := found or more:
+        report = replace(failed(found[0]), secondary=tuple(found[1:]))
+        return Result(subject, "invalid", report, summary), None
+    return Result(subject, status, None, summary), job
+
+
+def _conclude(walk: Walk, found: list[Finding], tally: Tally, chosen: dict[str, str]) -> None:
+    for finding in found:
+        report = failed(finding)
+        tally.add(Result("the chain", report.verdict, report))
+    tally.chain = {
+        "intact": not tally.chain_is_broken,
+        "head": f"{walk.length}:{walk.link.hex()}",
+        "signed_head": walk.head,
+        "kept_head": walk.kept and "{}:{}".format(*walk.kept),
+        "filter": chosen,
+    }

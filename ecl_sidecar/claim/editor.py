@@ -1,0 +1,139 @@
+"""Changing `claim.toml` for the operator while keeping their comments and layout."""
+
+import contextlib
+import re
+import tomllib
+from typing import Any
+
+import tomlkit
+from tomlkit.items import InlineTable
+
+from ecl_sidecar.claim.model import Claim, Server, split_share
+from ecl_sidecar.claim.parser import parse_claim, read_text
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import replace_file
+from ecl_sidecar.instance import Instance
+
+EMPTY = """\
+# What the agent may use. The gateway obeys this file only once `ecl-sidecar review` has signed it.
+format = 1
+"""
+NETWORK_PATH = "network"
+"""The disclosure for what both a server and the agent's own account can reach over a network."""
+_END = ""
+
+
+class _Remarks:
+    """The comments and blank lines above each table, held apart while the tables are edited.
+
+    tomlkit counts them as the end of the table before, and would move or drop them with that one.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._above: dict[str, str] = {}
+        kept: list[str] = []
+        run: list[str] = []
+        for line in [*_lines(text), _END]:
+            if line != _END and line.strip()[:1] in ("", "#"):
+                run.append(line)
+                continue
+            if line == _END or line.lstrip().startswith("["):
+                # Comments that follow a table's keys and end in a blank line are that table's.
+                start = next((n for n, each in enumerate(run) if not each.strip()), 0)
+                self._above[line], run = "".join(run[start:]), run[:start]
+            kept += [*run, line]
+            run = []
+        self.rest = "".join(kept)
+        if self.put_back(self.rest) != text or tomllib.loads(self.rest) != tomllib.loads(text):
+            self._above, self.rest = {}, text  # those lines were inside a string
+
+    def put_back(self, text: str) -> str:
+        lines = [*_lines(text), _END]
+        present, above, orphans = set(lines), {}, ""
+        for header, remarks in self._above.items():
+            if header in present:
+                above[header], orphans = orphans + remarks, ""
+            elif remarks.strip():
+                orphans += remarks
+        return "".join(above.get(line, "") + line for line in lines)
+
+
+def _lines(text: str) -> list[str]:
+    return re.findall(r".*\n|.+", text)
+
+
+class Draft:
+    """The claim with changes that reach the disk only at `save`."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._path = instance.claim_file
+        self._saved = read_text(self._path)
+        parse_claim(self._saved, str(self._path))
+        self._newline = "\r\n" if "\r\n" in self._saved else "\n"
+        self._remarks = _Remarks(self._saved.replace("\r\n", "\n").removesuffix("\n") + "\n")
+        self._document = tomlkit.parse(self._remarks.rest)
+        self._unchanged = self._text()
+
+    def _text(self) -> str:
+        text = self._remarks.put_back(self._document.as_string())
+        with contextlib.suppress(ValueError):
+            if tomllib.loads(text) == self._document.unwrap():
+                return text.replace("\n", self._newline)
+        raise Problem(
+            f"{self._path} is laid out in a way that cannot be edited safely.",
+            "Give each server a [servers.NAME] table of its own.",
+        )
+
+    @property
+    def claim(self) -> Claim:
+        return parse_claim(self._text(), str(self._path))
+
+    def set(self, *key: str, value: Any) -> None:
+        # A header after a top-level `servers.a.npm = …` would take in the keys that follow.
+        inline = any(k and k.key == key[0] and k.is_dotted() for k, _ in self._document.body)
+        table: Any = self._document
+        for name in key[:-1]:
+            if name not in table:
+                inline = inline or isinstance(table, InlineTable)
+                table[name] = tomlkit.inline_table() if inline else tomlkit.table(name == "servers")
+            table = table[name]
+        table[key[-1]] = value
+
+    def drop(self, table: str, name: str) -> None:
+        if name in self._document.get(table, {}):
+            del self._document[table][name]
+            if not self._document.get(table, True):
+                del self._document[table]
+
+    def grant(self, server: str, tool: str, grant: str) -> None:
+        tools = self._document["servers"][server].get("tools", {})
+        in_table = ["grant"] if isinstance(tools.get(tool), dict) else []
+        self.set("servers", server, "tools", tool, *in_table, value=grant)
+
+    def save(self) -> None:
+        text, was = self._text(), self._path.stat()
+        if text == self._unchanged:
+            return
+        if read_text(self._path) != self._saved:
+            raise Problem(f"{self._path} was edited meanwhile.", "Run the command again.")
+        replace_file(self._path, text.encode(), was.st_mode & 0o777, was.st_uid, was.st_gid)
+        self._saved = self._unchanged = text
+
+
+def declare_server(draft: Draft, name: str, settings: dict[str, Any]) -> None:
+    """A shared folder or a network is a path round the gateway, so it is disclosed (MG1-001)."""
+    for key, value in settings.items():
+        draft.set("servers", name, key, value=value)
+    claim = draft.claim
+    for path, why in open_paths(claim.servers[name]).items():
+        if path not in claim.disclosures:
+            draft.set("disclosures", path, value=why)
+
+
+def open_paths(server: Server) -> dict[str, str]:
+    why = "The agent's account can use this folder directly, as well as through a server."
+    paths = {folder: why for folder, _ in map(split_share, server.share)}
+    if server.url or server.network != "none":
+        why = "The agent's account has a network of its own, without the servers' credentials."
+        paths[NETWORK_PATH] = why
+    return paths

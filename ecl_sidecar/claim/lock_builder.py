@@ -1,0 +1,113 @@
+"""Building a lock from a claim and what its servers were seen to offer."""
+
+from msgspec.structs import replace
+
+from ecl_sidecar.claim import builtin_tools
+from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
+from ecl_sidecar.claim.model import Claim, Server, Tool
+from ecl_sidecar.claim.parser import suggestion
+from ecl_sidecar.claim.register import mapping, register, server_uri
+from ecl_sidecar.claim.survey import Survey
+from ecl_sidecar.ecl.canonical import Json, canonical, parse
+from ecl_sidecar.ecl.timestamps import timestamp
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.text import brief
+from ecl_sidecar.wire import mcp_headers
+
+METHODS_OF_FEATURE = {
+    "resources": "resources/read",
+    "prompts": "prompts/get",
+    "completions": "completion/complete",
+}
+
+
+def builtin_survey(server: Server) -> Survey:
+    definitions = [builtin_tools.OPERATOR_TOOLS[scope] for scope in server.scopes]
+    tools = {each["name"]: canonical(each).decode() for each in definitions}
+    return Survey(era="modern", name="ecl-sidecar", version="1", tools=tools)
+
+
+def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
+    identity = {"id": server_uri(launch.name), "name": seen.name, "version": seen.version}
+
+    def mapped(kind: str, name: str, definition: str, controls: Tool, own: bool) -> Mapped:
+        declared = mapping(identity, kind, name, definition.encode(), controls)
+        return Mapped(definition, declared, controls, own)
+
+    def controls_of(name: str, definition: str) -> Tool:
+        """MCP has an HTTP client leave out a tool whose `x-mcp-header` is invalid."""
+        controls, mirrored = (
+            server.controls("tools/call", name),
+            server.url and seen.era == "modern",
+        )
+        invalid = mirrored and mcp_headers.flaw(parse(definition.encode()))
+        return replace(controls, grant="deny") if invalid else controls
+
+    tools = {
+        name: mapped("tool", name, text, controls_of(name, text), bool(server.scopes))
+        for name, text in seen.tools.items()
+    }
+    offered = [method for feature, method in METHODS_OF_FEATURE.items() if feature in seen.features]
+    methods = {
+        name: mapped("method", name, _text({"name": name}), server.controls(name, name), False)
+        for name in offered
+    }
+    if any(each.controls.output == "quarantine" for each in (*tools.values(), *methods.values())):
+        if builtin_tools.FETCH_TOOL in tools:
+            raise Problem(f"{launch.name} has a tool of its own named {builtin_tools.FETCH_TOOL}.")
+        fetch = Tool(grant="allow", output="pass", read_only=True, safe_to_repeat=True)
+        tools[builtin_tools.FETCH_TOOL] = mapped(
+            "tool", builtin_tools.FETCH_TOOL, _text(builtin_tools.FETCH), fetch, True
+        )
+    _check_names(launch.name, "tools", list(server.tools), list(seen.tools))
+    _check_names(launch.name, "methods", list(server.methods), offered)
+    return LockedServer(
+        launch=launch,
+        era=seen.era,
+        identity=identity,
+        instructions=seen.instructions,
+        features=seen.features,
+        tools=tools,
+        methods=methods,
+    )
+
+
+def _text(definition: Json) -> str:
+    return canonical(definition).decode()
+
+
+def _check_names(server: str, table: str, named: list[str], offered: list[str]) -> None:
+    """A misspelt name would leave the tool that was meant under the server's wider grant."""
+    for name in named:
+        if name not in offered:
+            raise Problem(
+                f"The claim has `servers.{server}.{table}.{brief(name)}`, which is not on offer.",
+                f"{suggestion(name, offered)} If it has gone, remove it from the claim.".strip(),
+            )
+
+
+def next_lock(
+    instance: Instance,
+    before: Lock | None,
+    claim: Claim,
+    servers: dict[str, LockedServer],
+    services: dict[str, Launch],
+    rules: str | None,
+    reviewer: str,
+    at: int,
+) -> Lock:
+    """A lock that cannot be read leaves no version to count on from, so the clock gives one."""
+    version = before.version + 1 if before else at // 10**9
+    claim = replace(claim, servers={name: claim.servers[name] for name in servers})
+    return Lock(
+        instance=instance.urn,
+        version=version,
+        reviewed_at=timestamp(at),
+        reviewed_by=reviewer,
+        claim=claim,
+        servers=servers,
+        services=services,
+        rules=rules,
+        register=register(instance, claim, servers, version, reviewer, at),
+    )

@@ -1,0 +1,139 @@
+"""Showing a reviewer what a new lock would change."""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import msgspec
+
+from ecl_sidecar.admin.review.certificates import described
+from ecl_sidecar.admin.review.launch_plan import launch_cautions
+from ecl_sidecar.admin.review.validation import cautions
+from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
+from ecl_sidecar.claim.model import Claim, Tool
+from ecl_sidecar.claim.register import annex, annex_has_expired
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.ecl.canonical import parse, verbatim
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.text import visible, visible_lines
+
+_GRANT_COLOURS = {"allow": "green", "ask": "yellow", "deny": "red"}
+
+
+def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
+    """Styled lines, in which no text of a server's can hide. Empty if nothing would change."""
+    lines = _section("Settings", _settings(before), _settings(after))
+    if before and annex_has_expired(before, Clock().wall()):
+        paths = [visible(f"{path}: {why}") for path, why in annex(after.claim).items()]
+        lines += _section("Open paths: last reviewed over a year ago", [], paths)
+    old = before.servers if before else {}
+    for name in old.keys() - after.servers:
+        lines.append(click.style(f"Server {name}: removed", bold=True))
+    for name, server in after.servers.items():
+        was = old.get(name)
+        about = _about(instance, before, was) if before and was else []
+        state = "changed" if was else "new"
+        if section := _section(f"Server {name}: {state}", about, _about(instance, after, server)):
+            notes = launch_cautions(instance, server.launch)
+            lines += [*section, *(click.style(f"    {visible(n)}", fg="yellow") for n in notes)]
+        lines += _tools(name, was.tools | was.methods if was else {}, server.tools | server.methods)
+    return lines
+
+
+def _section(title: str, old: list[str], new: list[str]) -> list[str]:
+    if old == new:
+        return []
+    heading = click.style(title, bold=True)
+    if not old:
+        return [heading, *(f"    {line}" for line in new)]
+    lines = list(difflib.unified_diff(old, new, n=2, lineterm=""))[2:]
+    colours = {"+": "green", "-": "red"}
+    return [heading] + [
+        "    …"
+        if line[0] == "@"
+        else click.style(f"  {line[0]} {line[1:]}", fg=colours.get(line[0]))
+        for line in lines[1:]
+    ]
+
+
+def _flat(value: Any, usual: Any, key: str = "") -> Iterator[str]:
+    """`key = value` for all that differs from the usual."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            default = usual.get(name) if isinstance(usual, dict) else None
+            yield from _flat(item, default, f"{key}.{name}".lstrip("."))
+    elif value != usual and value not in (None, [], ()):
+        yield visible(f"{key} = {verbatim(value).decode()}")
+
+
+def _settings(lock: Lock | None) -> list[str]:
+    if lock is None:
+        return ["The last lock cannot be verified, so everything is shown as new."]
+    claim = msgspec.to_builtins(lock.claim) | {"servers": {}}
+    lines = list(_flat(claim, msgspec.to_builtins(Claim())))
+    lines += _flat({key: _launch(each) for key, each in lock.services.items()}, {}, "services")
+    return lines + (visible_lines(lock.rules, "rule | ").split("\n") if lock.rules else [])
+
+
+def _launch(launch: Launch) -> dict[str, Any]:
+    shown: dict[str, Any] = msgspec.to_builtins(launch)
+    if launch.remote and launch.remote.anchors:
+        shown["remote"]["anchors"] = described(launch.remote.anchors)
+    return shown
+
+
+def _about(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
+    launch, declared = _launch(server.launch), lock.claim.servers[server.launch.name]
+    launch |= {"name": None, "account": server.launch.account and server.launch.account.name}
+    launch |= {"require_read_back": declared.require_read_back, "features": server.features}
+    if not server.launch.command:
+        launch["network"] = None
+    elif instance.same_account:  # nothing confines it, so no limit is shown as if it held
+        for key in ("network", "hosts", "share", "code"):
+            launch[f"{key} (not enforced)"] = launch.pop(key)
+    launch["calls_per_minute"] = declared.calls_per_minute
+    identity = f"{server.identity['name']} {server.identity['version']}"
+    lines = [visible(f"It calls itself {identity}, and speaks {server.era} MCP.")]
+    lines += _flat(launch, {"sampling": False, "require_read_back": False})
+    if server.instructions:
+        lines += [
+            "Its instructions to the model:",
+            *visible_lines(server.instructions, "| ").split("\n"),
+        ]
+    return lines
+
+
+def _tools(server: str, old: dict[str, Mapped], new: dict[str, Mapped]) -> Iterator[str]:
+    for name in old.keys() - new:
+        yield click.style(f"{server} / {visible(name)}: gone", bold=True)
+    for name, mapped in new.items():
+        grant = click.style(mapped.controls.grant, fg=_GRANT_COLOURS[str(mapped.controls.grant)])
+        was = _tool(old[name]) if name in old else []
+        title = f"{server} / {visible(name)}: {'changed' if was else 'new'}, {grant}"
+        if section := _section(title, was, _tool(mapped)):
+            yield from section
+            yield from (click.style(f"    {note}", fg="yellow") for note in cautions(mapped))
+
+
+def _tool(mapped: Mapped) -> list[str]:
+    """Every member of the definition: a model reads the schema as well as the description."""
+    definition = parse(mapped.definition.encode())
+    del definition["name"]
+    lines = []
+    if isinstance(definition.get("description"), str):
+        lines += visible_lines(definition.pop("description"), "| ").split("\n")
+    for name, value in definition.items():
+        lines += _member(name, value, "")
+    usual = msgspec.to_builtins(Tool(output="pass"))
+    return [*lines, *_flat(msgspec.to_builtins(mapped.controls), usual)]
+
+
+def _member(name: str, value: Any, indent: str) -> Iterator[str]:
+    line = visible(f"{indent}{verbatim(name).decode()}: {verbatim(value).decode()}")
+    if len(line) <= 110 or not isinstance(value, dict) or len(indent) > 16:
+        yield line
+        return
+    yield visible(f"{indent}{verbatim(name).decode()}:")
+    for inner, item in value.items():
+        yield from _member(inner, item, indent + "  ")

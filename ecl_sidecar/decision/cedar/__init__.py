@@ -1,0 +1,1 @@
+"""Cedar rules: parsing, validation at review, and evaluation."""

@@ -1,0 +1,203 @@
+"""Evaluating the reviewed Cedar rules. Whatever cannot be evaluated is denied."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from operator import attrgetter
+from typing import Any
+
+import cedarpy
+import orjson
+import re2  # type: ignore[import-untyped]
+
+from ecl_sidecar.decision.bounds import misspelt
+from ecl_sidecar.decision.cedar.parser import Rule, read_rules
+from ecl_sidecar.decision.verdict import POLICY, Verdict, deny
+from ecl_sidecar.decision.worker import Child, Unfinished
+from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.timestamps import SECOND, timestamp
+
+_IN_PLACE_BYTES = 2048
+_MOST_DEPTH = 32
+_BATCH_RULES, _SOUGHT_CHARACTERS = 100, 32  # these keep a search well within RE2's memory
+_ESCAPES = {"__entity", "__extn", "__expr"}
+_FAILED = re.compile(r"error while evaluating policy `(policy[0-9]+)`")
+_NO_ENTITIES = cedarpy.Entities.from_json_str("[]")
+
+
+class _Unfit(Exception):
+    """A value that Cedar would refuse, or would read as something else."""
+
+
+class _Batch:
+    """Rules that are evaluated together. Cedar reads a string anew for each `like`, so one search
+    for the text that any of them needs in `argument` comes first, and usually spares them all."""
+
+    def __init__(self, rules: list[Rule], argument: str | None) -> None:
+        self.rules, self._argument = rules, argument
+        self.policies = cedarpy.PolicySet.from_str("\n".join(rule.text for rule in rules))
+        sought = (rule.needs[1][:_SOUGHT_CHARACTERS].encode() for rule in rules if rule.needs)
+        self._sought = re2.compile(b"|".join(map(re2.escape, sought)))
+
+    def may_match(self, arguments: Json) -> bool:
+        value = arguments.get(self._argument) if self._argument else None
+        return not isinstance(value, str) or self._sought.search(value.encode()) is not None
+
+    def rule(self, policy_id: str) -> Rule:
+        return self.rules[int(policy_id.removeprefix("policy"))]
+
+
+def _batches(rules: tuple[Rule, ...]) -> Iterator[_Batch]:
+    by_argument = defaultdict(list)
+    for rule in rules:
+        by_argument[rule.needs[0] if rule.needs else None].append(rule)
+    for argument, alike in by_argument.items():
+        size = _BATCH_RULES if argument else len(alike)
+        for start in range(0, len(alike), size):
+            yield _Batch(alike[start : start + size], argument)
+
+
+class _Selection:
+    """The rules that cover one tool."""
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules, self.batches = rules, list(_batches(rules))
+        read = {path for rule in rules for path in rule.read}
+        paths = read.union(*(rule.tested for rule in rules))
+        within = [path for path in paths if path[:1] == ("arguments",) and len(path) > 1]
+        self.named = {path[1] for path in within}
+        self.read = {path[1] for path in within if path in read or len(path) > 2}
+        self.inner = {name for path in within for name in path[2:]}
+        self.reads_all = not read.isdisjoint([(), ("arguments",)])
+
+    def shown(self, arguments: Json) -> Json:
+        """Only what the rules look at, so that a large argument costs nothing unless it is read."""
+        if self.reads_all:
+            return arguments
+        given = (name for name in self.named if arguments.get(name) is not None)
+        return {name: arguments[name] if name in self.read else True for name in given}
+
+
+class Rules:
+    def __init__(self, text: str) -> None:
+        self._rules = read_rules(text)
+        self._by_tool: dict[tuple[str, str], _Selection] = {}
+        self._by_rules: dict[tuple[Rule, ...], _Selection] = {}
+        self._children: defaultdict[str, Child] = defaultdict(lambda: Child(self._evaluate))
+        self._retired = False
+
+    async def check(
+        self,
+        desktop: str,
+        server: str,
+        tool: str,
+        arguments: Json,
+        declared: Collection[str],
+        at: int,
+    ) -> Verdict | None:
+        """`declared` names the arguments of the tool's schema."""
+        selection = self._select(server, tool)
+        if not selection.rules:
+            return None
+        if verdict := misspelt(selection.named, arguments, declared):
+            return verdict
+        about = orjson.dumps([desktop, server, tool, _times(at)])
+        shown = canonical(selection.shown(arguments))
+        try:
+            if len(shown) <= _IN_PLACE_BYTES:
+                found = self._evaluate(about, shown)
+            else:  # Cedar holds the interpreter's lock for as long as it runs
+                found = await self._children[server].ask(about, shown)
+        except Unfinished as error:
+            return deny(POLICY, f"the rules {error}")
+        finally:
+            if self._retired:
+                self.retire()
+        return Verdict(found[0], POLICY, found[1]) if found else None
+
+    def _select(self, server: str, tool: str) -> _Selection:
+        if (selection := self._by_tool.get((server, tool))) is None:
+            rules = tuple(rule for rule in self._rules if rule.covers(server, tool))
+            selection = self._by_rules.get(rules) or _Selection(rules)
+            self._by_tool[server, tool] = self._by_rules[rules] = selection
+        return selection
+
+    def _evaluate(self, about: bytes, arguments: bytes) -> tuple[Any, str] | None:
+        """An outcome and its detail. Cedar's own errors quote values, so none is passed on."""
+        desktop, server, tool, context = orjson.loads(about)
+        selection = self._select(server, tool)
+        try:
+            context["arguments"] = _for_cedar(orjson.loads(arguments), selection.inner, 0)
+        except _Unfit as unfit:
+            return "deny", f"an argument that the rules read {unfit}"
+        batches = [each for each in selection.batches if each.may_match(context["arguments"])]
+        if not batches:
+            return None
+        request = {
+            "principal": {"type": "Desktop", "id": desktop},
+            "action": {"type": "Action", "id": tool},
+            "resource": {"type": "Server", "id": server},
+            "context": orjson.dumps(context).decode(),
+        }
+        return _outcome(request, batches)
+
+    def retire(self) -> None:
+        """Newer rules are in force, so each child ends once it has answered."""
+        self._retired = True
+        for child in self._children.values():
+            if not child.is_busy():
+                child.close()
+
+    def close(self) -> None:
+        for child in self._children.values():
+            child.close()
+
+
+def _outcome(request: Json, batches: list[_Batch]) -> tuple[str, str] | None:
+    """With no `permit` Cedar's decision is always Deny. What counts is what matched or failed."""
+    matched: list[Rule] = []
+    failed: list[Rule] = []
+    for batch in batches:
+        result = cedarpy.is_authorized(request, batch.policies, _NO_ENTITIES)
+        errors = [_FAILED.match(error) for error in result.diagnostics.errors]
+        if result.decision is not cedarpy.Decision.Deny or not all(errors):
+            return "deny", "the rules could not be evaluated"
+        matched += map(batch.rule, result.diagnostics.reasons)
+        failed += (batch.rule(error[1]) for error in errors if error)
+    for outcome, rules, did in (
+        ("deny", [rule for rule in matched if not rule.asks], "forbids it"),
+        ("deny", failed, "could not be evaluated"),
+        ("challenge", matched, "asks"),
+    ):
+        if rules:
+            return outcome, f"the rule {min(rules, key=attrgetter('line', 'name')).name} {did}"
+    return None
+
+
+def _times(at: int) -> Json:
+    local = time.localtime(at // SECOND)
+    return {
+        "time": {"__extn": {"fn": "datetime", "arg": f"{timestamp(at)[:19]}Z"}},
+        "hour": local.tm_hour,
+        "weekday": local.tm_wday + 1,
+    }
+
+
+def _for_cedar(value: Any, inner: set[str], depth: int) -> Any:
+    """A member that is null counts as left out."""
+    if value is None:
+        raise _Unfit("has a null in a list")
+    if not isinstance(value, dict | list):
+        return value
+    if depth == _MOST_DEPTH:
+        raise _Unfit(f"nests deeper than {_MOST_DEPTH} levels")
+    if isinstance(value, list):
+        return [_for_cedar(item, inner, depth + 1) for item in value]
+    if not _ESCAPES.isdisjoint(value):
+        raise _Unfit("has a member whose name Cedar reserves")
+    if depth and misspelt(inner, value, ()):
+        raise _Unfit("has a member that a rule names, in other case or spelling")
+    return {
+        name: _for_cedar(item, inner, depth + 1) for name, item in value.items() if item is not None
+    }

@@ -1,0 +1,192 @@
+"""Whether a record, which nobody signs, says what its bundle's signatures vouch for."""
+
+from ecl_sidecar.ecl.bundle.contents import Contents, History
+from ecl_sidecar.ecl.canonical import Content, Json, canonical
+from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON, extension
+from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, Invalid
+from ecl_sidecar.ecl.messages import METHOD_BINDING
+from ecl_sidecar.ecl.models.extensions import ReviewedTool
+from ecl_sidecar.ecl.record.calls import ACTION_FROM_MAPPING, unreviewed
+from ecl_sidecar.ecl.record.parser import Record
+from ecl_sidecar.ecl.record.responses import as_returned, ecl_data
+from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause
+from ecl_sidecar.ecl.timestamps import instant
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise Invalid(DIGEST_MISMATCH, problem)
+
+
+def _binding(payload: Json, name: str) -> Json:
+    value = extension(payload, name)  # No schema has checked the value of METHOD_BINDING.
+    return value if isinstance(value, dict) else {}
+
+
+class Agreement:
+    """A record beside the attempt that it tells of, in a bundle that is not invalid.
+
+    What is checked depends on what is signed, so no edit to the record can turn a check off.
+    """
+
+    def __init__(self, record: Record, contents: Contents) -> None:
+        """Raises `Invalid`."""
+        for signed in record.objects:
+            held = contents.by_id.get(signed.id)
+            same = held and held.signed.data == signed.data
+            _require(same, f"The record's {signed.id} is not signed in the bundle.")
+        self._record = record
+        self._terminal, self._history = _ending(record, contents)
+        request = self._history.request.payload
+        name = MCP_BINDING if extension(request, MCP_BINDING) else METHOD_BINDING
+        self._asked, self._ended = _binding(request, name), _binding(self._terminal, name)
+        self._reason = extension(self._terminal, OUTCOME_REASON).get("code")
+        self._check_objects()
+        self._check_call()
+        self._check_mapping()
+        self._check_forward()
+        self._check_response()
+        self._check_returned()
+
+    @property
+    def rules_apply(self) -> bool:
+        """The record rules need JSON-RPC, and know other methods only as refused for no mapping."""
+        record = self._record
+        return record.is_json_rpc and (
+            record.has_published_method or self._reason == Cause.NOT_MAPPED.reason
+        )
+
+    def notes(self) -> list[str]:
+        """What a reader might take to be vouched for, and is not."""
+        said = []
+        if not self._asked:
+            said.append("The call was refused, and no signature covers the record's copy of it.")
+        if "response_digest" in self._ended and not self._record.server_response:
+            said.append("The record does not hold the response that its terminal event binds.")
+        return said
+
+    def _check_objects(self) -> None:
+        record, history = self._record, self._history
+        if record.request or history.response:
+            same = (record.request, record.response) == (history.request, history.response)
+            _require(same, "The record does not hold the request and the decision of its attempt.")
+        for name, signed in (
+            ("release_prepared", record.prepared),
+            ("execution_released", record.released),
+        ):
+            same = history.of_type(name) == ([signed.payload] if signed else [])
+            _require(same, f"The record and the bundle differ on the {name} event.")
+        if self._ended:  # EBMP2-075, which a bundle is held to only for the registered extension
+            same = all(self._ended.get(name) == value for name, value in self._asked.items())
+            _require(same, "The terminal event names another call than the request does.")
+
+    def _check_call(self) -> None:
+        """A request that was never sent for a decision binds the call's text, and the call too."""
+        record, asked, call = self._record, self._asked, self._record.call
+        if not asked:
+            _require(not (record.released or record.is_own), "Nothing signed names the call.")
+            return
+        if "call_digest" in asked:
+            same = call.digest == asked["call_digest"]
+        elif "params_digest" in asked:
+            same = (
+                "call" not in record.malformed
+                and record.params_digest == asked["params_digest"]
+                and asked.get("method") in (None, call.value["method"])
+            )
+        else:
+            same = "text_digest" in asked and call.value == {"text_digest": asked["text_digest"]}
+        _require(same, "The bundle's request is for another call than the record's.")
+
+    def _check_mapping(self) -> None:
+        record, mapping = self._record, self._record.members.get("mapping")
+        if mapping is None or "mapping_id" not in self._asked:
+            return
+        action = self._history.request.payload["action"]
+        same = all(
+            mapping[name] == self._asked.get(name) for name in ReviewedTool.__struct_fields__
+        )
+        if record.request:
+            same &= all(action[name] == mapping[own] for name, own in ACTION_FROM_MAPPING.items())
+        _require(same, "The record's mapping is not the one that the request names.")
+        if record.released and (problem := unreviewed(record, needs_definition=False)):
+            raise Invalid(DIGEST_MISMATCH, problem)
+
+    def _check_forward(self) -> None:
+        record, released = self._record, self._record.released
+        sent = bool(released) and self._terminal["event"]["state"] != "cancelled"
+        _require(sent == bool(record.forwarded), "The bundle differs on whether the call was sent.")
+        if record.forwarded and released:
+            forward = record.members["forwarded"]
+            _require(
+                record.forwarded.canonical == record.call.canonical
+                and instant(forward["forwarded_at"]) == instant(released.payload["observed_at"])
+                and forward.get("forward_completed_at") == self._ended.get("forward_completed_at"),
+                "The forward is not the one that the bundle shows.",
+            )
+
+    def _check_response(self) -> None:
+        record, answer = self._record, self._record.server_response
+        if not answer and not record.is_own and record.recovered_as == "outcome-recorded":
+            return  # MG1-016 does not make a journal keep the response.
+        same = self._ended.get("response_digest") == (answer.digest if answer else None)
+        _require(same, "The record does not hold the response that the terminal event binds.")
+        if answer and "server_response" not in record.malformed and answer.value["id"] is not None:
+            _require(self._answers_call(answer), "The call does not have the response's id.")
+
+    def _check_returned(self) -> None:
+        record, returned = self._record, self._record.returned
+        if returned is None:
+            return
+        if answer := record.server_response:
+            due = (
+                answer.value if "server_response" in record.malformed else as_returned(answer.value)
+            )
+            text = answer.canonical if due is answer.value else canonical(due)
+            _require(
+                returned.canonical == text, "The caller's answer is not the server's response."
+            )
+            return
+        if "returned" in record.malformed:  # It may echo an id that is not allowed.
+            _require("call" in record.malformed, "The caller's answer is not a response.")
+        error = returned.value.get("error") if isinstance(returned.value, dict) else None
+        _require(
+            isinstance(error, dict)
+            and "result" not in returned.value
+            and (error.get("code") == Cause.FORWARD_FAILED.code) == bool(record.forwarded)
+            and self._answers_call(returned),
+            "The caller's answer is not the error of a call that the server did not answer.",
+        )
+        if record.is_own:
+            _require(self._gives_the_cause(returned.value), "The caller's error has another cause.")
+
+    def _gives_the_cause(self, returned: Json) -> bool:
+        decided = self._history.response
+        outcome = decided.payload["outcome"] if decided else None
+        causes = (
+            [CAUSE_OF_OUTCOME[outcome]]
+            if outcome in CAUSE_OF_OUTCOME
+            else [
+                cause
+                for cause in Cause
+                if cause not in CAUSE_OF_OUTCOME.values()
+                and (self._reason is None or cause.reason in (None, self._reason))
+            ]
+        )
+        ecl = ecl_data(returned)
+        told = returned["error"].get("code"), ecl.get("code")
+        named = any(told == (cause.code, cause.label) for cause in causes)
+        return named and self._reason in (None, ecl.get("reason"))
+
+    def _answers_call(self, response: Content) -> bool:
+        if "call" in self._record.malformed:
+            return True
+        return bool(response.value["id"] == self._record.call.value["id"])
+
+
+def _ending(record: Record, contents: Contents) -> tuple[Json, History]:
+    if record.terminal:
+        for history in contents.histories.values():
+            if record.terminal.payload in history.of_type("execution_terminal"):
+                return record.terminal.payload, history
+    raise Invalid(DIGEST_MISMATCH, "The record has no terminal event to tie it to the bundle.")

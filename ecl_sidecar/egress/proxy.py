@@ -1,0 +1,236 @@
+"""The only way out for a server whose network is `public` or `hosts`.
+
+Its lookups and connections arrive here (see `spawner/diverting.py`). A connection is judged by the
+address that it is for, and goes to that same address, so no later lookup can change where it ends.
+"""
+
+import contextlib
+import errno
+import logging
+import socket
+import struct
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import anyio
+import anyio.to_thread
+
+from ecl_sidecar.claim.hosts import Rule, is_public, rules_of
+from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.decision.rate_limits import Rates
+from ecl_sidecar.egress import dns
+from ecl_sidecar.output.masker import Masker
+
+LOGGED_PER_MINUTE = 20
+_CONNECTIONS_EACH, _CONNECTIONS_IN_ALL = 256, 2048
+_LOOKUPS_EACH, _LOOKUPS_IN_ALL = 8, 32
+_ADDRESSES_KEPT, _CONNECT_SECONDS, _CHUNK = 4096, 30, 64 << 10
+_ORIGINAL_DESTINATION = 80
+_RESET_ON_CLOSE, _FLUSH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
+
+log = logging.getLogger(__name__)
+
+OnRefusal = Callable[[str, str], None]
+"""Given the server, and what it was refused."""
+
+
+class Egress:
+    """What all of a launcher's servers share. Starting a server again resets no rate."""
+
+    def __init__(self, on_refusal: OnRefusal | None = None) -> None:
+        self._on_refusal = on_refusal
+        self._rates = Rates()
+        self._unlogged: Counter[str] = Counter()
+        self.open = 0
+        self.lookups = anyio.CapacityLimiter(_LOOKUPS_IN_ALL)
+
+    def may_spend(self, budget: str, per_minute: int) -> bool:
+        now = time.monotonic_ns()
+        if not self._rates.left(budget, per_minute, now):
+            return False
+        self._rates.spend({budget: per_minute}, now)
+        return True
+
+    def refused(self, server: str, why: str) -> None:
+        if not self.may_spend(server, LOGGED_PER_MINUTE):
+            self._unlogged[server] += 1
+        else:
+            self.tell_unlogged(server)
+            self._tell(server, why)
+
+    def tell_unlogged(self, server: str) -> None:
+        if count := self._unlogged.pop(server, 0):
+            self._tell(server, f"{count} more lookups or connections were refused.")
+
+    def _tell(self, server: str, why: str) -> None:
+        log.warning("egress of %s: %s", server, why)
+        if self._on_refusal:
+            self._on_refusal(server, why)
+
+
+class Outlet:
+    """One running server's lookups and connections."""
+
+    def __init__(self, egress: Egress, launch: Launch, secrets: dict[str, str]) -> None:
+        self._egress, self._server = egress, launch.name
+        self._rules = rules_of(launch.hosts) if launch.network == "hosts" else None
+        self._masker = Masker({name: value.lower() for name, value in secrets.items()})
+        self._names: dict[str, dict[tuple[Rule, ...], str]] = {}
+        """By address: the rules of the names that led to it, the latest last."""
+
+    async def serve(self, connections: socket.socket, lookups: socket.socket) -> None:
+        connections.setblocking(False)
+        lookups.setblocking(False)
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                self._tasks.start_soon(self._take_lookups, lookups)
+                await self._take_connections(connections)
+        finally:
+            self._egress.tell_unlogged(self._server)
+
+    def _refuse(self, what: str, why: str) -> None:
+        self._egress.refused(self._server, f"{self._masker.text(what)} was refused: {why}.")
+
+    def _rules_for(self, name: str) -> tuple[Rule, ...]:
+        return tuple(rule for rule in self._rules or () if rule.covers(name))
+
+    async def _take_lookups(self, lookups: socket.socket) -> None:
+        room = anyio.Semaphore(_LOOKUPS_EACH)
+
+        async def answer(question: dns.Question, asker: tuple[str, int]) -> None:
+            with contextlib.suppress(OSError):
+                lookups.sendto(await self._look_up(question), asker)
+            room.release()
+
+        while True:
+            await anyio.wait_readable(lookups)
+            with contextlib.suppress(OSError):
+                packet, asker = lookups.recvfrom(512)
+                if question := dns.read_question(packet):
+                    await room.acquire()
+                    self._tasks.start_soon(answer, question, asker)
+
+    async def _look_up(self, question: dns.Question) -> bytes:
+        """A name that is not listed never reaches the real resolver, where it could carry data."""
+        name, rules = question.name, self._rules_for(question.name)
+        if not question.wants_addresses:
+            return question.answer(dns.FOUND)
+        if self._rules is not None and not rules:
+            self._refuse(name, "it is not in `hosts`")
+            return question.answer(dns.NO_SUCH_NAME)
+        try:
+            found = await anyio.to_thread.run_sync(
+                _addresses, name, abandon_on_cancel=True, limiter=self._egress.lookups
+            )
+        except OSError as error:
+            passing = error.errno == socket.EAI_AGAIN
+            return question.answer(dns.TRY_AGAIN if passing else dns.NO_SUCH_NAME)
+        if not (public := list(filter(is_public, found))):
+            self._refuse(name, f"it resolves to {found[0]}, which is not public")
+            return question.answer(dns.NO_SUCH_NAME)
+        for address in public:
+            names = self._names[address] = self._names.pop(address, {})
+            names.pop(rules, None)
+            names[rules] = name
+            if len(self._names) > _ADDRESSES_KEPT:
+                del self._names[next(iter(self._names))]
+        return question.answer(dns.FOUND, public)
+
+    async def _take_connections(self, listener: socket.socket) -> None:
+        room = anyio.Semaphore(_CONNECTIONS_EACH)
+
+        async def carry(inner: socket.socket) -> None:
+            with inner, contextlib.suppress(OSError):
+                _prepare(inner)
+                await self._connect(inner)
+            room.release()
+
+        while True:
+            await room.acquire()
+            await anyio.wait_readable(listener)
+            try:
+                self._tasks.start_soon(carry, listener.accept()[0])
+            except OSError:  # out of descriptors, or the server has given up
+                room.release()
+                await anyio.sleep(0.05)
+
+    async def _connect(self, inner: socket.socket) -> None:
+        destination = inner.getsockopt(socket.SOL_IP, _ORIGINAL_DESTINATION, 16)
+        address, port = socket.inet_ntoa(destination[4:8]), int.from_bytes(destination[2:4])
+        if objection := self._objection(address, port):
+            name = next(reversed(self._names.get(address, {}).values()), None)
+            return self._refuse(f"{name or address}:{port}", objection)
+        self._egress.open += 1
+        try:
+            with socket.socket() as outer:
+                _prepare(outer)
+                outer.connect_ex((address, port))
+                with anyio.fail_after(_CONNECT_SECONDS):
+                    await anyio.wait_writable(outer)
+                if not outer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    await _relay(inner, outer)
+        finally:
+            self._egress.open -= 1
+        return None
+
+    def _objection(self, address: str, port: int) -> str | None:
+        if not is_public(address):
+            return "that address is not public"
+        if _is_own(address):
+            return "that address is this machine's own"
+        if self._egress.open >= _CONNECTIONS_IN_ALL:
+            return f"the servers have {_CONNECTIONS_IN_ALL} connections open"
+        if self._rules is None:
+            return None
+        ways = (*reversed(self._names.get(address, {})), self._rules_for(address))
+        rule = next((rule for rules in ways for rule in rules if port in rule.ports), None)
+        if rule is None:
+            return "it is not in `hosts`"
+        if not self._egress.may_spend(f"{self._server} {rule.entry}", rule.per_minute):
+            return f"{rule.entry} has had its {rule.per_minute} connections a minute"
+        return None
+
+
+def _is_own(address: str) -> bool:
+    """Only its own addresses can be a source. No interface lists a range that is routed locally."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((address, 0))
+            probe.connect((address, 9))  # sends nothing; `ip_nonlocal_bind` lets any bind succeed
+        except OSError as error:
+            return error.errno not in (errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EINVAL)
+    return True
+
+
+def _addresses(name: str) -> list[str]:
+    found = socket.getaddrinfo(name.encode(), None, socket.AF_INET, socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(each[4][0]) for each in found))
+
+
+def _prepare(end: socket.socket) -> None:
+    """Until both sides have finished, closing resets, so a cut stream never looks complete."""
+    end.setblocking(False)
+    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+
+
+async def _relay(inner: socket.socket, outer: socket.socket) -> None:
+    async def pump(source: socket.socket, sink: socket.socket) -> None:
+        try:
+            while True:
+                await anyio.wait_readable(source)
+                if not (rest := memoryview(source.recv(_CHUNK))):
+                    sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _FLUSH_ON_CLOSE)
+                    return sink.shutdown(socket.SHUT_WR)
+                while rest:
+                    try:
+                        rest = rest[sink.send(rest) :]
+                    except BlockingIOError:
+                        await anyio.wait_writable(sink)
+        except OSError:
+            both.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as both:
+        both.start_soon(pump, inner, outer)
+        both.start_soon(pump, outer, inner)

@@ -1,0 +1,134 @@
+"""The gateway's own read-only tools. Whom they answer for comes from the socket alone."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio
+import anyio.to_thread
+import orjson
+
+from ecl_sidecar.claim.builtin_tools import FETCH_TOOL
+from ecl_sidecar.claim.lock import Mapped
+from ecl_sidecar.ecl.canonical import Content, Json, content, parse, verbatim
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.entries import Trail
+from ecl_sidecar.evidence.queries import Filter
+from ecl_sidecar.evidence.summary import HALT, RELEASED
+from ecl_sidecar.gateway.budgets import rate_limits
+from ecl_sidecar.gateway.context import Gateway, Session
+from ecl_sidecar.gateway.policy import Policy
+from ecl_sidecar.output.stage import tool_result
+from ecl_sidecar.upstream.session import Reply
+from ecl_sidecar.upstream.transport import LastCheck
+from ecl_sidecar.wire import rpc
+
+_QUERY_SECONDS = 2
+_ROWS_SEARCHED = 10_000
+# Not `why`, which names rules, nor `by`, which names people.
+_METADATA = ("id", "at", "server", "method", "tool", "outcome", "code", "ms", "read_back")
+
+T = TypeVar("T")
+
+
+class Builtin:
+    def __init__(self, gateway: Gateway, session: Session, policy: Policy) -> None:
+        self._gateway, self._session, self._policy = gateway, session, policy
+        self._store = gateway.store
+
+    @staticmethod
+    def definition(mapped: Mapped) -> Content:
+        return content(parse(mapped.definition.encode()))
+
+    def is_ready(self) -> bool:
+        return True
+
+    async def ready(self) -> None:
+        """There is no transport to wait for."""
+
+    def abandon(self, reply: Reply, reason: str) -> None:
+        """`forward` returns only with the answer."""
+
+    async def forward(self, call: Json, line: bytes, check: LastCheck, may_ask: bool) -> Reply:
+        check()
+        name = call["params"]["name"]
+        arguments = orjson.loads(content(call["params"].get("arguments", {})).canonical)
+        result = tool_result("The gateway's archive took too long to answer.", failed=True)
+        try:
+            with anyio.move_on_after(_QUERY_SECONDS):
+                if name == FETCH_TOOL:
+                    result = await self._released(**arguments)
+                else:
+                    data = await getattr(self, f"_{name}")(**arguments)
+                    result = tool_result(verbatim(data).decode(), failed=False)
+                    result["structuredContent"] = data
+        except Problem as problem:
+            result = tool_result(problem.cause, failed=True)
+        reply = Reply(call["id"])
+        reply.settle(rpc.result(rpc.id_of(call), result))
+        return reply
+
+    async def _from_archive(self, query: Callable[[], T]) -> T:
+        """Neither step can be interrupted, so at the time limit they are left to finish alone."""
+        await asyncio.shield(self._store.maintain())
+        return await anyio.to_thread.run_sync(query, abandon_on_cancel=True)
+
+    async def _session_get(self) -> Json:
+        session = self._session
+        return {
+            "connection": session.id,
+            "since": session.since,
+            "account": self._gateway.instance.agent.name,
+            "calls": session.calls,
+            "halted": HALT in self._store.state,
+            "lock_version": self._policy.lock.version,
+            "servers": list(self._policy.lock.servers),
+        }
+
+    async def _exchange_get(self, id: str) -> Json:
+        stored = await self._from_archive(lambda: self._store.queries.find(id))
+        if (summary := orjson.loads(stored.summary))["kind"] != "call":
+            raise Problem("That id is not a call's.")
+        return _metadata(summary)
+
+    async def _evidence_query(self, limit: int = 20, **wanted: Any) -> Json:
+        queries = self._store.queries
+
+        def search() -> list[Json]:
+            length = rpc.member(queries.head(), "head", "length") or 0
+            after = max(0, length - _ROWS_SEARCHED)
+            return queries.summaries(Filter(kind="call", last=limit, after=after, **wanted))
+
+        return {"calls": [_metadata(row) for row in await self._from_archive(search)]}
+
+    async def _budget_get(self) -> Json:
+        policy, now = self._policy, self._gateway.clock.monotonic()
+        limits: dict[str, int] = {}
+        for name, server in policy.lock.servers.items():
+            for tool in ("", *server.tools, *server.methods):
+                limits |= rate_limits(policy, name, tool)
+        rates = [
+            {"of": name, "per_minute": limit, "left": self._gateway.rates.left(name, limit, now)}
+            for name, limit in limits.items()
+        ]
+        cap = policy.limits.calls_per_connection
+        left = cap and max(0, cap - self._session.calls)
+        return {"rates": rates, "calls_left_on_this_connection": left}
+
+    async def _released(self, quarantine_id: str) -> Json:
+        released = self._store.state.get(RELEASED + quarantine_id)
+        if released is None or released["server"] != self._session.server:
+            raise Problem("The user has not released a result of this server under that id.")
+        stored = await self._from_archive(lambda: self._store.queries.find(quarantine_id))
+        if (body := stored.body()) is None:
+            raise Problem("That result is no longer kept.")
+        trail = Trail.of(quarantine_id, body)
+        response = parse(trail.note["quarantined"].encode())
+        result: Json = response.get("result", {})
+        if trail.note["method"] == "tools/call" and result.get("resultType") == "complete":
+            return result
+        return tool_result(verbatim(result or response["error"]).decode(), "error" in response)
+
+
+def _metadata(summary: Json) -> Json:
+    return {name: summary[name] for name in _METADATA if name in summary}

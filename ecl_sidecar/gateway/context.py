@@ -1,0 +1,75 @@
+"""What all the connections of one launcher have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ecl_sidecar.clock import Clock
+from ecl_sidecar.decision.approvals import Approvals
+from ecl_sidecar.decision.rate_limits import Rates
+from ecl_sidecar.decision.remote import Link
+from ecl_sidecar.decision.replay import Once
+from ecl_sidecar.decision.uses import Uses
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.evidence.store import Store
+from ecl_sidecar.gateway.pipeline.bind import Task
+from ecl_sidecar.gateway.policy import Policies, Policy
+from ecl_sidecar.gateway.pruner import Pruner
+from ecl_sidecar.gateway.token_bucket import Allowance
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.upstream.server import Upstream
+from ecl_sidecar.upstream.transport import Connect, FetchSecrets
+
+
+@dataclass(eq=False)
+class Session:
+    """One connection, as the pipeline and the operator see it."""
+
+    id: str
+    server: str
+    since: str
+    caller: Json
+    """A reference to what the kernel said of the other end."""
+    upstream: Upstream
+    tell: Callable[[Json], None]
+    """Sends the agent a notification, if it can go at once."""
+    gone: Callable[[], bool]
+    policy_changed: Callable[[Policy], None]
+    calls: int = 0
+    tasks: dict[str, Task] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Gateway:
+    instance: Instance
+    policies: Policies
+    store: Store
+    clock: Clock
+    connect: Connect
+    fetch_secrets: FetchSecrets
+    sessions: set[Session] = field(default_factory=set)
+    uses: Uses = field(default_factory=Uses)
+    used_proofs: Once = field(default_factory=Once)
+    links: dict[str, Link] = field(default_factory=dict)
+    rates: Rates = field(default_factory=Rates)
+    approvals: Approvals = field(default_factory=Approvals)
+    refusals: Allowance = field(default_factory=lambda: Allowance(60))
+    evidence_bytes: Allowance = field(default_factory=lambda: Allowance(3600))
+    server_news: dict[str, str] = field(default_factory=dict)
+    """By server: why it last failed to start, or how it differs from its review."""
+    open_bytes: int = 0
+    """Of the calls that all the connections hold."""
+    stopping: bool = False
+
+    def __post_init__(self) -> None:
+        self.pruner = Pruner(self.policies, self.store, self.clock)
+        self.policies.on_change = self.adopt
+        self.adopt(self.policies.current())
+
+    def adopt(self, policy: Policy) -> None:
+        self.store.signer = policy.signer
+        self.server_news.clear()
+        self.pruner.look_again()
+        for item in policy.changes():
+            self.store.queue(item)
+        for session in self.sessions:
+            session.policy_changed(policy)

@@ -1,0 +1,1 @@
+"""The path of one governed call. `call.py` holds the sequence."""

@@ -1,0 +1,119 @@
+"""One deployment: whom it serves, which accounts it uses and where its files are."""
+
+import contextlib
+import grp
+import os
+import shlex
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import replace_file
+from ecl_sidecar.paths import IDENTITY_FILE, Places
+
+
+class Account(msgspec.Struct, frozen=True):
+    name: str
+    uid: int
+    gid: int
+
+
+class Identity(msgspec.Struct, frozen=True):
+    format: Literal[1]
+    id: str
+    agent: Account
+    gateway: Account
+    same_account: bool
+    operator_group: str | None = None
+
+
+class Instance:
+    def __init__(self, places: Places, identity: Identity) -> None:
+        self.places = places
+        self.identity = identity
+        self.agent, self.gateway = identity.agent, identity.gateway
+        self.same_account = identity.same_account
+        self.urn = f"urn:ecl-sidecar:{identity.id}"
+        self.config, self.state = Path(places.config), Path(places.state)
+        self.run = Path(places.run)
+        self.claim_file = self.config / "claim.toml"
+        self.lock_file = self.config / "claim.lock"
+        self.trust_policy_file = self.config / "trust-policy.json"
+        self.earlier_policies = self.config / "earlier-policies"
+        self.keys = self.config / "keys"
+        self.secrets = self.config / "secrets"
+        self.evidence = self.state / "evidence"
+        self.sign_ins = self.state / "sign-ins"
+        self.server_homes = self.state / "servers"
+        self.packages = self.state / "packages"
+
+    @classmethod
+    def open(cls, places: Places) -> "Instance":
+        path = Path(places.config, IDENTITY_FILE)
+        try:
+            return cls(places, msgspec.json.decode(path.read_bytes(), type=Identity))
+        except FileNotFoundError:
+            raise Problem(
+                f"There is no gateway in {places.config}.",
+                "Make one with `sudo ecl-sidecar init --agent USER`, or name another with --home.",
+            ) from None
+        except msgspec.DecodeError as error:
+            raise Problem(
+                f"{path} is damaged or from a later release: {error}.",
+                "Restore it from a backup, or upgrade ecl-sidecar.",
+            ) from None
+
+    @property
+    def actor(self) -> dict[str, Any]:
+        """The governed AI system, as evidence names it."""
+        return {"id": f"{self.urn}:agent:{self.agent.uid}", "type": "ecl.principal.workload.v1"}
+
+    def command(self, *words: str) -> str:
+        """The command line by which the operator does something to this instance."""
+        sudo = [] if self.same_account else ["sudo"]
+        return shlex.join([*sudo, "ecl-sidecar", *self.home_options, *words])
+
+    @property
+    def home_options(self) -> list[str]:
+        usual = self.same_account and self.places.config == Places.of_trial().config
+        return self.places.options if "--home" in self.places.options and not usual else []
+
+    @property
+    def unit_instance(self) -> str:
+        """What follows the `@` in the names of its systemd units."""
+        return self.agent.name + (f"-{self.identity.id[:8]}" if self.home_options else "")
+
+    @property
+    def credentials(self) -> Path | None:
+        """Where a review, which runs outside the service, finds the service's credentials."""
+        service = f"ecl-sidecar@{self.unit_instance}.service"
+        return None if self.same_account else Path("/run/credentials", service)
+
+    def require_owner(self, doing: str) -> None:
+        """Changes are root's to make, or in a trial the one account's."""
+        owner = self.agent if self.same_account else Account("root", 0, 0)
+        if os.geteuid() != owner.uid:
+            fix = f"Run it as {owner.name}." if self.same_account else "Run it again with sudo."
+            raise Problem(f"Only {owner.name} can {doing}.", fix)
+
+    def operator_gid(self) -> int | None:
+        """The group whose members may operate the gateway besides root, if there is one."""
+        with contextlib.suppress(KeyError):
+            return grp.getgrnam(self.identity.operator_group or "").gr_gid
+        return None
+
+    def write_for_gateway(self, path: Path, data: bytes) -> None:
+        """Writes a file that the launcher can read and cannot change."""
+        mode = 0o600 if self.same_account else 0o640
+        replace_file(path, data, mode, gid=self.gateway.gid)
+
+
+def files_stamp(instance: Instance) -> tuple[object, ...]:
+    """Changes whenever the lock or the trust policy does."""
+    try:
+        lock, policy = os.stat(instance.lock_file), os.stat(instance.trust_policy_file)
+    except OSError as error:
+        return (error.errno,)
+    return lock.st_ino, lock.st_ctime_ns, policy.st_ino, policy.st_ctime_ns

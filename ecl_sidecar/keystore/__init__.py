@@ -1,0 +1,1 @@
+"""Signing keys, the trust policy and the encrypted store of secrets."""

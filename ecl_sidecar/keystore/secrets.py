@@ -1,0 +1,81 @@
+"""The broker's store (MG1-009): one encrypted file for each secret, which only root can open."""
+
+import os
+from pathlib import Path
+
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import flush_folder, make_folder, replace_file
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.keystore.encryption import seal, unseal
+
+MIN_LENGTH = 6
+MAX_BYTES = 32 << 10
+_FORMAT = b"ecl-sidecar secret 1\n"
+
+
+def make_store(instance: Instance) -> None:
+    make_folder(instance.secrets, 0o700)
+    replace_file(instance.keys / "secrets.key", AESGCM.generate_key(256), 0o600)
+
+
+def as_secret(data: bytes, variable: str) -> str:
+    """The value in what a person typed, piped or saved: without its final line break."""
+    try:
+        value = data.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        value = "\0"
+    if "\0" in value or len(data) > MAX_BYTES:
+        raise Problem(
+            f"The value of {variable} is not UTF-8 text of up to {MAX_BYTES >> 10} KiB.",
+            "An environment variable can hold only such text.",
+        )
+    if len(value) < MIN_LENGTH:
+        raise Problem(
+            f"The value of {variable} is shorter than {MIN_LENGTH} characters.",
+            "Masking it would garble answers. If it is no secret, put it under `env` in the claim.",
+        )
+    return value
+
+
+class Secrets:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+
+    def _path(self, server: str, variable: str) -> Path:
+        return self._instance.secrets / f"{server}.{variable}"
+
+    def key(self) -> bytes:
+        return (self._instance.keys / "secrets.key").read_bytes()
+
+    def set(self, server: str, variable: str, value: str) -> None:
+        path = self._path(server, variable)
+        replace_file(path, seal(self.key(), _FORMAT, value.encode(), path.name.encode()), 0o600)
+
+    def get(self, server: str, variable: str) -> str:
+        """From the store, or else from the systemd credential `SERVER.VARIABLE`."""
+        path = self._path(server, variable)
+        fix = f"Run `{self._instance.command('secret', 'set', server, variable)}`."
+        if path.exists():
+            try:
+                return unseal(self.key(), _FORMAT, path.read_bytes(), path.name.encode()).decode()
+            except ValueError:
+                raise Problem(f"The secret {variable} of {server} is damaged.", fix) from None
+        credentials = os.environ.get("CREDENTIALS_DIRECTORY") or self._instance.credentials
+        if credentials and Path(credentials, path.name).exists():
+            return as_secret(Path(credentials, path.name).read_bytes(), variable)
+        raise Problem(f"The secret {variable} of {server} is not set.", fix)
+
+    def remove(self, server: str, variable: str) -> bool:
+        path = self._path(server, variable)
+        if not path.exists():
+            return False
+        path.unlink()
+        flush_folder(path.parent)
+        return True
+
+    def names(self) -> list[tuple[str, str]]:
+        """The server and variable of each stored secret."""
+        parts = (path.name.partition(".") for path in sorted(self._instance.secrets.iterdir()))
+        return [(server, variable) for server, _, variable in parts if server]

@@ -1,0 +1,1 @@
+"""The output stage: masking, redaction, size caps and the output modes."""

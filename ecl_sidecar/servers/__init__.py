@@ -1,1 +1,0 @@
-"""Reaching a server: its process, its era, its tool list and what it sends back."""

@@ -1,0 +1,1 @@
+"""The gateway's MCP client: sessions with servers, over stdio and HTTP."""

@@ -1,0 +1,31 @@
+"""Choosing the transport for a server."""
+
+import functools
+import socket
+
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.egress.proxy import Egress, OnRefusal
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.upstream.stdio import Process, fetch_secrets
+from ecl_sidecar.upstream.transport import Connect, Transport
+
+
+def connector(
+    instance: Instance, spawner: socket.socket, on_refusal: OnRefusal | None = None
+) -> Connect:
+    egress = Egress(on_refusal)
+
+    async def connect(launch: Launch, max_bytes: int, tasks: TaskGroup) -> Transport:
+        if launch.remote:
+            from ecl_sidecar.upstream.http.credentials import Credentials
+            from ecl_sidecar.upstream.http.streamable import Streamable
+
+            fetch = functools.partial(fetch_secrets, spawner)
+            credentials = Credentials(instance, launch, launch.remote, fetch)
+            await credentials.freshen()
+            return Streamable(credentials, launch.remote.anchors, max_bytes, tasks)
+        return await Process.start(spawner, launch, max_bytes, tasks, egress)
+
+    return connect

@@ -1,0 +1,153 @@
+"""The headers that identify the gateway to one remote server (MG1-009).
+
+They come from the lock and the broker alone. Nothing that the agent sends has a part in them.
+"""
+
+import contextlib
+import math
+import time
+from urllib.parse import quote
+
+import anyio
+from msgspec.structs import replace
+
+from ecl_sidecar.claim.headers import SIGN_IN_KEY, fill
+from ecl_sidecar.claim.lock import Launch, Remote
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.upstream.oauth import protocol
+from ecl_sidecar.upstream.oauth.protocol import SignIn
+from ecl_sidecar.upstream.oauth.token_store import Vault
+from ecl_sidecar.upstream.transport import FetchSecrets, ServerFault
+from ecl_sidecar.wire import https
+
+_RETRY_SECONDS = 10
+_MOST_SCOPES = 100
+
+
+def filled(remote: Remote, secrets: dict[str, str]) -> tuple[str, dict[str, str]]:
+    """The URL and the headers, with their secrets in place."""
+    headers = {
+        name.lower(): fill(value, secrets.__getitem__).strip()
+        for name, value in remote.headers.items()
+    }
+    return fill(remote.url, lambda name: quote(secrets[name], safe="")), headers
+
+
+class Credentials:
+    def __init__(self, instance: Instance, launch: Launch, remote: Remote, fetch: FetchSecrets):
+        self._instance, self._launch, self._remote, self._fetch = instance, launch, remote, fetch
+        self.url = ""
+        self.headers: dict[str, str] = {}
+        self.secrets: dict[str, str] = {}
+        self._turn = anyio.Lock()
+        self._vault: Vault | None = None
+        self._stamp: object = None
+        self._good_until = 0.0
+        self._rejected: str | None = None
+        self._sign_in_again = f"Run `{instance.command('sign-in', launch.name)}`."
+
+    def are_fresh(self) -> bool:
+        unchanged = self._vault is None or self._vault.stamp() == self._stamp
+        return unchanged and time.time() < self._good_until
+
+    async def freshen(self) -> None:
+        """Raises `ServerFault`."""
+        if self.are_fresh():
+            return
+        async with self._turn:
+            if self.are_fresh():
+                return
+            secrets = await self._stored_secrets()
+            self.url, headers = filled(self._remote, secrets)
+            if self._remote.oauth:
+                sign_in = await self._signed_in(secrets.pop(SIGN_IN_KEY))
+                headers["authorization"] = f"Bearer {sign_in.access_token}"
+                for name in ("access_token", "refresh_token", "client_secret"):
+                    secrets[name.upper()] = getattr(sign_in, name)
+            else:
+                self._good_until = math.inf
+            self.headers = headers
+            for name, value in secrets.items():
+                if self.secrets.get(name, value) != value:  # a call in flight may still repeat it
+                    self.secrets[f"earlier {name}"] = self.secrets[name]
+                self.secrets[name] = value
+
+    async def refused(self, response: https.Response, sent: https.Headers) -> str:
+        """Takes note of a 401 or 403 for the next request, and says what the user can do."""
+        name, command = self._launch.name, self._instance.command
+        if response.status == 401:
+            self._good_until, self._rejected = 0.0, sent.get("authorization")
+        if self._vault:
+            if response.status == 401:
+                return f"If the next call fails too, run `{command('sign-in', name)}`."
+            asked = protocol.challenge(response)
+            if asked.get("error") != "insufficient_scope":
+                return "Check what the account that signed in may do."
+            await self._want(self._vault, asked.get("scope", "").split())
+            return f"It needs a wider scope. {self._sign_in_again}"
+        if self._launch.secrets:
+            variable = self._launch.secrets[0] if len(self._launch.secrets) == 1 else "VAR"
+            return f"Store a valid one with `{command('secret', 'set', name, variable)}`."
+        offers_oauth = "resource_metadata" in protocol.challenge(response)
+        return f"Add the server with {'--oauth or ' if offers_oauth else ''}--token."
+
+    async def _stored_secrets(self) -> dict[str, str]:
+        try:
+            return await self._fetch(self._launch) if self._launch.secrets else {}
+        except OSError as error:
+            raise ServerFault(f"The server's secrets could not be had: {error.strerror}.") from None
+        except ServerFault as fault:
+            raise (self._signed_out() if SIGN_IN_KEY in fault.cause else fault) from None
+
+    def _signed_out(self) -> ServerFault:
+        return ServerFault("The gateway is not signed in to the server.", self._sign_in_again)
+
+    async def _signed_in(self, key: str) -> SignIn:
+        vault = self._vault = Vault(self._instance, self._launch.name, self._remote.url, key)
+        self._good_until = 0.0
+        try:
+            async with vault.turn():
+                if (sign_in := vault.read()) is None:
+                    raise self._signed_out()
+                if self._rejected == f"Bearer {sign_in.access_token}":
+                    sign_in = replace(sign_in, renew_at=1, expires_at=1)
+                if time.time() >= (sign_in.renew_at or math.inf):
+                    with anyio.CancelScope(shield=True):  # or a rotated token would be lost
+                        sign_in = await self._refreshed(vault, sign_in)
+                self._stamp, self._good_until = vault.stamp(), sign_in.renew_at or math.inf
+                self._rejected = None
+                return sign_in
+        except FileNotFoundError:
+            raise self._signed_out() from None
+        except OSError as error:
+            cause = f"The gateway cannot keep its sign-in: {error.strerror}."
+            raise ServerFault(cause, f"Check {self._instance.sign_ins}.") from None
+
+    async def _refreshed(self, vault: Vault, old: SignIn) -> SignIn:
+        """If it cannot be refreshed, the old token serves for as long as it is valid."""
+        ends = old.expires_at or 0
+        kept = replace(old, renew_at=min(time.time() + _RETRY_SECONDS, ends))
+        fault = ServerFault("The gateway's sign-in to the server has ended.", self._sign_in_again)
+        try:
+            if old.refresh_token:
+                await vault.write(kept)  # a full disk shows before the refresh token is spent
+                grant = {"grant_type": "refresh_token", "refresh_token": old.refresh_token}
+                new = await protocol.get_tokens(self._remote, old, **grant)
+                await vault.write(new)
+                return new
+        except protocol.Revoked:
+            await vault.write(kept := replace(kept, refresh_token=""))
+        except ServerFault as passing:
+            fix = f"If that lasts, run `{self._instance.command('sign-in', self._launch.name)}`."
+            fault = ServerFault(passing.cause, fix, passing.detail)
+        if time.time() >= ends:
+            raise fault
+        return kept
+
+    async def _want(self, vault: Vault, scopes: list[str]) -> None:
+        """The next sign-in asks for these too."""
+        with contextlib.suppress(OSError):
+            async with vault.turn():
+                if (sign_in := vault.read()) and set(scopes) - set(sign_in.scopes):
+                    wider = tuple(dict.fromkeys((*sign_in.scopes, *scopes)))[:_MOST_SCOPES]
+                    await vault.write(replace(sign_in, scopes=wider))

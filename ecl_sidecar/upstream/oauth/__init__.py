@@ -1,0 +1,1 @@
+"""OAuth for remote servers: discovery, sign-in and the store of tokens."""

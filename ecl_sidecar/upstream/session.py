@@ -1,0 +1,351 @@
+"""The conversation with one running server of revision 2026-07-28."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.lock import Launch
+from ecl_sidecar.ecl.canonical import Ambiguous, Json, Unreadable, digest, parse, verbatim
+from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.upstream.transport import LastCheck, Lost, ServerFault, Transport
+from ecl_sidecar.wire import mcp, rpc
+from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
+
+GATEWAY_INFO = {"name": "ecl-sidecar", "version": "1"}
+_MOST_ABANDONED, _LONGEST_ABANDONED = 10_000, 1024
+_UNTOLD_BYTES, _TASK_BYTES = 1 << 20, 4096
+_RELISTEN_SECONDS = 2
+_LARGE_BYTES = 128 << 10
+_ESCAPES = re.compile(
+    rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE
+)
+
+Notify = Callable[[Json], Awaitable[None]]
+Pace = Callable[[], Awaitable[None]]
+"""Awaited after each large message, so that answers come no faster than the agent takes them."""
+
+
+class Refused(ServerFault):
+    """The server answered one of the gateway's own requests with an error."""
+
+    def __init__(self, method: str, error: Json) -> None:
+        cause = f"The server answered {method} with error {error['code']}."
+        super().__init__(cause, detail=error["message"][:2000])
+        self.error = error
+
+
+class Reply:
+    """The place for the answer to one request: a response, or else why there is none."""
+
+    def __init__(self, identifier: str | int) -> None:
+        self.id = identifier
+        self.response: Json | None = None
+        self.failure = ""
+        self.arrived = False
+        self.lost: Lost | None = None
+        self.done = asyncio.Event()
+
+    def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
+        self.response, self.failure, self.arrived = response, failure, arrived
+        self.done.set()
+
+
+class Peer:
+    def __init__(self, transport: Transport, launch: Launch, tasks: TaskGroup, notify: Notify):
+        self.transport, self.launch = transport, launch
+        self._tasks, self._notify = tasks, notify
+        self._masked: dict[str, str] = {}
+        self._masker = Masker({})
+        self._own_ids = (f"ecl-sidecar-{secrets.token_hex(4)}-{n}" for n in itertools.count())
+        self.pending: dict[str | int, Reply] = {}
+        self._abandoned: set[str | int] = set()
+        self._untold_bytes = 0
+        self._listening: Reply | None = None
+        self._retiring = False
+        self.pace: Pace | None = None
+        self.alive = True
+        self.fate = self.last_words = ""
+        self.ended = anyio.Event()
+        self.tools_changed = 0
+        """Counts the signs that a tool list obtained earlier is out of date."""
+        tasks.start_soon(self._read_all)
+
+    def capabilities(self) -> Json:
+        """The gateway's choice, whatever the agent declares, so a review sees what a call will."""
+        chosen: Json = {"elicitation": {"form": {}, "url": {}}}
+        if self.launch.roots:
+            chosen["roots"] = {}
+        if self.launch.sampling:
+            chosen["sampling"] = {}
+        return chosen
+
+    async def open(self) -> None:
+        """This revision has no handshake."""
+
+    async def describe(self) -> Json:
+        """The server's `capabilities` and `instructions`. Only a review asks."""
+        return await self.ask("server/discover", {})
+
+    async def ask(self, method: str, params: Json, first: bool = True) -> Json:
+        """Makes a request of the gateway's own, which is never a call, and returns its result."""
+        reply = await self._request(method, params)
+        try:
+            await reply.done.wait()
+        finally:
+            self.abandon(reply, "The gateway stopped waiting.")
+        if first and reply.lost and reply.lost.may_recover:
+            return await self.ask(method, params, first=False)
+        if reply.response is None:
+            detail = reply.lost.detail if reply.lost else self.last_words
+            raise ServerFault(reply.failure, detail=detail)
+        if "error" in reply.response:
+            raise Refused(method, reply.response["error"])
+        result: Json = reply.response["result"]
+        return result
+
+    async def _request(self, method: str, params: Json) -> Reply:
+        message = rpc.request(next(self._own_ids), method, self._own_params(params))
+        reply = Reply(message["id"])
+        try:
+            await self._send(reply, message, verbatim(message), None)
+        except NotWritten as error:
+            if not str(error):
+                await self.ended.wait()
+            reply.settle(None, str(error) or f"The server {self.fate}.", arrived=False)
+        return reply
+
+    def _own_params(self, params: Json) -> Json:
+        meta = {
+            mcp.PROTOCOL_VERSION: mcp.REVISION,
+            mcp.CLIENT_INFO: GATEWAY_INFO,
+            mcp.CLIENT_CAPABILITIES: self.capabilities(),
+        }
+        return params | {"_meta": meta}
+
+    def is_ready(self) -> bool:
+        return self.transport.is_ready()
+
+    async def ready(self) -> None:
+        await self.transport.ready()
+
+    async def forward(self, call: Json, line: bytes, last_check: LastCheck, may_ask: bool) -> Reply:
+        """Writes an agent's call as it came. Raises `NotWritten`, or what `last_check` raises."""
+        reply = Reply(call["id"])
+        await self._send(reply, call, line, last_check)
+        return reply
+
+    async def _send(
+        self, reply: Reply, message: Json, line: bytes, check: LastCheck | None
+    ) -> None:
+        def expect() -> None:
+            if not self.alive:
+                raise NotWritten
+            if check:
+                check()
+            self.pending[reply.id] = reply  # no sooner: the server cannot answer what it lacks
+
+        try:
+            await self.transport.send(message, line, expect)
+        except PartlyWritten:
+            self._fail(reply.id, "The server stopped reading in the middle of the call.", False)
+        except BaseException:
+            self.pending.pop(reply.id, None)
+            raise
+
+    def holds(self, identifier: str | int) -> bool:
+        """Whether an answer under this id may still come, and be taken for a later call's."""
+        return identifier in self._abandoned or identifier in self.pending
+
+    def _hold(self, identifier: str | int) -> None:
+        """Only a new process frees these ids, so it gets one before they take much memory."""
+        self._abandoned.add(identifier)
+        if len(self._abandoned) > _MOST_ABANDONED or len(str(identifier)) > _LONGEST_ABANDONED:
+            self._retiring = True
+
+    def abandon(self, reply: Reply, reason: str) -> None:
+        """Stops waiting for an answer, and tells the server so."""
+        if self.pending.get(reply.id) is not reply:
+            return
+        del self.pending[reply.id]
+        self._hold(reply.id)
+        params = {"requestId": reply.id, "reason": reason}
+        self.tell(rpc.notification("notifications/cancelled", params))
+        self._leave_if_retired()
+
+    def give_up(self, identifier: str | int, reason: str) -> None:
+        """No input will come for a request that asked for it. In this revision nothing waits."""
+
+    def tell(self, message: Json) -> None:
+        """Sends a message that nothing waits for."""
+        if self.alive:
+            size = len(verbatim(message)) + _TASK_BYTES
+            self._untold_bytes += size
+            self._tasks.start_soon(self._tell_later, message, size)
+
+    async def _tell_later(self, message: Json, size: int) -> None:
+        await self._tell(message)
+        self._untold_bytes -= size
+
+    async def _respond(self, response: Json) -> None:
+        """Reading goes on meanwhile, since the server may be stuck writing. A flood must wait."""
+        if self._untold_bytes < _UNTOLD_BYTES:
+            self.tell(response)
+        else:
+            await self._tell(response)
+
+    async def _tell(self, message: Json) -> None:
+        with contextlib.suppress(NotWritten, PartlyWritten):
+            await self.transport.send(message, verbatim(message))
+
+    async def listen(self, wanted: Json) -> None:
+        """Asks for these notifications, in place of any asked for before."""
+        if self._listening:
+            self.abandon(self._listening, "The subscription changed.")
+            self._listening.done.set()
+        self._listening = await self._request("subscriptions/listen", {"notifications": wanted})
+        if self.launch.remote:
+            self._tasks.start_soon(self._listen_again, self._listening, wanted)
+
+    async def _listen_again(self, reply: Reply, wanted: Json) -> None:
+        """Over HTTP a subscription ends with its connection, while the server lives on."""
+        await reply.done.wait()
+        with anyio.move_on_after(_RELISTEN_SECONDS):
+            await self.ended.wait()
+        if self.usable and self._listening is reply and "error" not in (reply.response or {}):
+            await self.listen(wanted)
+
+    def retire(self) -> None:
+        """Lets the server go once it has answered the calls that it has."""
+        self._retiring = True
+        self._leave_if_retired()
+
+    @property
+    def usable(self) -> bool:
+        return self.alive and not self._retiring
+
+    @property
+    def busy(self) -> bool:
+        return any(reply is not self._listening for reply in self.pending.values())
+
+    def _leave_if_retired(self) -> None:
+        if self._retiring and not self.busy:
+            self.transport.hang_up()
+
+    async def _read_all(self) -> None:
+        try:
+            while True:
+                line = await self.transport.receive()
+                large = isinstance(line, bytes) and len(line) > _LARGE_BYTES
+                await self._read(line)
+                del line  # or an idle connection would keep its last answer
+                if large and self.pace:
+                    await self.pace()
+        except EOFError:
+            pass
+        finally:
+            self.alive = False
+            with anyio.CancelScope(shield=True):
+                self.fate, self.last_words = await self.transport.ending()
+            for identifier in list(self.pending):
+                self._fail(identifier, f"The server {self.fate}.", arrived=False)
+            self.ended.set()
+
+    async def _read(self, line: bytes | rpc.Oversize | Lost) -> None:
+        if isinstance(line, Lost):
+            return self._lost(line)
+        try:
+            if isinstance(line, rpc.Oversize):
+                raise Unreadable("it is larger than the limit `message_bytes`")
+            message = _parse_mending_surrogates(line)
+        except Unreadable as error:
+            return await self._unreadable(rpc.outline(line), str(error).partition(" (")[0])
+        if not isinstance(message, dict):
+            return None  # noise, such as a log line that happens to be JSON
+        message = self._mask(message)
+        if "method" not in message:
+            return self._answered(message)
+        if "id" in message:
+            return await self._asked(message)
+        if message["method"] == "notifications/tools/list_changed":
+            self.tools_changed += 1
+        return await self._notify(message)
+
+    def _mask(self, message: Json) -> Json:
+        if self._masked != self.transport.secrets:  # a token may have been refreshed
+            self._masked = dict(self.transport.secrets)
+            self._masker = Masker(self._masked)
+        return self._masker.message(message)
+
+    async def _unreadable(self, outline: Json, problem: str) -> None:
+        if (identifier := rpc.id_of(outline)) is None:
+            return
+        if "method" in outline or "params" in outline:
+            why = f"Unreadable: {problem}."
+            await self._respond(rpc.error(identifier, mcp.INVALID_REQUEST, why))
+        else:
+            self._fail(identifier, f"The server's answer cannot be used: {problem}.")
+
+    async def _asked(self, request: Json) -> None:
+        """Servers of this revision send no requests, but one that does must not wait for ever."""
+        await self._respond(rpc.error(request["id"], mcp.METHOD_NOT_FOUND, "Method not found"))
+
+    def _answered(self, response: Json) -> None:
+        identifier = rpc.id_of(response)
+        if identifier is None or not response.keys() & {"jsonrpc", "result", "error"}:
+            return
+        self._abandoned.discard(identifier)
+        if not _well_formed(response):
+            self._fail(identifier, "The server's answer is not a JSON-RPC response.")
+        elif reply := self.pending.pop(identifier, None):
+            body = "result" if "result" in response else "error"
+            value = self._complete(response[body]) if body == "result" else response[body]
+            reply.settle({"jsonrpc": "2.0", "id": reply.id, body: value})
+            self._leave_if_retired()
+
+    def _complete(self, result: Json) -> Json:
+        result.setdefault("resultType", "complete")
+        return result
+
+    def _lost(self, lost: Lost) -> None:
+        if reply := self.pending.get(lost.id):
+            reply.lost = lost
+        self._fail(lost.id, lost.why, lost.arrived)
+        self._abandoned.discard(lost.id)
+
+    def _fail(self, identifier: str | int, failure: str, arrived: bool = True) -> None:
+        if reply := self.pending.pop(identifier, None):
+            self._hold(identifier)
+            reply.settle(None, failure, arrived)
+            self._leave_if_retired()
+
+
+def _well_formed(response: Json) -> bool:
+    if response.get("jsonrpc") != "2.0" or ("result" in response) == ("error" in response):
+        return False
+    if "result" in response:
+        return isinstance(response["result"], dict)
+    code, message = (rpc.member(response, "error", name) for name in ("code", "message"))
+    return type(code) is int and isinstance(message, str)
+
+
+def _parse_mending_surrogates(line: bytes) -> Any:
+    """Half a surrogate pair has no RFC 8785 form. To save the answer, it becomes U+FFFD."""
+    try:
+        return parse(line)
+    except Ambiguous:
+        message = parse(_ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], line))
+    if isinstance(result := rpc.member(message, "result"), dict):
+        add_meta(result, mcp.ORIGINAL_DIGEST, digest(line))
+    return message
+
+
+def add_meta(result: Json, name: str, value: Any) -> None:
+    meta = result.get("_meta")
+    result["_meta"] = (meta if isinstance(meta, dict) else {}) | {name: value}

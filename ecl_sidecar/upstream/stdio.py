@@ -1,0 +1,154 @@
+"""A server process that the spawner started, reached over pipes."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+
+import anyio
+import orjson
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.ecl.canonical import Content, Json
+from ecl_sidecar.egress.proxy import Egress, Outlet
+from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.upstream.transport import LastCheck, ServerFault
+from ecl_sidecar.wire.channel import Channel
+from ecl_sidecar.wire.rpc import Oversize
+
+_PIPE_BYTES = 256 << 10
+_STDERR_KEPT, _STDERR_SHOWN = 128 << 10, 2000
+
+
+class Leash:
+    """The launcher's end of a socket to a server's supervisor. Closing it ends the server."""
+
+    def __init__(self, spawner: socket.socket, launch: Launch, stdio: list[int]) -> None:
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.socket.setblocking(False)
+        self.network: list[socket.socket] = []
+        """Where the server's connections and lookups arrive, if they are to be relayed."""
+        with theirs:
+            socket.send_fds(spawner, [launch.fingerprint().encode()], [*stdio, theirs.fileno()])
+
+    async def news(self) -> Json:
+        """The supervisor's next report; empty once it has gone."""
+        await anyio.wait_readable(self.socket)
+        text, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 20, 2)
+        self.network += [socket.socket(fileno=each) for each in descriptors]
+        news: Json = orjson.loads(text or b"{}")
+        return news
+
+    async def started(self) -> dict[str, str]:
+        """The secrets that the server was given."""
+        news = await self.news()
+        if "secrets" not in news:
+            raise ServerFault(news.get("cause", "The spawner gave no answer."), news.get("fix", ""))
+        secrets: dict[str, str] = news["secrets"]
+        return secrets
+
+
+async def fetch_secrets(spawner: socket.socket, launch: Launch) -> dict[str, str]:
+    """For a remote service, which has secrets and no process."""
+    with open(os.devnull) as nothing:
+        leash = Leash(spawner, launch, [nothing.fileno()] * 3)
+    with leash.socket:
+        return await leash.started()
+
+
+class Process:
+    def __init__(self, channel: Channel, leash: Leash, secrets: dict[str, str]) -> None:
+        self._channel, self._leash = channel, leash
+        self.secrets = secrets
+        self.tools: dict[str, Content] = {}
+        self._stderr = b""
+        self._stderr_done = anyio.Event()
+        self._relaying = anyio.CancelScope()
+
+    @classmethod
+    async def start(
+        cls,
+        spawner: socket.socket,
+        launch: Launch,
+        max_bytes: int,
+        tasks: TaskGroup,
+        egress: Egress,
+    ) -> "Process":
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            stdin, stdout, stderr = (os.pipe() for _ in range(3))
+            for kept, given in (stdin[::-1], stdout, stderr):
+                ours.callback(os.close, kept)
+                theirs.callback(os.close, given)
+            for pipe in (stdin, stdout):
+                with contextlib.suppress(OSError):  # the account's allowance may be used up
+                    fcntl.fcntl(pipe[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            leash = Leash(spawner, launch, [stdin[0], stdout[1], stderr[1]])
+            ours.enter_context(leash.socket)
+            theirs.close()
+            secrets = await leash.started()
+            ours.pop_all()
+        process = cls(Channel(stdout[0], stdin[1], max_bytes), leash, secrets)
+        tasks.start_soon(process._drain, stderr[0])
+        if len(leash.network) == 2:
+            tasks.start_soon(process._relay, Outlet(egress, launch, secrets))
+        return process
+
+    async def _relay(self, outlet: Outlet) -> None:
+        connections, lookups = self._leash.network
+        with connections, lookups, self._relaying:
+            await outlet.serve(connections, lookups)
+
+    async def _drain(self, stderr: int) -> None:
+        """A server freezes if its stderr fills. The pause keeps a flood from taking the CPU."""
+        try:
+            while True:
+                await anyio.wait_readable(stderr)
+                if not (chunk := os.read(stderr, 1 << 16)):
+                    return
+                self._stderr = self._stderr[-_STDERR_KEPT:] + chunk
+                await anyio.sleep(0.002)
+        finally:
+            os.close(stderr)
+            self._stderr_done.set()
+
+    def is_ready(self) -> bool:
+        return self._channel.is_idle()
+
+    async def ready(self) -> None:
+        await self._channel.idle()
+
+    async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
+        try:
+            await self._channel.send(line, last_check)
+        finally:
+            if self._channel.broken:
+                self.hang_up()
+
+    async def receive(self) -> bytes | Oversize:
+        return await self._channel.receive()
+
+    def hang_up(self) -> None:
+        self._channel.close()
+        self._relaying.cancel()
+        with contextlib.suppress(OSError):
+            self._leash.socket.shutdown(socket.SHUT_WR)
+
+    async def ending(self) -> tuple[str, str]:
+        self.hang_up()
+        status = None
+        with self._leash.socket, anyio.move_on_after(1):
+            status = (await self._leash.news()).get("status")
+            await self._stderr_done.wait()
+        masker = Masker(self.secrets)
+        text = masker.text(self._stderr.decode(errors="replace"))
+        if len(self._stderr) > _STDERR_KEPT:  # the cut at the front may have split a secret
+            text = text[masker.longest :]
+        return _fate(status), text[-_STDERR_SHOWN:].strip()
+
+
+def _fate(status: int | None) -> str:
+    if status is None:
+        return "closed its output"
+    return f"exited with status {status}" if status >= 0 else f"died ({signal.strsignal(-status)})"

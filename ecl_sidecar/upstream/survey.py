@@ -1,0 +1,111 @@
+"""What a review learns of a server, by running it just as `serve` will."""
+
+import contextlib
+import socket
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ecl_sidecar.claim.lock import Era, Launch
+from ecl_sidecar.claim.model import Limits
+from ecl_sidecar.claim.survey import Failure, Survey
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.upstream.connector import connector
+from ecl_sidecar.upstream.listing import list_tools
+from ecl_sidecar.upstream.server import start_peer
+from ecl_sidecar.upstream.session import Peer, Refused
+from ecl_sidecar.upstream.transport import Connect, ServerFault
+from ecl_sidecar.wire import mcp, rpc
+
+_PROBE_SECONDS = 10
+
+
+def survey_each(
+    instance: Instance, spawner: socket.socket, launches: list[Launch], limits: Limits
+) -> dict[str, Survey | Failure]:
+    async def one_by_one() -> dict[str, Survey | Failure]:
+        connect = connector(instance, spawner)
+        return {launch.name: await survey(connect, launch, limits) for launch in launches}
+
+    return anyio.run(one_by_one, backend_options={"use_uvloop": True})
+
+
+async def survey(connect: Connect, launch: Launch, limits: Limits) -> Survey | Failure:
+    """The era is found on a process of its own, because some servers exit when they are probed."""
+    outcome: Survey | Failure
+    async with anyio.create_task_group() as tasks:
+        try:
+            outcome = await _survey(connect, launch, limits, tasks)
+        except ServerFault as fault:
+            outcome = Failure(fault.cause, fault.fix, fault.detail)
+        tasks.cancel_scope.cancel()
+    return outcome
+
+
+async def _survey(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Survey:
+    async def observe(era: Era) -> Survey:
+        peer = await start_peer(connect, launch, era, limits, tasks, _ignore)
+        try:
+            return await _observe(peer, era, limits)
+        finally:
+            peer.transport.hang_up()
+
+    era = await _era(connect, launch, limits, tasks)
+    try:
+        return await observe(era or "legacy")
+    except Refused:
+        if era is None:  # it may be a newer server that was only slow to start
+            with contextlib.suppress(ServerFault):
+                return await observe("modern")
+        raise
+
+
+async def _ignore(notification: Json) -> None:
+    pass
+
+
+async def _era(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Era | None:
+    """None if the server is silent, as some older ones are to a method that they do not know."""
+    peer = await start_peer(connect, launch, "modern", limits, tasks, _ignore)
+    try:
+        with anyio.move_on_after(min(_PROBE_SECONDS, limits.start_seconds)):
+            versions = (await peer.describe()).get("supportedVersions")
+            return "modern" if isinstance(versions, list) and mcp.REVISION in versions else "legacy"
+    except ServerFault:
+        return "legacy"
+    finally:
+        peer.transport.hang_up()
+    return None
+
+
+async def _observe(peer: Peer, era: Era, limits: Limits) -> Survey:
+    with anyio.move_on_after(limits.start_seconds):
+        await peer.open()
+        listing = await list_tools(peer)
+        about = await peer.describe()
+        instructions = about.get("instructions")
+        return Survey(
+            era=era,
+            name=listing.name,
+            version=listing.version,
+            instructions=instructions if isinstance(instructions, str) else None,
+            features=_features(about.get("capabilities"), era),
+            tools={name: tool.canonical.decode() for name, tool in listing.tools.items()},
+        )
+    peer.transport.hang_up()
+    await peer.ended.wait()
+    raise ServerFault(
+        f"The server did not answer within {limits.start_seconds} s.",
+        "Check that it speaks MCP, or raise `limits.start_seconds`.",
+        peer.last_words,
+    )
+
+
+def _features(capabilities: object, era: Era) -> tuple[str, ...]:
+    paths = {name: [name] for name in ("resources", "prompts", "completions", "logging")}
+    paths["subscribe"] = ["resources", "subscribe"]
+    if era == "modern":
+        paths["tasks"] = ["extensions", mcp.TASKS]
+    declared = {name: rpc.member(capabilities, *path) for name, path in paths.items()}
+    return tuple(name for name, value in declared.items() if value is True or type(value) is dict)

@@ -1,0 +1,148 @@
+"""Reading, converting and editing the entries of agents' configs, with no gateway."""
+
+import json
+import os
+import pwd
+import random
+
+import pytest
+
+from ecl_sidecar.admin.wrap import clients, secret_copies, undo
+from ecl_sidecar.admin.wrap.convert import Choices, Conversion
+from ecl_sidecar.admin.wrap.documents import Document, at
+from ecl_sidecar.admin.wrap.entries import entries_of
+from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Account
+
+TOKEN = "ghp_Zq81LmT5xw92KdPa70Yr"
+URL = "https://example.com/mcp"
+CONNECT = {"command": "ecl-sidecar", "args": ["connect", "a"]}
+
+
+@pytest.fixture
+def convert(tmp_path):
+    name = pwd.getpwuid(os.geteuid()).pw_name
+    user = User(Account(name=name, uid=os.geteuid(), gid=os.getegid()))
+
+    def convert(members, client=clients.CURSOR):
+        (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": members}}))
+        return Conversion(entries_of(user, {path: client})[0], user, Choices())
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ("npx -y @scope/a@latest --flag", {"npm": "@scope/a@latest", "args": ["--flag"]}),
+        ("/usr/bin/npx --yes --package=a@1 b", {"npm": "a@1", "program": "b"}),
+        ("npm exec -- a -- -v", {"npm": "a", "args": ["-v"]}),
+        ("pnpm dlx a", {"npm": "a"}),
+        ("uvx --python 3.12 a==1.0", {"pypi": "a==1.0"}),
+        ("uvx --from a[cli] b serve", {"pypi": "a[cli]", "program": "b", "args": ["serve"]}),
+    ],
+)
+def test_a_download_becomes_a_locked_install(convert, line, settings):
+    command, *args = line.split()
+    assert convert({"command": command, "args": args}).settings == settings | {"network": "any"}
+    assert convert({"command": line}).settings == settings | {"network": "any"}
+
+
+def test_secrets_are_told_from_settings(convert):
+    secrets = {"GH_TOKEN": TOKEN, "DB": "postgres://me:pw@db/x", "PGPASSWORD": "postgres"}
+    plain = {"LOG_LEVEL": "verbose", "API_URL": URL, "PORT": "8080", "AUTH_MODE": "oauth2"}
+    conversion = convert({"command": "npx", "args": ["a"], "env": secrets | plain})
+    assert (conversion.secrets, conversion.settings["env"]) == (secrets, plain)
+
+
+@pytest.mark.parametrize(
+    ("members", "url", "headers"),
+    [
+        ({"url": URL, "headers": {"Authorization": f"Bearer {TOKEN}"}}, URL, "Bearer ${AUTH"),
+        ({"httpUrl": f"{URL}?v=1&api_key={TOKEN}"}, URL + "?v=1&api_key=${API_KEY}", ""),
+        ({"url": f"{URL}/{TOKEN}"}, URL + "/${URL}", ""),
+        ({"url": URL, "http_headers": {"X-Api-Key": TOKEN}}, URL, "${X_API_KEY}"),
+    ],
+)
+def test_a_remote_servers_secret_leaves_its_url_and_headers(convert, members, url, headers):
+    conversion = convert(members)
+    assert conversion.settings["url"] == url and headers in str(conversion.settings.get("headers"))
+    assert [*conversion.secrets.values()] == [TOKEN] and TOKEN not in str(conversion.settings)
+
+
+@pytest.mark.parametrize(
+    ("members", "cause"),
+    [
+        ({"command": "npx", "args": ["a", "--token", TOKEN]}, "--token may be a secret"),
+        ({"command": "npx", "args": ["--registry", URL, "a"]}, "npx --registry"),
+        ({"command": "docker", "args": ["run", "a"]}, "docker"),
+        ({"command": "npx", "args": "a"}, "`args` must be a list"),
+        ({"command": "npx", "args": ["a", "${env:NOT_SET_HERE}"]}, "--set NOT_SET_HERE="),
+        ({"type": "sse", "url": URL}, "Streamable HTTP"),
+        ({"url": "http://example.com/mcp"}, "not https"),
+        ({}, "neither"),
+    ],
+)
+def test_an_entry_that_cannot_be_wrapped_says_why(convert, members, cause):
+    with pytest.raises(Problem) as raised:
+        convert(members)
+    assert cause in str(raised.value) and TOKEN not in str(raised.value)
+
+
+def there_and_back(text, toml, key, drop):
+    before = Document("config", text, toml)
+    taken = {name: value for name, value in at(before.data, key).items() if name in drop}
+    after = before.edited(key, taken, CONNECT)
+    lines = undo.difference(text, after.text)
+    assert undo.Rewrite("", toml, key, "a", taken, CONNECT, *lines).undone(after, key).text == text
+    return after
+
+
+def test_any_layout_of_json_keeps_its_comments_and_other_members():
+    chance = random.Random(1)
+    members = {"command": '"npx"', "args": '[~"a//b",~"c"~]', "env": '{~"A":~"/*,"~}', "x": "1"}
+    for _ in range(500):
+        names = chance.sample([*members], len(members))
+        entry = "~,~".join(f'"{name}":~{members[name]}' for name in names)
+        parts = ('~{"servers": {"a": {~' + entry + chance.choice(["~", ",~"]) + "}}~}~").split("~")
+        gaps = ["", " ", "\n  ", "\n"] + [" // c#.\n", "/* c#. */"] * chance.randrange(2)
+        text = "".join(e + chance.choice(gaps).replace("#", str(n)) for n, e in enumerate(parts))
+        after = there_and_back(text, False, ("servers", "a"), {"command", "args", "env"})
+        assert after.data == {"servers": {"a": CONNECT | {"x": 1}}}
+        assert all(f"c{n}." in after.text for n in range(len(parts)) if f"c{n}." in text), text
+        if "c" not in gaps[-1] and entry + ",~" not in "~".join(parts):
+            json.loads(after.text)  # strict JSON stays strict
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[m.a] # one\ncommand = "npx"\nargs = ["#", # two\n]\nx = 1\n[m.a.env]\n# three\nA = "b"\n',
+        '# one\n[m]\na = { command = "npx", env = { A = "b" }, x = 1 } # two\n# three\n',
+        '# one\nm.a.command = "npx"\nm.a.env.A = "b" # two\nm.a.x = 1\n# three\n',
+        '[m.a]\ncommand = "npx"\nx = 1 # one\n\n[z] # two\n\n[m.a.env]\nA = "b"\n\n# three\n[y]\n',
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_any_layout_of_toml_keeps_its_comments(text, newline):
+    after = there_and_back(text.replace("\n", newline), True, ("m", "a"), {*CONNECT, "env"})
+    assert after.data["m"] == {"a": CONNECT | {"x": 1}}
+    assert all(after.text.count(f"# {each}") == 1 for each in ("one", "two", "three"))
+
+
+def test_a_comment_with_a_secret_goes_with_its_member():
+    text = f'{{"a": {{"command": "npx", "env": {{\n// was {TOKEN}\n}}}}}}'
+    assert TOKEN not in there_and_back(text, False, ("a",), {"command", "env"}).text
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "blanked"),
+    [
+        ('a"b/c 12', 'a\\"b/c 12 a%22b%2Fc%2012', "X X"),
+        ("postgres", '"postgres": {"DB": "postgres"}', '"postgres": {"DB": "X"}'),
+        ("bWU6aHVudGVyMg==", "https://me:hunter2@example.com", "https://X@example.com"),
+    ],
+)
+def test_copies_of_a_secret_are_found_as_they_are_spelled(value, text, blanked):
+    assert secret_copies.replaced(text, "DB of a", value, lambda _: "X") == blanked

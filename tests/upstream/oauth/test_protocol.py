@@ -1,0 +1,90 @@
+"""Finding the authorization server, and refusing one that does not keep to the rules."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ecl_sidecar.claim.lock import Remote
+from ecl_sidecar.upstream.oauth import protocol
+from ecl_sidecar.upstream.transport import ServerFault
+from harness.scripted_https import Scripted
+
+pytestmark = pytest.mark.anyio
+RESOURCE = "/.well-known/oauth-protected-resource"
+
+
+@pytest.fixture
+def site(authority):
+    """It has only the last of the places where each document may be."""
+
+    def script(it):
+        pages = {RESOURCE: site.resource, "/t/.well-known/openid-configuration": site.issuer}
+        it.answer(200, pages[it.path]) if it.path in pages else it.answer(404)
+
+    with Scripted(authority.server_context(), script) as site:
+        site.route = protocol.Route(
+            Remote(f"{site.origin}/mcp", authority.pem, {}, True), ("local",)
+        )
+        site.resource = {"resource": site.origin, "authorization_servers": [f"{site.origin}/t"]}
+        site.issuer = {
+            "issuer": f"{site.origin}/t",
+            "authorization_endpoint": f"{site.origin}/authorize",
+            "token_endpoint": f"{site.origin}/token",
+            "code_challenge_methods_supported": ["S256"],
+        }
+        yield site
+
+
+async def discover(site):
+    named = (await protocol.find_resource(site.route, None)).authorization_servers
+    return await protocol.find_issuer(site.route, named[0], named)
+
+
+async def test_the_well_known_places_are_tried_in_order(site):
+    assert (await discover(site)).token_endpoint == f"{site.origin}/token"
+    assert [path for _, path, _, _ in site.seen] == [
+        f"{RESOURCE}/mcp",
+        RESOURCE,
+        "/.well-known/oauth-authorization-server/t",
+        "/.well-known/openid-configuration/t",
+        "/t/.well-known/openid-configuration",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("member", "value", "cause"),
+    [
+        ("resource", "{origin}/other", "another resource"),
+        ("resource", "{origin}/m", "another resource"),
+        ("resource", "https://localhost:{port}/mcp", "another resource"),
+        ("issuer", "{origin}/t/", "another issuer"),
+        ("code_challenge_methods_supported", None, "PKCE"),
+        ("token_endpoint", "http://127.0.0.1:{port}/token", "not an https URL"),
+        ("token_endpoint", "https://[unclosed/token", "not an https URL"),
+        ("token_endpoint", "https://[bracketed]/token", "not an https URL"),
+        ("authorization_endpoint", "javascript:void(0)", "not an https URL"),
+    ],
+)
+async def test_bad_metadata_is_refused(site, member, value, cause):
+    document = site.resource if member == "resource" else site.issuer
+    document[member] = value and value.format(origin=site.origin, port=site.server_port)
+    with pytest.raises(ServerFault, match=cause):
+        await discover(site)
+
+
+async def test_without_registration_the_operator_is_told_of_client_ids(site):
+    with pytest.raises(ServerFault, match="--oauth-client-id"):
+        await protocol.register(site.route, await discover(site), "http://127.0.0.1/callback", "")
+
+
+@pytest.mark.parametrize(
+    ("header", "found"),
+    [
+        ('Bearer scope="a b", error=x', {"scope": "a b", "error": "x"}),
+        ('Basic realm="a, scope=b", bearer Scope = "c"', {"scope": "c"}),
+        ('Bearer, DPoP scope="a"', {}),
+        ("", {}),
+    ],
+)
+def test_only_the_bearer_challenge_is_read(header, found):
+    assert protocol.challenge(SimpleNamespace(headers={"www-authenticate": header})) == found
