@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.client import Client, code_of, eventually, text_of
+from harness.client import Client, code_of, eventually, text_of
 
 STORED = Path(__file__).parents[1] / "fixtures/released"
 DEPLOYMENTS = sorted(STORED.glob("*/*.tar.gz"))
