@@ -21,12 +21,37 @@ LOCK_TYPE = "application/vnd.ecl-sidecar.lock+json"
 Era = Literal["modern", "legacy"]
 
 
+class ServerIdentity(msgspec.Struct, frozen=True):
+    """How records name a server: its URI, and the name and version that it reported."""
+
+    id: str
+    name: str
+    version: str
+
+
+class Mapping(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The action that a call to one tool stands for (MG1-003). It has exactly one target."""
+
+    mapping_id: str
+    server_id: str
+    server_name: str
+    server_version: str
+    tool: str
+    tool_definition_digest: Json
+    action_class: str
+    operation: str
+    risk_class: str
+    evidence_profile: str
+    target_argument: str | None = None
+    target_uri: str | None = None
+
+
 class Mapped(msgspec.Struct, frozen=True):
     """A tool, or another method, that a review mapped (MG1-003)."""
 
     definition: str
     """Its RFC 8785 form, as text, because a definition may hold fractions."""
-    mapping: Json
+    mapping: Mapping
     controls: Tool
     builtin: bool = False
     """The gateway answers it itself."""
@@ -35,13 +60,23 @@ class Mapped(msgspec.Struct, frozen=True):
 class LockedServer(msgspec.Struct, frozen=True, kw_only=True):
     launch: Launch
     era: Era
-    identity: Json
-    """The `id`, `name` and `version` that records give."""
+    identity: ServerIdentity
     instructions: str | None
     features: tuple[str, ...]
     """Which of `resources`, `prompts`, `completions`, `logging` and `tasks` it declared."""
     tools: dict[str, Mapped]
     methods: dict[str, Mapped]
+
+    def all_mapped(self) -> list[Mapped]:
+        """The tools, then the methods. A list, because a tool may be named as a method is."""
+        return [*self.tools.values(), *self.methods.values()]
+
+    def find(self, name: str) -> Mapped | None:
+        """The tool or method that the operator means by a name."""
+        return self.methods.get(name) or self.tools.get(name)
+
+    def is_tool(self, mapped: Mapped) -> bool:
+        return self.tools.get(mapped.mapping.tool) is mapped
 
     @property
     def runs(self) -> bool:

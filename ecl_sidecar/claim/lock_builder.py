@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ecl_sidecar.claim import builtin_tools
-from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
+from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped, ServerIdentity
 from ecl_sidecar.claim.model import Claim, Server, Tool
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.claim.register import mapping, register, server_uri
@@ -29,7 +29,7 @@ def builtin_survey(server: Server) -> Survey:
 
 
 def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
-    identity = {"id": server_uri(launch.name), "name": seen.name, "version": seen.version}
+    identity = ServerIdentity(server_uri(launch.name), seen.name, seen.version)
 
     def mapped(kind: str, name: str, definition: str, controls: Tool, own: bool) -> Mapped:
         declared = mapping(identity, kind, name, definition.encode(), controls)

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from ecl_sidecar.claim.lock import Lock, LockedServer
+from ecl_sidecar.claim.lock import Lock, LockedServer, Mapping, ServerIdentity
 from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.ecl.canonical import Json, digest, digest_of
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
@@ -60,23 +60,23 @@ def server_uri(name: str) -> str:
     return f"urn:ecl-sidecar:server:{name}"
 
 
-def mapping(server: Json, kind: str, name: str, definition: bytes, tool: Tool) -> Json:
+def mapping(server: ServerIdentity, kind: str, name: str, definition: bytes, tool: Tool) -> Mapping:
     """`kind` is `tool` or `method`. Unless the claim names a target, that is the target."""
-    uri = f"{server['id']}:{kind}:{uri_part(name)}"
-    target = {"target_uri": tool.target_uri or uri}
-    return {
-        "mapping_id": f"{uri}:mapping",
-        "server_id": server["id"],
-        "server_name": server["name"],
-        "server_version": server["version"],
-        "tool": name,
-        "tool_definition_digest": digest(definition),
-        "action_class": tool.action_class,
-        "operation": uri_part(name),
-        "risk_class": tool.risk_class,
-        "evidence_profile": EVIDENCE_PROFILE,
-        **({"target_argument": tool.target_argument} if tool.target_argument else target),
-    }
+    uri = f"{server.id}:{kind}:{uri_part(name)}"
+    return Mapping(
+        mapping_id=f"{uri}:mapping",
+        server_id=server.id,
+        server_name=server.name,
+        server_version=server.version,
+        tool=name,
+        tool_definition_digest=digest(definition),
+        action_class=tool.action_class,
+        operation=uri_part(name),
+        risk_class=tool.risk_class,
+        evidence_profile=EVIDENCE_PROFILE,
+        target_argument=tool.target_argument,
+        target_uri=None if tool.target_argument else tool.target_uri or uri,
+    )
 
 
 def register(
@@ -90,8 +90,8 @@ def register(
     """Every tool counts as consequential: its own annotations never choose (MG1-003)."""
     by_class: dict[str, dict[str, LockedServer]] = {}
     for name, server in servers.items():
-        for tool in (*server.tools.values(), *server.methods.values()):
-            by_class.setdefault(tool.mapping["action_class"], {})[name] = server
+        for tool in server.all_mapped():
+            by_class.setdefault(tool.mapping.action_class, {})[name] = server
     if not by_class:
         return None
     operator = operator_uri(instance, reviewer)
@@ -149,7 +149,7 @@ def _entry(
         "classification": "consequential",
         "rationale": "A call to an MCP server may change state or disclose data.",
         "consequence_dimensions": ["external_state_mutation", "nonpublic_data_disclosure"],
-        "affected_resources": [server.identity["id"] for server in servers.values()],
+        "affected_resources": [server.identity.id for server in servers.values()],
         "actor_subject_classes": [instance.actor["id"], operator],
         "data_classes": [],
         # Hard enforcement needs a trust root of its own, and the gateway shares the host's kernel.
@@ -160,7 +160,7 @@ def _entry(
         ],
         "capability_paths": [
             {
-                "path_id": f"{server.identity['id']}:path",
+                "path_id": f"{server.identity.id}:path",
                 "entry_point": f"ecl-sidecar connect {name}",
                 "effect_boundary": "The server's execution of the call.",
                 "interceptor": {"uri": f"{instance.urn}:gateway"},
@@ -169,7 +169,7 @@ def _entry(
                 "last_tested_at": timestamp(at),
                 "residual_bypass_risk": _TRIAL_RISK if instance.same_account else _RISK,
                 "evidence": [
-                    {"uri": server.identity["id"], "digest": digest_of(msgspec.to_builtins(server))}
+                    {"uri": server.identity.id, "digest": digest_of(msgspec.to_builtins(server))}
                 ],
             }
             for name, server in servers.items()

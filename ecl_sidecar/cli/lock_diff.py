@@ -37,7 +37,7 @@ def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
         if section := _section(f"Server {name}: {state}", about, _about(instance, after, server)):
             notes = launch_cautions(instance, server.launch)
             lines += [*section, *(click.style(f"    {visible(n)}", fg="yellow") for n in notes)]
-        lines += _tools(name, was.tools | was.methods if was else {}, server.tools | server.methods)
+        lines += _tools(name, _by_name(was), _by_name(server))
     return lines
 
 
@@ -93,7 +93,7 @@ def _about(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
         for key in ("network", "hosts", "share", "code"):
             launch[f"{key} (not enforced)"] = launch.pop(key)
     launch["calls_per_minute"] = declared.calls_per_minute
-    identity = f"{server.identity['name']} {server.identity['version']}"
+    identity = f"{server.identity.name} {server.identity.version}"
     lines = [visible(f"It calls itself {identity}, and speaks {server.era} MCP.")]
     lines += _flat(launch, {"sampling": False, "require_read_back": False})
     if server.instructions:
@@ -102,6 +102,10 @@ def _about(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
             *visible_lines(server.instructions, "| ").split("\n"),
         ]
     return lines
+
+
+def _by_name(server: LockedServer | None) -> dict[str, Mapped]:
+    return {each.mapping.tool: each for each in server.all_mapped()} if server else {}
 
 
 def _tools(server: str, old: dict[str, Mapped], new: dict[str, Mapped]) -> Iterator[str]:

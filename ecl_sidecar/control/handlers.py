@@ -149,7 +149,7 @@ class Desk:
         about = {"server": server, "tool": tool}
         standing = about | {"until": until, "by": self._operator}
         standing["reviewed_as"] = reviewed_as(locked, mapped)
-        sets = {STANDING + mapped.mapping["mapping_id"]: standing if seconds else None}
+        sets = {STANDING + mapped.mapping.mapping_id: standing if seconds else None}
         did = f"approved the tool until {until[:19]}Z" if seconds else "ended the tool's approval"
         await self._record("standing", f"{self._operator} {did}.", standing, sets=sets, **about)
         return until
@@ -189,7 +189,7 @@ class Desk:
 
     def _tool(self, server: str, tool: str) -> tuple[LockedServer, Mapped] | None:
         locked = self._gateway.policies.current().lock.servers.get(server)
-        mapped = (locked.tools | locked.methods).get(tool) if locked else None
+        mapped = locked.find(tool) if locked else None
         return (locked, mapped) if locked and mapped else None
 
     def _state(self, kind: str) -> dict[str, Json]:

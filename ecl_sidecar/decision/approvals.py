@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import anyio
+from msgspec import to_builtins
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import MIB
@@ -32,7 +33,7 @@ def weight_of(call: bytes) -> int:
 
 def reviewed_as(server: LockedServer, mapped: Mapped) -> str:
     """What an approval rests on: the tool, and the command or URL that it leads to."""
-    value: str = digest_of([mapped.mapping, server.launch.fingerprint()])["value"]
+    value: str = digest_of([to_builtins(mapped.mapping), server.launch.fingerprint()])["value"]
     return value
 
 

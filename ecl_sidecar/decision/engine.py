@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ecl_sidecar.claim.lock import Lock
+from ecl_sidecar.claim.lock import Lock, Mapping
 from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.claim.register import (
     APPROVAL,
@@ -230,16 +230,17 @@ def _obligations(request_id: str, controls: Tool) -> list[Json]:
     ]
 
 
-def _as_mapped(action: Json, binding: Json, mapping: Json) -> bool:
+def _as_mapped(action: Json, binding: Json, mapping: Mapping) -> bool:
     named = ("server_id", "server_name", "server_version", "tool", "tool_definition_digest")
     parameters = action.get("parameters")
-    target = mapping.get("target_uri")
-    if target is None and isinstance(parameters, dict):
-        target = parameters.get(mapping["target_argument"])
+    target = mapping.target_uri
+    if mapping.target_argument and isinstance(parameters, dict):
+        target = parameters.get(mapping.target_argument)
     return (
-        all(binding.get(name) == mapping[name] for name in named)
+        all(binding.get(name) == getattr(mapping, name) for name in named)
         and all(
-            action[name] == mapping[name] for name in ("action_class", "operation", "risk_class")
+            action[name] == getattr(mapping, name)
+            for name in ("action_class", "operation", "risk_class")
         )
         and (action["target"]["uri"] == target or binding["method"].startswith("tasks/"))
     )

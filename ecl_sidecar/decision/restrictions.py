@@ -27,9 +27,9 @@ class Entry(NamedTuple):
 class Restrictions:
     def __init__(self, lock: Lock) -> None:
         self.entries = {
-            mapped.mapping["mapping_id"]: _entry(server, mapped)
+            mapped.mapping.mapping_id: _entry(server, mapped)
             for server in lock.servers.values()
-            for mapped in (*server.tools.values(), *server.methods.values())
+            for mapped in server.all_mapped()
         }
         self.checkers: defaultdict[str, SchemaChecker] = defaultdict(SchemaChecker)
         self._claim, self._rules = lock.claim, None
@@ -43,7 +43,7 @@ class Restrictions:
             return verdict._replace(restricted_by=ARGUMENTS)
         if self._rules is None:
             return None
-        server, tool = entry.server.launch.name, entry.mapped.mapping["tool"]
+        server, tool = entry.server.launch.name, entry.mapped.mapping.tool
         verdict = await self._rules.check(desktop, server, tool, arguments, entry.declared, at)
         return verdict and verdict._replace(restricted_by=RULES)
 
@@ -76,7 +76,7 @@ class Restrictions:
 
 
 def _entry(server: LockedServer, mapped: Mapped) -> Entry:
-    if server.tools.get(mapped.mapping["tool"]) is not mapped:
+    if not server.is_tool(mapped):
         return Entry(server, mapped, None, frozenset())
     schema = parse(mapped.definition.encode()).get("inputSchema", {})
     members = rpc.member(schema, "properties")

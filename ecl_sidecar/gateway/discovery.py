@@ -25,12 +25,12 @@ UNDECIDED = (*FROM_THE_LOCK, *LISTS, LISTEN)
 
 def is_muted(server: LockedServer) -> bool:
     """Text outside an answer belongs to no one tool, so any tool's output control stops it all."""
-    mapped = (*server.tools.values(), *server.methods.values())
+    mapped = server.all_mapped()
     return any(stage.is_guarded(each.controls) for each in mapped)
 
 
 def own_result(server: LockedServer, **members: object) -> Json:
-    info = {name: server.identity[name] for name in ("name", "version")}
+    info = {"name": server.identity.name, "version": server.identity.version}
     return members | {"resultType": "complete", "_meta": {mcp.SERVER_INFO: info}}
 
 

@@ -103,7 +103,7 @@ def _updated(uri: object, wanted: Json, server: LockedServer) -> str | None:
 
 
 def _trims(server: LockedServer) -> list[Tool]:
-    everything = (*server.tools.values(), *server.methods.values())
+    everything = server.all_mapped()
     return [each.controls for each in everything if stage.is_trimmed(each.controls)]
 
 

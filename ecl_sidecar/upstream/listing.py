@@ -86,7 +86,7 @@ def _by_name(definitions: list[Any]) -> dict[str, Content]:
 
 def differences(listing: Listing, server: LockedServer) -> str:
     """How the server differs from its review, in words for the operator; empty if it does not."""
-    if (listing.name, listing.version) != (server.identity["name"], server.identity["version"]):
+    if (listing.name, listing.version) != (server.identity.name, server.identity.version):
         return "Its name or version has changed since its review."
     reviewed = {name: tool.definition for name, tool in server.tools.items() if not tool.builtin}
     current = {name: tool.canonical.decode() for name, tool in listing.tools.items()}

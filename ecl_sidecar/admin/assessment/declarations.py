@@ -85,7 +85,7 @@ def _server(server: Server, locked: LockedServer | None) -> Json:
     local = "built in" if server.scopes else "stdio"
     about: Json = {"transport": f"Streamable HTTP to {_transport(server)}" if server.url else local}
     if locked:
-        about |= locked.identity
+        about |= msgspec.structs.asdict(locked.identity)
         about["adapter"] = locked.era == "legacy"
         about["tools"] = len(locked.tools)
         about["decided_methods"] = list(locked.methods)

@@ -39,8 +39,8 @@ def both_locks(instance: Instance) -> tuple[Lock, Lock]:
         own = server.tools.items()
         seen = Survey(
             era=server.era,
-            name=server.identity["name"],
-            version=server.identity["version"],
+            name=server.identity.name,
+            version=server.identity.version,
             features=server.features,
             tools={
                 tool: each.definition for tool, each in own if not (each.builtin and server.runs)

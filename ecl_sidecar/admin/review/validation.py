@@ -63,7 +63,8 @@ def plain_credentials(server: Server) -> list[str]:
 
 def vet(server: LockedServer) -> None:
     """Raises `Problem` for a control that could not do what it says."""
-    for name, mapped in (server.tools | server.methods).items():
+    for mapped in server.all_mapped():
+        name = mapped.mapping.tool
         if mapped.controls.grant != "deny":
             for wrong, fix in _mistakes(server, mapped):
                 raise Problem(f"{server.launch.name}, {brief(name)}: {wrong}.", fix)
@@ -100,7 +101,7 @@ def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]
             if pointer.split("/")[1:2] not in (["arguments"], ["result"]):
                 fix = "Start it with /arguments or /result."
                 yield f"the pointer `{brief(pointer)}` in `read_back` leads nowhere", fix
-        if server.tools.get(mapped.mapping["tool"]) is not mapped:
+        if not server.is_tool(mapped):
             yield "`read_back` is only for tools", "Remove it."
     if controls.output_schema and controls.output != "strict_data":
         yield "`output_schema` has no effect", 'Add output = "strict_data", or remove it.'

@@ -13,7 +13,7 @@ from ecl_sidecar.decision.cedar.parser import Path, Rule, read_rules
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
-from ecl_sidecar.wire import rpc
+from ecl_sidecar.wire import json_pointer, rpc
 
 _MOST_DEPTH, _MOST_TYPES = 8, 5000
 _SIMPLE = {"string": "String", "integer": "Long", "number": "Long", "boolean": "Boolean"}
@@ -107,8 +107,8 @@ def _resolved(root: Any, schema: Any) -> tuple[Json, bool]:
         kind, options = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
         if isinstance(kind, list):
             options = [schema | {"type": each} for each in kind]
-        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#/"):
-            schema = rpc.member(root, *reference.split("/")[1:])
+        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+            schema = json_pointer.resolve_fragment(root, reference)
         elif isinstance(options, list) and not isinstance(kind, str):
             others = [each for each in options if rpc.member(each, "type") != "null"]
             nullable = nullable or len(others) < len(options)

@@ -1,6 +1,7 @@
 """Keeping a challenged call open while the operator looks at it."""
 
 import anyio
+from msgspec import to_builtins
 
 from ecl_sidecar.decision.approvals import Pending, reviewed_as, weight_of
 from ecl_sidecar.ecl.canonical import Json
@@ -87,7 +88,7 @@ def about(session: Session, exchange: Exchange, bound: Bound, why: str) -> Json:
     return {
         "server": session.server,
         "method": exchange.call.method,
-        "mapping": bound.mapped.mapping,
+        "mapping": to_builtins(bound.mapped.mapping),
         "grant": bound.mapped.controls.grant,
         "params": {name: value for name, value in exchange.call.params.items() if name != "_meta"},
         "why": why,

@@ -64,7 +64,7 @@ async def decide(
     attempt = exchange.begin_attempt(request)
 
     state = gateway.store.state
-    standing = state.get(STANDING + bound.mapped.mapping["mapping_id"])
+    standing = state.get(STANDING + bound.mapped.mapping.mapping_id)
     if standing and not in_force(standing, bound.server, bound.mapped, now):
         standing = None
     known = Circumstances(

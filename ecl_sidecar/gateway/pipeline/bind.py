@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.claim.lock import LockedServer, Mapped, Mapping
 from ecl_sidecar.decision.bounds import folded
 from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest_of, verbatim
 from ecl_sidecar.ecl.messages import MCP_BINDING, METHOD_BINDING, extension
@@ -104,15 +104,15 @@ def bind(
     _check_arguments(arguments, whole)
     target = task.target if task else _target(mapping, arguments.value)
     action = {
-        "action_class": mapping["action_class"],
-        "operation": mapping["operation"],
+        "action_class": mapping.action_class,
+        "operation": mapping.operation,
         "target": {"uri": target},
         "parameters": arguments.value,
         "parameters_digest": arguments.digest,
-        "risk_class": mapping["risk_class"],
-        "required_evidence_profile": mapping["evidence_profile"],
+        "risk_class": mapping.risk_class,
+        "required_evidence_profile": mapping.evidence_profile,
     }
-    value = {name: mapping[name] for name in _REVIEWED}
+    value = {name: getattr(mapping, name) for name in _REVIEWED}
     value |= {"mcp_revision": mcp.REVISION, "method": call.method}
     value["params_digest"] = digest_of(params)
     value |= {member: digest_of(params[name]) for name, member in _DIGESTED.items() if name in own}
@@ -121,7 +121,7 @@ def bind(
     else:
         binding = extension(METHOD_BINDING, value)
     roots = _roots(params["inputResponses"]) if "inputResponses" in params else None
-    same = canonical([mapping["mapping_id"], call.method, own, action["parameters_digest"]])
+    same = canonical([mapping.mapping_id, call.method, own, action["parameters_digest"]])
     fingerprint = hashlib.sha256(same).hexdigest()
     constraints = {"roots": roots} if roots else {}
     return Bound(server, mapped, arguments, action, binding, constraints, fingerprint)
@@ -146,11 +146,11 @@ def _check_arguments(arguments: Content, whole: Content) -> None:
         raise not_mapped(why, "Use fewer digits, or a string.")
 
 
-def _target(mapping: Json, arguments: Json) -> Any:
-    if "target_uri" in mapping:
-        return mapping["target_uri"]
-    if not is_uri(target := arguments.get(mapping["target_argument"])):
-        why = f"The argument `{brief(mapping['target_argument'])}` must be a URI."
+def _target(mapping: Mapping, arguments: Json) -> Any:
+    if mapping.target_argument is None:
+        return mapping.target_uri
+    if not is_uri(target := arguments.get(mapping.target_argument)):
+        why = f"The argument `{brief(mapping.target_argument)}` must be a URI."
         raise not_mapped(why, "Pass one with a scheme, such as file:///srv/a.txt.")
     return target
 
@@ -173,13 +173,13 @@ def _offered_roots(responses: Any) -> Iterator[str]:
 def check_pins(bound: Bound, listing: Listing, review: Callable[[], str]) -> None:
     """MG1-008."""
     mapping, why = bound.mapped.mapping, ""
-    if (listing.name, listing.version) != (mapping["server_name"], mapping["server_version"]):
+    if (listing.name, listing.version) != (mapping.server_name, mapping.server_version):
         why = "The server's name or version has changed since it was reviewed."
-    elif bound.server.tools.get(mapping["tool"]) is bound.mapped:
-        current = listing.tools.get(mapping["tool"])
+    elif bound.server.is_tool(bound.mapped):
+        current = listing.tools.get(mapping.tool)
         if current is None or current.canonical != bound.mapped.definition.encode():
             fate = "has changed" if current else "has gone from the server"
-            why = f"The tool `{brief(mapping['tool'])}` {fate} since it was reviewed."
+            why = f"The tool `{brief(mapping.tool)}` {fate} since it was reviewed."
     if why:
         advice = f"Ask the user to run `{review()}`, which shows what changed."
         raise Refusal(Cause.UNREVIEWED_CHANGE, why, advice)

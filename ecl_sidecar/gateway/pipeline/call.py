@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+from msgspec import to_builtins
+
 from ecl_sidecar.claim.register import server_uri
 from ecl_sidecar.decision.verdict import Verdict
 from ecl_sidecar.ecl.canonical import Json, Unreadable, content
@@ -121,7 +123,7 @@ class _Passage:
             exchange.record |= {"mapping": None, "tool_definition": None}
         server = exchange.policy.lock.servers.get(name)
         unknown = {"id": server_uri(name), "name": UNREPORTED, "version": UNREPORTED}
-        exchange.record["server"] = server.identity if server else unknown
+        exchange.record["server"] = to_builtins(server.identity) if server else unknown
         if call.method == "tools/call" and isinstance(tool := call.params.get("name"), str):
             exchange.note["tool"] = tool[:128]
         if server is None:
@@ -135,7 +137,7 @@ class _Passage:
         task_id = call.params.get("taskId") if call.method in bind.TASK_METHODS else None
         task = self._session.tasks.get(task_id) if isinstance(task_id, str) else None
         mapped = bind.find_mapping(call, server, task, self._review)
-        exchange.mapped_as(mapped.mapping)
+        exchange.mapped_as(to_builtins(mapped.mapping))
         if task:
             exchange.note["tool"] = task.tool
         bound = bind.bind(call, exchange.whole, server, mapped, task)
@@ -162,8 +164,8 @@ class _Passage:
                 f"Tell the user. {fault.fix or f'`{self._review()}` shows more.'}",
             ) from None
         identity = {"name": listing.name, "version": listing.version}
-        exchange.record["server"] = bound.server.identity | identity
-        definition = listing.tools.get(bound.mapped.mapping["tool"])
+        exchange.record["server"] = to_builtins(bound.server.identity) | identity
+        definition = listing.tools.get(bound.mapped.mapping.tool)
         exchange.record["tool_definition"] = definition and definition.held()
         bind.check_pins(bound, listing, self._review)
         return peer
@@ -279,13 +281,13 @@ class _Passage:
         if stage.salt:
             exchange.note["digest_salt"] = stage.salt
         if stage.quarantined:
-            about = {"server": session.server, "tool": bound.mapped.mapping["tool"]}
+            about = {"server": session.server, "tool": bound.mapped.mapping.tool}
             exchange.keep_in_quarantine(stage.quarantined, about)
         task_id = rpc.member(response, "result", "taskId")
         is_task = rpc.member(response, "result", "resultType") == "task"
         if is_task and isinstance(task_id, str) and len(task_id) <= _LONGEST_TASK_ID:
             target = bound.action["target"]["uri"]
-            session.tasks.setdefault(task_id, Task(bound.mapped.mapping["tool"], target))
+            session.tasks.setdefault(task_id, Task(bound.mapped.mapping.tool, target))
             if len(session.tasks) > _MOST_TASKS:
                 del session.tasks[next(iter(session.tasks))]
         return readback.with_remark(response, remark, self._call.method) if remark else response

@@ -10,7 +10,7 @@ from ecl_sidecar.ecl.messages import workflow_after
 from ecl_sidecar.ecl.record.responses import terminal_state
 from ecl_sidecar.gateway.pipeline.exchange import Exchange
 from ecl_sidecar.gateway.request import Call
-from ecl_sidecar.wire import mcp, rpc
+from ecl_sidecar.wire import json_pointer, mcp, rpc
 
 _DECISIONS = {"confirmed": "pass", "mismatch": "fail", "unconfirmed": "indeterminate"}
 _REMARKS = {
@@ -40,8 +40,13 @@ async def confirm(
     write = {"arguments": exchange.call.params.get("arguments", {}), "result": response["result"]}
     outcome, answer = "unconfirmed", {}
     try:
-        arguments = {name: _at(write, pointer) for name, pointer in contract.arguments.items()}
-        expected = {place: _at(write, pointer) for place, pointer in contract.match.items()}
+        arguments = {
+            name: json_pointer.resolve(write, pointer)
+            for name, pointer in contract.arguments.items()
+        }
+        expected = {
+            place: json_pointer.resolve(write, pointer) for place, pointer in contract.match.items()
+        }
     except LookupError:
         pass
     else:
@@ -80,7 +85,8 @@ def _compare(answer: Json, expected: Json) -> str:
         return "unconfirmed"
     try:
         same = terminal_state(answer) == "succeeded" and all(
-            _same(_at(answer["result"], place), value) for place, value in expected.items()
+            _same(json_pointer.resolve(answer["result"], place), value)
+            for place, value in expected.items()
         )
     except LookupError:
         same = False
@@ -99,18 +105,6 @@ def _digits(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _digits(item) for name, item in value.items()}
     return list(map(_digits, value)) if isinstance(value, list) else verbatim(value)
-
-
-def _at(value: Any, pointer: str) -> Any:
-    """RFC 6901. Raises LookupError."""
-    for step in pointer.split("/")[1:]:
-        if isinstance(value, list) and step.isascii() and step.isdigit():
-            value = value[int(step)]
-        elif isinstance(value, dict):
-            value = value[step.replace("~1", "/").replace("~0", "~")]
-        else:
-            raise LookupError(pointer)
-    return value
 
 
 def with_remark(response: Json, remark: str, method: str) -> Json:

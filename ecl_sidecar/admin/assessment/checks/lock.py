@@ -38,7 +38,7 @@ def mappings_are_whole(subject: Subject) -> Faults:
         for kind, table in ("tool", server.tools), ("method", server.methods):
             for tool, each in table.items():
                 due = mapping(server.identity, kind, tool, each.definition.encode(), each.controls)
-                if each.mapping != due or (due["action_class"], due["server_id"]) not in registered:
+                if each.mapping != due or (due.action_class, due.server_id) not in registered:
                     yield Problem(
                         f"The mapping of {name} / {tool} does not fit its definition or register.",
                         f"Delete {subject.instance.lock_file}. {subject.fix_by('review')}",

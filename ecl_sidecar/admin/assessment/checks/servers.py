@@ -31,8 +31,8 @@ def match_their_pins(subject: Subject) -> Faults:
     for name, locked, seen in _surveyed(subject):
         pinned = {tool: each.definition for tool, each in locked.tools.items() if not each.builtin}
         pairs = {
-            "its name": (locked.identity["name"], seen.name),
-            "its version": (locked.identity["version"], seen.version),
+            "its name": (locked.identity.name, seen.name),
+            "its version": (locked.identity.version, seen.version),
             "its protocol revision": (locked.era, seen.era),
             "its instructions": (locked.instructions, seen.instructions),
         } | {
