@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from ecl_sidecar.errors import Problem
+
 
 def flush_folder(folder: Path | str) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -44,7 +46,7 @@ def replace_file(path: Path, data: bytes, mode: int, uid: int = -1, gid: int = -
 
 
 @contextlib.contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
+def file_lock(path: Path) -> Iterator[None]:
     """Waits for, then holds, a lock file that only this account can open."""
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
@@ -53,3 +55,17 @@ def taking_turns(path: Path) -> Iterator[None]:
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may still share the descriptor
         os.close(descriptor)
+
+
+def lock_folder(folder: Path) -> int:
+    """Takes the exclusive lock of MG1-016. It lasts until the descriptor returned is closed."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise Problem(
+            f"Another gateway holds the evidence in {folder}.",
+            "Use that one, or stop it first.",
+        ) from None
+    return descriptor

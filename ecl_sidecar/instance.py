@@ -11,7 +11,7 @@ import msgspec
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
-from ecl_sidecar.paths import IDENTITY_FILE, Places
+from ecl_sidecar.paths import IDENTITY_FILE, Layout
 
 
 class Account(msgspec.Struct, frozen=True):
@@ -30,14 +30,14 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Instance:
-    def __init__(self, places: Places, identity: Identity) -> None:
-        self.places = places
+    def __init__(self, layout: Layout, identity: Identity) -> None:
+        self.layout = layout
         self.identity = identity
         self.agent, self.gateway = identity.agent, identity.gateway
         self.same_account = identity.same_account
         self.urn = f"urn:ecl-sidecar:{identity.id}"
-        self.config, self.state = Path(places.config), Path(places.state)
-        self.run = Path(places.run)
+        self.config, self.state = Path(layout.config), Path(layout.state)
+        self.run = Path(layout.run)
         self.claim_file = self.config / "claim.toml"
         self.lock_file = self.config / "claim.lock"
         self.trust_policy_file = self.config / "trust-policy.json"
@@ -50,13 +50,13 @@ class Instance:
         self.packages = self.state / "packages"
 
     @classmethod
-    def open(cls, places: Places) -> "Instance":
-        path = Path(places.config, IDENTITY_FILE)
+    def open(cls, layout: Layout) -> "Instance":
+        path = Path(layout.config, IDENTITY_FILE)
         try:
-            return cls(places, msgspec.json.decode(path.read_bytes(), type=Identity))
+            return cls(layout, msgspec.json.decode(path.read_bytes(), type=Identity))
         except FileNotFoundError:
             raise Problem(
-                f"There is no gateway in {places.config}.",
+                f"There is no gateway in {layout.config}.",
                 "Make one with `sudo ecl-sidecar init --agent USER`, or name another with --home.",
             ) from None
         except msgspec.DecodeError as error:
@@ -77,8 +77,8 @@ class Instance:
 
     @property
     def home_options(self) -> list[str]:
-        usual = self.same_account and self.places.config == Places.of_trial().config
-        return self.places.options if "--home" in self.places.options and not usual else []
+        usual = self.same_account and self.layout.config == Layout.of_trial().config
+        return self.layout.options if "--home" in self.layout.options and not usual else []
 
     @property
     def unit_instance(self) -> str:

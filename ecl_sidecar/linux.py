@@ -37,16 +37,16 @@ def _prctl(option: int, value: int) -> None:
     _call("prctl", option, value, 0, 0, 0)
 
 
-def memory_file(name: str) -> int:
+def memfd_create(name: str) -> int:
     return _call("memfd_create", name.encode(), 1)  # MFD_CLOEXEC
 
 
-def open_process(pid: int) -> int:
+def pidfd_open(pid: int) -> int:
     """A handle that never comes to mean another process, as its number may."""
     return _call("syscall", _PIDFD_OPEN, pid, 0)
 
 
-def signal_process(handle: int, number: int) -> None:
+def pidfd_send_signal(handle: int, number: int) -> None:
     _call("syscall", _PIDFD_SEND_SIGNAL, handle, number, None, 0)
 
 
@@ -90,12 +90,12 @@ def attach_tree(tree: int, target: str) -> None:
         _call("syscall", _MOVE_MOUNT, tree, b"", found, b"", 0x4 | 0x40, about=target)
 
 
-def raise_loopback() -> None:
+def enable_loopback() -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x1))  # SIOCSIFFLAGS, IFF_UP
 
 
-def become(uid: int, gid: int) -> None:
+def drop_privileges(uid: int, gid: int) -> None:
     """Leaves root for good: no group, no capability in any set, and no way to gain one."""
     capability = 0
     while _libc.prctl(_CAPBSET_READ, ctypes.c_long(capability), 0, 0, 0) >= 0:
@@ -125,7 +125,7 @@ def exchange(one: str, other: str) -> bool:
     return True
 
 
-def adopt_orphans() -> None:
+def set_subreaper() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
 

@@ -11,24 +11,24 @@ AGENT_SOCKET = "agent.sock"
 OPERATOR_SOCKET = "operator.sock"
 
 
-class Places:
+class Layout:
     """The three folders of one instance, and the options that select it on a command line."""
 
     def __init__(self, config: str, state: str, run: str, options: list[str]) -> None:
         self.config, self.state, self.run, self.options = config, state, run, options
 
     @classmethod
-    def under(cls, home: str) -> "Places":
+    def under(cls, home: str) -> "Layout":
         home = os.path.realpath(home)
         return cls(home, home, os.path.join(home, "run"), ["--home", home])
 
     @classmethod
-    def of_system(cls, agent: str) -> "Places":
+    def of_system(cls, agent: str) -> "Layout":
         config, state, run = (f"{root}/{agent}" for root in (CONFIG_ROOT, STATE_ROOT, RUN_ROOT))
         return cls(config, state, run, ["--for", agent])
 
     @classmethod
-    def of_trial(cls) -> "Places":
+    def of_trial(cls) -> "Layout":
         """Where `init --same-account` goes without `--home`."""
         return cls.under(os.path.expanduser("~/.local/state/ecl-sidecar"))
 
@@ -48,11 +48,11 @@ def person() -> str:
     return (os.geteuid() == 0 and os.environ.get("SUDO_USER")) or own_name()
 
 
-def locate(home: str | None, agent: str) -> Places:
+def locate(home: str | None, agent: str) -> Layout:
     """`home` if given, else the agent's system instance, else this account's trial instance."""
     if home:
-        return Places.under(home)
-    system, trial = Places.of_system(agent), Places.of_trial()
+        return Layout.under(home)
+    system, trial = Layout.of_system(agent), Layout.of_trial()
     return trial if trial.exists() and not system.exists() else system
 
 

@@ -16,7 +16,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore import keys
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 
 
 class Ran(NamedTuple):
@@ -54,7 +54,7 @@ def copy_of(gateway, folder):
 
 
 def instance_at(home):
-    return Instance.open(Places.under(str(home)))
+    return Instance.open(Layout.under(str(home)))
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from unittest import mock
 import anyio
 import anyio.from_thread
 
-from ecl_sidecar.admin.install.init import found
+from ecl_sidecar.admin.install.init import create_instance
 from ecl_sidecar.admin.review.launch_plan import plan_launch
 from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.claim.lock import write_lock
@@ -35,14 +35,14 @@ from ecl_sidecar.control.handlers import Desk
 from ecl_sidecar.ecl.canonical import canonical, digest, verbatim
 from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.ecl.verification import verify_exchange
-from ecl_sidecar.evidence.disk import lock_folder
 from ecl_sidecar.evidence.entries import RECORD_VERSION, Trail
+from ecl_sidecar.files import lock_folder
 from ecl_sidecar.gateway import launcher
 from ecl_sidecar.gateway.connection import Connection
 from ecl_sidecar.gateway.pipeline.call import govern
 from ecl_sidecar.gateway.request import read_message
 from ecl_sidecar.keystore.keys import read_trust_policy
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from ecl_sidecar.wire.channel import Channel
 from harness import schemas
 from harness.client import META, NS, PATIENCE
@@ -174,7 +174,7 @@ class Rig:
     def __init__(self, claim=CLAIM, clock=None, *, prepare=None, start=True):
         fast = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         self.folder = Path(tempfile.mkdtemp(prefix="ecl-rig-", dir=fast))
-        self.instance = found(Places.under(str(self.folder / "gateway")), None, None)
+        self.instance = create_instance(Layout.under(str(self.folder / "gateway")), None, None)
         if prepare:
             prepare(self.instance)
         self.review(claim)

@@ -12,7 +12,7 @@ import msgspec
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import CONFIG_ROOT, Places, locate, person
+from ecl_sidecar.paths import CONFIG_ROOT, Layout, locate, person
 from ecl_sidecar.text import visible
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -30,16 +30,16 @@ def chosen_home(home: str | None) -> str | None:
 def chosen_instance(home: str | None) -> Instance:
     """Without options: the caller's own, or else the only one on this machine."""
     home, user = chosen_home(home), click.get_current_context().find_root().params["user"]
-    places = Places.of_system(user) if user and not home else locate(home, person())
-    if not (home or user or places.exists()) and os.path.isdir(CONFIG_ROOT):
-        users = [name for name in os.listdir(CONFIG_ROOT) if Places.of_system(name).exists()]
+    layout = Layout.of_system(user) if user and not home else locate(home, person())
+    if not (home or user or layout.exists()) and os.path.isdir(CONFIG_ROOT):
+        users = [name for name in os.listdir(CONFIG_ROOT) if Layout.of_system(name).exists()]
         if len(users) > 1:
             raise Problem(
                 f"There are gateways for {', '.join(sorted(users))}.",
                 "Choose one with `ecl-sidecar --for USER …`.",
             )
-        places = Places.of_system(users[0]) if users else places
-    return Instance.open(places)
+        layout = Layout.of_system(users[0]) if users else layout
+    return Instance.open(layout)
 
 
 def on_instance(command: Callable[..., None]) -> Callable[..., None]:

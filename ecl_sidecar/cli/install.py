@@ -9,12 +9,12 @@ from typing import NoReturn
 import click
 
 from ecl_sidecar.admin.install import service, units
-from ecl_sidecar.admin.install.init import found
+from ecl_sidecar.admin.install.init import create_instance
 from ecl_sidecar.admin.wrap.undo import read_ledger
 from ecl_sidecar.cli.common import chosen_home, chosen_instance, home_option, on_instance, warn
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import CONFIG_ROOT, IDENTITY_FILE, Places, person
+from ecl_sidecar.paths import CONFIG_ROOT, IDENTITY_FILE, Layout, person
 
 _WITH_THIS_PATH = "import sys; sys.path[:] = {!r}; from ecl_sidecar.__main__ import main; main()"
 
@@ -65,15 +65,15 @@ def _again_as_root(options: dict[str, str | None]) -> NoReturn:
 def _existing_or_new(agent: str | None, operators: str | None, home: str | None) -> Instance:
     """Without options, a gateway is made only if it is the first on this machine."""
     name = agent or person()
-    places = Places.under(home) if home else Places.of_system(name)
-    if places.exists():
-        instance = Instance.open(places)
+    layout = Layout.under(home) if home else Layout.of_system(name)
+    if layout.exists():
+        instance = Instance.open(layout)
     elif not (agent or home) and any(Path(CONFIG_ROOT).glob(f"*/{IDENTITY_FILE}")):
         instance = chosen_instance(None)
     elif name == "root" and not agent:
         raise click.UsageError("Name the account that runs the agent, with --agent USER.")
     else:
-        instance = found(places, name, operators)
+        instance = create_instance(layout, name, operators)
         click.echo(f"Made a gateway for {name}. Its claim is {instance.claim_file}.")
     made_for = instance.agent.name, instance.identity.operator_group
     if agent not in (None, made_for[0]) or operators not in (None, made_for[1]):

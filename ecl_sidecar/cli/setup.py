@@ -13,7 +13,7 @@ from ecl_sidecar.cli.common import (
     warn,
 )
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from ecl_sidecar.spawner import main
 
 
@@ -26,15 +26,15 @@ from ecl_sidecar.spawner import main
 @home_option
 def init(agent: str | None, same_account: bool, operators: str | None, home: str | None) -> None:
     """Make the gateway's accounts, keys, trust policy and an empty claim."""
-    from ecl_sidecar.admin.install.init import found
+    from ecl_sidecar.admin.install.init import create_instance
 
     if bool(agent) == same_account or (operators and same_account):
         raise click.UsageError("Give either --agent USER or --same-account.")
     if home := chosen_home(home):
-        places = Places.under(home)
+        layout = Layout.under(home)
     else:
-        places = Places.of_system(agent) if agent else Places.of_trial()
-    instance = found(places, agent, operators)
+        layout = Layout.of_system(agent) if agent else Layout.of_trial()
+    instance = create_instance(layout, agent, operators)
     click.echo(f"Made a gateway for {instance.agent.name}. Its claim is {instance.claim_file}.")
     if same_account:
         warn("Everything runs as you, so your agent can read its secrets and go round it.")

@@ -14,7 +14,7 @@ from ecl_sidecar.evidence.entries import Trail
 from ecl_sidecar.evidence.queries import FIRST, PAGE_ROWS, Ends, Stored
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress, person
-from ecl_sidecar.spawner.main import evidence_turn, serve_one_operator
+from ecl_sidecar.spawner.main import evidence_mutex, serve_one_operator
 
 
 class Stopped(Problem):
@@ -81,7 +81,7 @@ class Line:
 def _to_running(instance: Instance) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        with SocketAddress(instance.places.run, OPERATOR_SOCKET) as address:
+        with SocketAddress(instance.layout.run, OPERATOR_SOCKET) as address:
             connection.connect(address)
     except OSError as error:
         connection.close()
@@ -98,7 +98,7 @@ def line_to(instance: Instance) -> Iterator[Line]:
         if (connection := _to_running(instance)) is None:
             instance.require_owner("use the evidence while the gateway is stopped")
             with contextlib.ExitStack() as turn:
-                turn.enter_context(evidence_turn(instance))
+                turn.enter_context(evidence_mutex(instance))
                 if (connection := _to_running(instance)) is None:
                     connection = stack.enter_context(_own_launcher(instance, turn.pop_all()))
         yield stack.enter_context(contextlib.closing(Line(connection)))
@@ -132,7 +132,7 @@ def sole_line_to(instance: Instance) -> Iterator[Line]:
     """For `recover`, which must stop if a gateway holds the evidence (MG1-016)."""
     instance.require_owner("recover the evidence")
     with (
-        _own_launcher(instance, evidence_turn(instance)) as connection,
+        _own_launcher(instance, evidence_mutex(instance)) as connection,
         contextlib.closing(Line(connection)) as line,
     ):
         yield line

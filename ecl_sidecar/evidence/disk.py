@@ -1,12 +1,12 @@
 """Every storage operation of the journal, on one object that a test can replace."""
 
-import fcntl
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ecl_sidecar.errors import Problem
+import anyio.to_thread
+
 from ecl_sidecar.files import flush_folder, make_folder
 
 
@@ -28,8 +28,6 @@ class Disk:
 
     async def flush_soon(self, descriptor: int) -> None:
         """Lets other tasks run meanwhile."""
-        import anyio.to_thread  # only here, since the spawner needs this module and no event loop
-
         await anyio.to_thread.run_sync(self.flush, descriptor)
 
     def flush_all(self, descriptors: Sequence[int]) -> None:
@@ -54,17 +52,3 @@ class Disk:
 
     def is_read_only(self, descriptor: int) -> bool:
         return bool(os.fstatvfs(descriptor).f_flag & os.ST_RDONLY)
-
-
-def lock_folder(folder: Path) -> int:
-    """Takes the exclusive lock of MG1-016. It lasts until the descriptor returned is closed."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise Problem(
-            f"Another gateway holds the evidence in {folder}.",
-            "Use that one, or stop it first.",
-        ) from None
-    return descriptor

@@ -80,7 +80,7 @@ class Policies:
     async def watch(self) -> None:
         """Adopts a change as it is made, so that idle clients hear of a review too."""
         try:
-            events = linux.watch_folder(self._instance.places.config)
+            events = linux.watch_folder(self._instance.layout.config)
         except OSError as error:
             log.warning("a review will be noticed only at the next request: %s", error)
             return

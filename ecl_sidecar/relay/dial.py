@@ -7,46 +7,46 @@ import sys
 import time
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.paths import AGENT_SOCKET, IDENTITY_FILE, Places, SocketAddress
+from ecl_sidecar.paths import AGENT_SOCKET, IDENTITY_FILE, Layout, SocketAddress
 from ecl_sidecar.wire import mcp
 
 _START_SECONDS = 20
 _IDLE_SECONDS = "60"
 
 
-def reach(places: Places, name: str) -> socket.socket:
+def reach(layout: Layout, name: str) -> socket.socket:
     if not (
         0 < len(name) <= 64 and name.isascii() and name.replace("-", "").replace("_", "").isalnum()
     ):
         raise Problem(f"{name!a} is not the name of a server.", "`ecl-sidecar status` lists them.")
     try:
-        return _open(places, name)
+        return _open(layout, name)
     except PermissionError:
         raise Problem(
-            f"This account may not use the gateway in {places.config}.",
+            f"This account may not use the gateway in {layout.config}.",
             "Run the client as the account that was given to `ecl-sidecar init --agent`.",
         ) from None
     except OSError:
         pass
-    if not places.exists():
+    if not layout.exists():
         raise Problem(
-            f"There is no gateway in {places.config}.",
+            f"There is no gateway in {layout.config}.",
             "Ask the user to run `sudo ecl-sidecar init --agent $USER`, or to correct --home.",
         )
-    with open(os.path.join(places.config, IDENTITY_FILE), "rb") as file:
+    with open(os.path.join(layout.config, IDENTITY_FILE), "rb") as file:
         if json.load(file).get("same_account"):
-            return _start_trial(places, name)
+            return _start_trial(layout, name)
     import shlex
 
-    serve = shlex.join(["sudo", "ecl-sidecar", *places.options, "serve"])
-    install = "" if "--home" in places.options else "`sudo ecl-sidecar install` or "
+    serve = shlex.join(["sudo", "ecl-sidecar", *layout.options, "serve"])
+    install = "" if "--home" in layout.options else "`sudo ecl-sidecar install` or "
     raise Problem("The gateway is not running.", f"Ask the user to run {install}`{serve}`.")
 
 
-def _open(places: Places, name: str) -> socket.socket:
+def _open(layout: Layout, name: str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        with SocketAddress(places.run, AGENT_SOCKET) as address:
+        with SocketAddress(layout.run, AGENT_SOCKET) as address:
             connection.connect(address)
     except OSError:
         connection.close()
@@ -58,12 +58,12 @@ def _open(places: Places, name: str) -> socket.socket:
     return connection
 
 
-def _start_trial(places: Places, name: str) -> socket.socket:
+def _start_trial(layout: Layout, name: str) -> socket.socket:
     """Of several clients that start at once, one launcher gets the lock, and all use it."""
     import subprocess
 
-    log = os.path.join(places.state, "serve.log")
-    command = [sys.executable, "-P", "-m", "ecl_sidecar", *places.options, "serve"]
+    log = os.path.join(layout.state, "serve.log")
+    command = [sys.executable, "-P", "-m", "ecl_sidecar", *layout.options, "serve"]
     launcher, next_start, deadline = None, 0.0, time.monotonic() + _START_SECONDS
     while time.monotonic() < deadline:
         if (launcher is None or launcher.poll() is not None) and time.monotonic() > next_start:
@@ -78,7 +78,7 @@ def _start_trial(places: Places, name: str) -> socket.socket:
                     start_new_session=True,
                 )
         try:
-            return _open(places, name)
+            return _open(layout, name)
         except OSError:
             time.sleep(0.02)
     raise Problem("The gateway did not start.", f"Ask the user to read {log}.")

@@ -8,7 +8,7 @@ import socket
 import sys
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.paths import Places, locate, own_name
+from ecl_sidecar.paths import Layout, locate, own_name
 from ecl_sidecar.relay.dial import reach
 from ecl_sidecar.relay.pending import Output
 from ecl_sidecar.relay.session import Session
@@ -29,8 +29,8 @@ def _data(lines: list[str]) -> bytes:
 class _Relay:
     """One thread reads each side, and neither ever waits for the side that it reads."""
 
-    def __init__(self, places: Places, name: str) -> None:
-        self._places, self._name = places, name
+    def __init__(self, layout: Layout, name: str) -> None:
+        self._layout, self._name = layout, name
         self._session = Session()
         self._link: socket.socket | None = None
         self._state, self._printing, self._sending, self._linked = (
@@ -59,7 +59,7 @@ class _Relay:
 
     def _connect(self, out: Output) -> socket.socket | None:
         try:
-            link = self._link = reach(self._places, self._name)
+            link = self._link = reach(self._layout, self._name)
         except (Problem, OSError, ValueError) as problem:
             self._failed = True
             print(f"ecl-sidecar: {problem}", file=sys.stderr)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.disk import lock_folder
-from ecl_sidecar.files import make_folder, taking_turns
+from ecl_sidecar.files import file_lock, lock_folder, make_folder
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import AGENT_SOCKET, OPERATOR_SOCKET, SocketAddress
 from ecl_sidecar.spawner import monitor
@@ -20,14 +19,14 @@ _FIRST_SYSTEMD_DESCRIPTOR = 3
 _SYSTEMD_PID = 1
 
 
-def evidence_turn(instance: Instance) -> contextlib.AbstractContextManager[None]:
+def evidence_mutex(instance: Instance) -> contextlib.AbstractContextManager[None]:
     """Held while a command has the evidence to itself, so that `serve` waits and does not fail."""
-    return taking_turns(instance.state / "turn.lock")
+    return file_lock(instance.state / "turn.lock")
 
 
 def serve(instance: Instance, idle_seconds: float | None) -> int:
     instance.require_owner("run the gateway")
-    with evidence_turn(instance):
+    with evidence_mutex(instance):
         lock = lock_folder(instance.evidence)
         agent, operator = _from_systemd() or _listen(instance)
     os.umask(0o077)

@@ -39,7 +39,7 @@ def fork_worker(instance: Instance, load: Callable[[], Callable[[], int]]) -> in
         os.chdir("/")
         if not instance.same_account:
             _keep_imports_in_reach()
-            linux.become(instance.gateway.uid, instance.gateway.gid)
+            linux.drop_privileges(instance.gateway.uid, instance.gateway.gid)
         linux.signal_when_orphaned(signal.SIGTERM)
         if os.getppid() == parent:
             status = work()
@@ -83,7 +83,7 @@ def split(
         worker = load()
         return lambda: worker(theirs)
 
-    linux.adopt_orphans()
+    linux.set_subreaper()
     worker_pid = fork_worker(instance, load_worker)
     theirs.close()
     for descriptor in handed_over:
@@ -97,11 +97,11 @@ def split(
                 if child[0] == worker_pid:
                     status = min(abs(os.waitstatus_to_exitcode(child[1])), 1)
 
-    worker_handle = linux.open_process(worker_pid)
+    worker_handle = linux.pidfd_open(worker_pid)
 
     def stop_worker(*_: object) -> None:
         with contextlib.suppress(ProcessLookupError):
-            linux.signal_process(worker_handle, signal.SIGTERM)
+            linux.pidfd_send_signal(worker_handle, signal.SIGTERM)
 
     handlers = {
         signal.SIGCHLD: lambda *_: reap(os.WNOHANG),

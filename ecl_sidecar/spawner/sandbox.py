@@ -37,7 +37,7 @@ def personal_homes(instance: Instance) -> set[str]:
 
 def hidden_folders(instance: Instance) -> list[str]:
     """The folders that a server finds empty, outermost only."""
-    named = (*_SCRATCH, *_PRIVATE, instance.places.config, instance.places.state)
+    named = (*_SCRATCH, *_PRIVATE, instance.layout.config, instance.layout.state)
     hidden: list[str] = []
     for folder in sorted({*map(os.path.realpath, named), *personal_homes(instance)}):
         if os.path.isdir(folder) and not is_within(folder, hidden):
@@ -144,7 +144,7 @@ def furnish(launch: Launch, hidden: list[str], trees: Trees) -> list[int]:
         linux.attach_tree(tree, path)
         os.close(tree)
     if launch.network != "any":
-        linux.raise_loopback()
+        linux.enable_loopback()
     return netfilter.divert() if relayed else []
 
 

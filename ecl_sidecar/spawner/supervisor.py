@@ -53,7 +53,7 @@ def supervise(
             check_and_hold(instance, launch.name, launch.package)
         network: list[int] = []
         if instance.same_account:
-            linux.adopt_orphans()
+            linux.set_subreaper()
         else:
             network = _confine(instance, launch, launch.account, home, stdio)
         children_changed = _wake_on_child_exit()
@@ -88,7 +88,7 @@ def _confine(
     network = sandbox.furnish(launch, hidden, trees)
     for pipe in stdio:  # so that the server can open /dev/stderr
         os.fchown(pipe, account.uid, account.gid)
-    linux.become(account.uid, account.gid)
+    linux.drop_privileges(account.uid, account.gid)
     return network
 
 

@@ -114,7 +114,7 @@ def main():
     if os.geteuid() != 0 or not machine.enter(NODE):
         sys.exit("Run this as root: it makes accounts and a network that only it can see.")
     linux.unshare(linux.NEW_NETWORK)  # the bridge listens on every interface that there is
-    linux.raise_loopback()
+    linux.enable_loopback()
     unexplained = 0
     with Deployment(separate=True) as gateway:
         gateway.declare(

@@ -18,15 +18,15 @@ from ecl_sidecar.cli.main import commands
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.gateway.launcher import DRAIN_SECONDS
 from ecl_sidecar.instance import Account, Identity, Instance
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from harness.machine import CHECKOUT
 from harness.manual import documented_steps
 
 
 def instance_of(name="alice", home=None, operators=None):
     accounts = Account(name, 1234, 1234), Account("ecl-0123ab", 999, 999)
-    places = Places.under(home) if home else Places.of_system(name)
-    return Instance(places, Identity(1, "0123abcd4567ef89", *accounts, False, operators))
+    layout = Layout.under(home) if home else Layout.of_system(name)
+    return Instance(layout, Identity(1, "0123abcd4567ef89", *accounts, False, operators))
 
 
 def settings(instance):
@@ -52,7 +52,7 @@ def test_the_templates_agree_with_the_code():
     service, agent, operator = (
         (units.shipped_templates() / name).read_text() for name in units.TEMPLATES
     )
-    run = Places.of_system("%i").run
+    run = Layout.of_system("%i").run
     assert f"ListenStream={run}/agent.sock\n" in agent
     assert f"ListenStream={run}/operator.sock\n" in operator
     assert f"ExecStart={units.CURRENT}/bin/ecl-sidecar " in service
@@ -106,7 +106,7 @@ def test_an_instance_has_the_templates_and_its_own_drop_ins(unit_folder):
 
 def test_a_config_never_names_a_program_closed_to_the_agent(root, deploy, tmp_path, monkeypatch):
     gateway = deploy(serve=False)
-    instance = Instance.open(Places.under(str(gateway.home)))
+    instance = Instance.open(Layout.under(str(gateway.home)))
     monkeypatch.setattr(sys, "argv", [gateway.command[0]])
     assert connect_command(instance, "git")[0] == gateway.command[0]
     tmp_path.chmod(0o700)
@@ -122,7 +122,7 @@ def test_uninstall_says_that_wrapped_entries_remain(deploy, monkeypatch):
     words = [*gateway.command[1:], "uninstall"]
     assert "unwrap" not in CliRunner().invoke(commands, words, catch_exceptions=False).output
     ledger = undo.Ledger(rewrites=[undo.Rewrite("/a", False, ("a",), "a", {}, {}, "", "")])
-    undo.write_ledger(Instance.open(Places.under(str(gateway.home))), ledger)
+    undo.write_ledger(Instance.open(Layout.under(str(gateway.home))), ledger)
     assert "run `unwrap`" in CliRunner().invoke(commands, words, catch_exceptions=False).output
 
 

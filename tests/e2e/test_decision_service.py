@@ -16,7 +16,7 @@ from ecl_sidecar.ecl.messages import continuation
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore import keys
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from harness.client import PATIENCE, code_of, eventually, text_of
 from harness.decision_service import DecisionService
 from harness.gateway import puppet
@@ -66,7 +66,7 @@ class Team:
         return response.status, answer.get("error") or opened(answer).payload["outcome"]
 
     def signer(self, role):
-        instance = Instance.open(Places.under(str(self.desktop.home)))
+        instance = Instance.open(Layout.under(str(self.desktop.home)))
         return keys.signer(instance, keys.read_trust_policy(instance), role)
 
     def signed(self, request, **changes):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.disk import lock_folder
+from ecl_sidecar.files import lock_folder
 from harness.client import code_of
 from harness.faults import FAULTS, Crashes, Fault, hot, terminals
 from harness.rig import CLAIM, Rig

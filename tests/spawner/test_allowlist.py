@@ -13,7 +13,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.keys import read_trust_policy
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from ecl_sidecar.spawner.allowlist import Reviewed
 from harness.gateway import puppet
 
@@ -23,7 +23,7 @@ HOUR = 3600 * 10**9
 @pytest.fixture(scope="module")
 def instance(deploy_for_module):
     gateway = deploy_for_module(puppet(), separate=False, serve=False)
-    return Instance.open(Places.under(str(gateway.home)))
+    return Instance.open(Layout.under(str(gateway.home)))
 
 
 @pytest.fixture

@@ -20,28 +20,28 @@ from ecl_sidecar.files import make_folder, replace_file
 from ecl_sidecar.instance import Account, Identity, Instance
 from ecl_sidecar.keystore import keys
 from ecl_sidecar.keystore.secrets import make_store
-from ecl_sidecar.paths import IDENTITY_FILE, Places, own_name, person
+from ecl_sidecar.paths import IDENTITY_FILE, Layout, own_name, person
 from ecl_sidecar.text import brief
 
 _CLOCK_ALLOWANCE = 86_400 * SECOND
 """Keys count from a day ago, so that a clock set back soon after does not void them."""
 
 
-def found(places: Places, agent_name: str | None, operators: str | None) -> Instance:
+def create_instance(layout: Layout, agent_name: str | None, operators: str | None) -> Instance:
     """Without `agent_name`, everything runs as the caller."""
-    if places.exists():
-        raise Problem(f"There is already a gateway in {places.config}.", "Go on with `add`.")
-    if os.path.exists(f"{places.state}/evidence"):
-        raise Problem(f"{places.state} holds an earlier gateway's evidence.", "Move it away first.")
+    if layout.exists():
+        raise Problem(f"There is already a gateway in {layout.config}.", "Go on with `add`.")
+    if os.path.exists(f"{layout.state}/evidence"):
+        raise Problem(f"{layout.state} holds an earlier gateway's evidence.", "Move it away first.")
     identifier = secrets.token_hex(8)
     if agent_name is None:
         agent = gateway = Account(own_name(), os.geteuid(), os.getegid())
     else:
         agent = _agent(agent_name, operators)
-        _check_folders(places, agent)
+        _check_folders(layout, agent)
         gateway = make_account(account_name(identifier))
     instance = Instance(
-        places, Identity(1, identifier, agent, gateway, agent is gateway, operators)
+        layout, Identity(1, identifier, agent, gateway, agent is gateway, operators)
     )
     open_to_all = 0o700 if instance.same_account else 0o755
     for folder in (
@@ -91,8 +91,8 @@ def _agent(name: str, operators: str | None) -> Account:
     return agent
 
 
-def _check_folders(places: Places, agent: Account) -> None:
-    for folder in {Path(places.config), Path(places.state)}:
+def _check_folders(layout: Layout, agent: Account) -> None:
+    for folder in {Path(layout.config), Path(layout.state)}:
         existing = [each for each in (folder, *folder.parents) if each.exists()]
         for each in existing:
             if not each.stat().st_mode & stat.S_IXOTH:

@@ -14,11 +14,10 @@ from ecl_sidecar.admin.install import units
 from ecl_sidecar.admin.install.code_copy import RELEASE_PREFIX, copy_installation
 from ecl_sidecar.admin.install.units import CODE_ROOT, CURRENT, PROGRAM, TEMPLATES, UNIT_FOLDER
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.disk import lock_folder
-from ecl_sidecar.files import flush_folder, make_folder, replace_file, taking_turns
+from ecl_sidecar.files import file_lock, flush_folder, lock_folder, make_folder, replace_file
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import CONFIG_ROOT, RUN_ROOT, STATE_ROOT
-from ecl_sidecar.spawner.main import evidence_turn
+from ecl_sidecar.spawner.main import evidence_mutex
 from ecl_sidecar.text import brief
 
 _DISPLACED = PROGRAM.with_name(f".{PROGRAM.name}.displaced")
@@ -90,13 +89,13 @@ def uninstall(instance: Instance) -> bool:
 @contextlib.contextmanager
 def _sole_installer() -> Iterator[None]:
     make_folder(Path(RUN_ROOT), 0o755)
-    with taking_turns(Path(RUN_ROOT, ".install.lock")):
+    with file_lock(Path(RUN_ROOT, ".install.lock")):
         yield
 
 
 def _require_no_other_gateway(instance: Instance) -> None:
     if not units.is_installed(instance):
-        with evidence_turn(instance):
+        with evidence_mutex(instance):
             try:
                 os.close(lock_folder(instance.evidence))
             except Problem as problem:

@@ -44,7 +44,7 @@ def drop_in(unit: str) -> Path:
 
 def drop_ins(instance: Instance) -> dict[Path, str]:
     """What the templates cannot know. The service always has one, which marks it as installed."""
-    name, home = instance.agent.name, instance.home_options and instance.places.config
+    name, home = instance.agent.name, instance.home_options and instance.layout.config
     if not re.fullmatch(_PLAIN_NAME, name, re.ASCII):
         raise Problem(
             f"A systemd unit cannot be named after the account {brief(name)}.",

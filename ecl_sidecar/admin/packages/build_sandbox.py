@@ -69,7 +69,7 @@ class Workshop:
     def _supervised(self, launch: Launch) -> tuple[dict[str, object], bytes]:
         leash, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         nothing, (readable, writable) = os.pipe(), os.pipe()
-        linux.adopt_orphans()
+        linux.set_subreaper()
         if (child := os.fork()) == 0:
             stdio = [nothing[0], writable, os.dup(writable)]
             supervise(self._instance, launch, stdio, theirs, str(self.folder))

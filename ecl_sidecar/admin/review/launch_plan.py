@@ -175,7 +175,7 @@ def _check_share(instance: Instance, folder: str) -> None:
             f"The shared folder {folder} is another name for {real}.",
             "If that is the folder you mean, write it so in `share`.",
         )
-    own = (instance.places.config, instance.places.state, instance.places.run)
+    own = (instance.layout.config, instance.layout.state, instance.layout.run)
     overlaps = is_within(folder, own) or any(is_within(each, [folder]) for each in own)
     if folder == "/" or (overlaps and not instance.same_account):
         raise Problem(f"{folder} overlaps the gateway's own files.", "Share a smaller folder.")

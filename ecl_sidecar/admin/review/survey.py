@@ -20,7 +20,7 @@ def survey_all(
     if not launches:
         return {}
     by_fingerprint = {launch.fingerprint(): launch for launch in launches}
-    with open(linux.memory_file("surveys"), "w+b") as findings:
+    with open(linux.memfd_create("surveys"), "w+b") as findings:
 
         def load() -> monitor.Worker:
             from ecl_sidecar.upstream.survey import survey_each

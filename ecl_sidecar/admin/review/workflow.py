@@ -20,7 +20,7 @@ from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.control.client import record_change
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.files import taking_turns
+from ecl_sidecar.files import file_lock
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.keys import read_trust_policy
 from ecl_sidecar.paths import person
@@ -37,7 +37,7 @@ def lock_in_force(instance: Instance) -> Lock | None:
 def changing(instance: Instance) -> contextlib.AbstractContextManager[None]:
     """Held by whatever writes the claim, the lock or the trust policy."""
     instance.require_owner("change the gateway")
-    return taking_turns(instance.config / "review.lock")
+    return file_lock(instance.config / "review.lock")
 
 
 class Review:

@@ -18,7 +18,7 @@ from ecl_sidecar.cli import lock_diff
 from ecl_sidecar.cli.main import commands
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from harness.gateway import PUPPET, PYTHON, puppet
 from harness.tls import Authority
 
@@ -33,7 +33,7 @@ RUN = ("--yes", "--", PYTHON, "-IS", PUPPET)
 @pytest.fixture(scope="module")
 def gateway(root, deploy_for_module):
     gateway = deploy_for_module(puppet(), serve=False)
-    gateway.instance = Instance.open(Places.under(str(gateway.home)))
+    gateway.instance = Instance.open(Layout.under(str(gateway.home)))
     gateway.own = gateway.agent_home / "server"
     gateway.own.mkdir()
     shutil.copy(PUPPET, gateway.own / "aid.py")

@@ -27,7 +27,7 @@ from ecl_sidecar.claim.parser import read_claim
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore import keys
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from harness.gateway import PUPPET, PYTHON, Gateway
 from harness.tls import Authority
 
@@ -60,7 +60,7 @@ class Bench(contextlib.ExitStack):
     def __init__(self, gateway, monkeypatch):
         super().__init__()
         self.gateway, self.home, self.agent = gateway, gateway.home, gateway.agent
-        self.instance = Instance.open(Places.under(str(self.home)))
+        self.instance = Instance.open(Layout.under(str(self.home)))
         self.patch, self.later = monkeypatch.setattr, 0
 
     def subject(self):

@@ -9,9 +9,9 @@ import zstandard
 
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.chain import START, next_link
-from ecl_sidecar.evidence.disk import lock_folder
 from ecl_sidecar.evidence.retention import pruning
 from ecl_sidecar.evidence.summary import control
+from ecl_sidecar.files import lock_folder
 from harness.auditor import append, copy_of, database, items_of, rebuild, run, verify
 from harness.gateway import puppet
 

@@ -22,7 +22,7 @@ from ecl_sidecar.admin.wrap.user import User
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import Secrets
-from ecl_sidecar.paths import Places
+from ecl_sidecar.paths import Layout
 from ecl_sidecar.text import brief
 
 _RUNNER = re.compile(rf"{RUNNER}|-.*|\w+=.*")
@@ -73,8 +73,8 @@ def _leads_here(subject: Subject, entry: Entry) -> bool:
     """`connect` to another gateway, such as a trial, is a way round this one."""
     words = [part for word in entry.args for part in word.split("=", 1)]
     home = dict(pairwise(words)).get("--home") or entry.env.get("ECL_SIDECAR_HOME")
-    places = Places.under(home) if home else Places.of_system(subject.agent.name)
-    return entry.wrapped and places.config == subject.instance.places.config
+    layout = Layout.under(home) if home else Layout.of_system(subject.agent.name)
+    return entry.wrapped and layout.config == subject.instance.layout.config
 
 
 def configs_hold_no_secret(subject: Subject) -> Faults:

@@ -196,7 +196,7 @@ def _stand_in(account: Account) -> Iterator[int]:
     if (child := os.fork()) == 0:
         try:
             ours.close()
-            linux.become(account.uid, account.gid)
+            linux.drop_privileges(account.uid, account.gid)
             theirs.send(b".")
             theirs.recv(1)
         finally:
@@ -220,7 +220,7 @@ def is_no_operator(subject: Subject) -> Faults:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             try:
-                with SocketAddress(instance.places.run, OPERATOR_SOCKET) as address:
+                with SocketAddress(instance.layout.run, OPERATOR_SOCKET) as address:
                     probe.connect(address)
             except (PermissionError, FileNotFoundError):
                 return False
