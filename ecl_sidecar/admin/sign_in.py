@@ -31,14 +31,13 @@ def sign_in_to(instance: Instance, name: str, server: Server) -> bool:
         import anyio
 
         from ecl_sidecar.upstream.oauth.sign_in import sign_in
-        from ecl_sidecar.upstream.oauth.token_store import Vault
+        from ecl_sidecar.upstream.oauth.token_store import TokenStore
         from ecl_sidecar.upstream.transport import ServerFault
 
         def work() -> int:
             try:
-                anyio.run(
-                    sign_in, server, remote, stored, Vault(instance, name, remote.url, key), _say
-                )
+                tokens = TokenStore(instance, name, remote.url, key)
+                anyio.run(sign_in, server, remote, stored, tokens, _say)
             except (ServerFault, OSError) as fault:
                 print(visible(f"Error: {name}: {fault}"), file=sys.stderr, flush=True)
                 if detail := getattr(fault, "detail", ""):

@@ -1,7 +1,7 @@
 """An HTTP/1.1 client over TLS that sends a request at most once (MG1-011).
 
-It follows no redirect, decompresses nothing, and takes no proxy, anchor or key log from the
-environment. The caller bounds the time, with a cancel scope.
+It follows no redirect, decompresses nothing, and takes no proxy, certificate or key log from
+the environment. The caller bounds the time, with a cancel scope.
 """
 
 import contextlib
@@ -16,12 +16,12 @@ from urllib.parse import urlsplit
 import anyio
 import h11
 
-HEAD_BYTES = 64 << 10
-_CHUNK = 1 << 16
+_MAX_HEAD_BYTES = 64 << 10
+_CHUNK_BYTES = 1 << 16
 _CONNECT_SECONDS = 8
 _IDLE_SECONDS = 4
 """Node and uvicorn close an idle connection after 5 s, and a request that crosses that is lost."""
-_MOST_IDLE = 16
+_MAX_IDLE = 16
 _SYSTEM_ANCHORS = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -34,31 +34,31 @@ LastCheck = Callable[[], None]
 
 
 class Failure(Exception):
-    """Its text completes a sentence about the other end, and holds none of that end's words."""
+    """A failed request. Its text follows a subject, "The server", and never quotes the server."""
 
 
 class NotSent(Failure):
     """No byte of the request was written."""
 
 
-class Untrusted(NotSent):
-    """The certificate is not valid for the host under the anchors."""
+class UntrustedCertificate(NotSent):
+    """The certificate is not valid for the host under the trust anchors."""
 
 
-class OutOfBounds(NotSent):
-    """The host has no address that the caller allows."""
+class AddressNotAllowed(NotSent):
+    """The host has no address that the caller allow_address."""
 
 
-class Broken(Failure):
+class NoResponse(Failure):
     """The request may have been sent, and no whole answer came."""
 
 
-class TooLarge(Broken):
+class TooLarge(NoResponse):
     """The answer is over a limit."""
 
 
 @functools.lru_cache(maxsize=32)
-def _context(anchors: str | None) -> ssl.SSLContext:
+def _tls_context(anchors: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an anchor need not be a root
@@ -71,15 +71,15 @@ def _context(anchors: str | None) -> ssl.SSLContext:
 
 
 class _Connection:
-    """A bare socket, because a stream would let other tasks run between last check and write."""
+    """One open socket. It is no anyio stream, which would yield between last check and write."""
 
-    def __init__(self, opened: socket.socket, address: str) -> None:
-        opened.setblocking(False)
-        self.socket, self.address = opened, address
+    def __init__(self, sock: socket.socket, address: str) -> None:
+        sock.setblocking(False)
+        self.socket, self.address = sock, address
         self.idle_since = time.monotonic()
 
     def is_stale(self) -> bool:
-        """Whether the other end has closed it, spoken out of turn, or may be about to close it."""
+        """Whether the server has closed it, has sent unasked data, or may be about to close it."""
         try:
             self.socket.recv(1)
         except (BlockingIOError, ssl.SSLWantReadError):
@@ -98,11 +98,11 @@ class _Connection:
             except ssl.SSLWantReadError:
                 await anyio.wait_readable(self.socket)
 
-    async def read(self, most: int) -> bytes:
+    async def read(self, max_bytes: int) -> bytes:
         await anyio.lowlevel.checkpoint()  # a flood on one connection must not starve the others
         while True:
             try:
-                return self.socket.recv(most)
+                return self.socket.recv(max_bytes)
             except (BlockingIOError, ssl.SSLWantReadError):
                 await anyio.wait_readable(self.socket)
             except ssl.SSLWantWriteError:
@@ -115,12 +115,12 @@ class _Connection:
 
 
 class Response:
-    """The answer to a request that has been written. Use it in `with`, and call `start` first."""
+    """The answer to a request that was written. Use it in `with`, and call `read_head` first."""
 
     def __init__(
-        self, connection: _Connection, parser: h11.Connection, keep: Callable[[_Connection], None]
+        self, connection: _Connection, parser: h11.Connection, reuse: Callable[[_Connection], None]
     ) -> None:
-        self._connection, self._parser, self._keep = connection, parser, keep
+        self._connection, self._parser, self._reuse = connection, parser, reuse
         self._closed = False
         self.address = connection.address
         self.status = 0
@@ -132,27 +132,28 @@ class Response:
     def media_type(self) -> str:
         return self.headers.get("content-type", "").partition(";")[0].strip().lower()
 
-    async def start(self, head_bytes: int = HEAD_BYTES) -> None:
+    async def read_head(self) -> None:
         """Waits for the status and headers."""
+        head_bytes = _MAX_HEAD_BYTES
         while not isinstance(event := self._parse(), h11.Response):
             if event is h11.NEED_DATA:
                 if head_bytes <= 0:
                     raise TooLarge("sent headers that are over the limit")
-                head_bytes -= await self._feed(min(head_bytes, _CHUNK))
+                head_bytes -= await self._feed(min(head_bytes, _CHUNK_BYTES))
         self.status = event.status_code
         values: dict[str, list[str]] = {}
         for name, value in event.headers:
             values.setdefault(name.decode(), []).append(value.decode("latin-1"))
         self.headers = {name: ", ".join(each) for name, each in values.items()}
         if self.headers.get("content-encoding", "identity").lower() != "identity":
-            raise Broken("compressed its answer, though it was asked not to")
+            raise NoResponse("compressed its answer, though it was asked not to")
 
-    async def piece(self) -> bytes:
+    async def read_chunk(self) -> bytes:
         """The next part of the body, or nothing at its end."""
         while self._parser.their_state is h11.SEND_BODY:
             event = self._parse()
             if event is h11.NEED_DATA:
-                await self._feed(_CHUNK)
+                await self._feed(_CHUNK_BYTES)
             elif isinstance(event, h11.Data) and event.data:
                 return bytes(event.data)
         return b""
@@ -162,10 +163,10 @@ class Response:
         body = bytearray()  # a list of tiny chunks would take many times their size
         declared = int(self.headers.get("content-length", 0))
         while max(len(body), declared) <= max_bytes:
-            if not (piece := await self.piece()):
+            if not (chunk := await self.read_chunk()):
                 self.body = bytes(body)
                 return self.body
-            body += piece
+            body += chunk
         raise TooLarge(f"sent an answer of more than {max_bytes} bytes")
 
     def _parse(self) -> object:
@@ -173,14 +174,14 @@ class Response:
             return self._parser.next_event()
         except h11.RemoteProtocolError:
             if self._parser.trailing_data[1]:
-                raise Broken("closed the connection before it had answered") from None
-            raise Broken("sent something that is not HTTP/1.1") from None
+                raise NoResponse("closed the connection before it had answered") from None
+            raise NoResponse("sent something that is not HTTP/1.1") from None
 
-    async def _feed(self, most: int) -> int:
+    async def _feed(self, max_bytes: int) -> int:
         try:
-            data = await self._connection.read(most)
+            data = await self._connection.read(max_bytes)
         except (OSError, anyio.ClosedResourceError):
-            raise Broken("dropped the connection before it had answered") from None
+            raise NoResponse("dropped the connection before it had answered") from None
         self._parser.receive_data(data)
         return len(data)
 
@@ -190,7 +191,7 @@ class Response:
             return
         self._closed, parser = True, self._parser
         if parser.our_state is parser.their_state is h11.DONE and not any(parser.trailing_data):
-            self._keep(self._connection)
+            self._reuse(self._connection)
         else:
             self._connection.close()
 
@@ -202,25 +203,25 @@ class Response:
 
 
 class Client:
-    """Requests to one URL. `anchors` is PEM text; without it, the system's anchors apply.
+    """A pool of connections for requests to one URL, which may be plain `http` only on loopback.
 
-    An `http` URL is taken only on loopback. Whether that is enabled is for the claim to say.
-    `allows` judges each address of the host, before it is dialled.
+    `anchors` holds the trusted certificates as PEM text; without it, the system's apply.
+    `allow_address` is asked about each IP address of the host before it is dialled.
     """
 
     def __init__(
         self,
         url: str,
         anchors: str | None = None,
-        most_idle: int = _MOST_IDLE,
-        allows: Callable[[str], bool] = bool,
+        max_idle: int = _MAX_IDLE,
+        allow_address: Callable[[str], bool] = bool,
     ) -> None:
-        self._allows = allows
-        self._url, self._anchors, self._most_idle = urlsplit(url), anchors, most_idle
+        self._allow_address = allow_address
+        self._url, self._anchors, self._max_idle = urlsplit(url), anchors, max_idle
         self._idle: list[_Connection] = []
         self._closed = False
 
-    def retarget(self, url: str) -> None:
+    def set_path(self, url: str) -> None:
         """Takes the path and query of `url`. The host stays."""
         new = urlsplit(url)
         self._url = self._url._replace(path=new.path, query=new.query)
@@ -234,7 +235,7 @@ class Client:
     async def connect(self) -> None:
         """Opens a connection ahead of need, unless one is waiting. Raises `NotSent`."""
         if not self.is_connected():
-            self._keep(await self._open())
+            self._reuse(await self._open())
 
     async def send(
         self,
@@ -243,60 +244,51 @@ class Client:
         body: bytes | None = None,
         last_check: LastCheck | None = None,
     ) -> Response:
-        """Returns when the write has. Raises `NotSent`, `Broken`, or what `last_check` raises.
+        """Writes one request. Raises `NotSent`, `NoResponse`, or what `last_check` raises.
 
         `last_check` runs on an open connection, and nothing else runs before the first byte.
         """
-        parser = h11.Connection(h11.CLIENT, max_incomplete_event_size=HEAD_BYTES)
-        data = self._compose(parser, method, headers, body)
+        parser = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD_BYTES)
+        data = self._serialize(parser, method, headers, body)
         connection = self._idle.pop() if self.is_connected() else await self._open()
         try:
             if last_check:
                 last_check()
         except BaseException:
-            self._keep(connection)
+            self._reuse(connection)
             raise
         try:
             await connection.write(data)
         except BaseException as error:
             connection.close()
             if isinstance(error, OSError):
-                raise Broken("dropped the connection while the request was being sent") from None
+                raise NoResponse("dropped the connection in the middle of the request") from None
             raise
-        return Response(connection, parser, self._keep)
+        return Response(connection, parser, self._reuse)
 
     @contextlib.asynccontextmanager
     async def stream(
         self, method: str, headers: Headers, body: bytes | None = None
     ) -> AsyncIterator[Response]:
-        """An answer whose status and headers have arrived."""
+        """Sends a request, and gives its response once the status and headers have arrived."""
         with await self.send(method, headers, body) as response:
-            await response.start()
+            await response.read_head()
             yield response
 
-    async def post(
-        self, headers: Headers, body: bytes, *, max_bytes: int, head_bytes: int = HEAD_BYTES
-    ) -> Response:
-        """One bounded exchange. Every status is returned as it is, a redirect too."""
-        with await self.send("POST", headers, body) as response:
-            await response.start(head_bytes)
-            await response.read(max_bytes)
-        return response
-
     def close(self) -> None:
-        """Closes the waiting connections, and from now on each other one after its answer."""
+        """Closes the idle connections now, and each busy one when its response is closed."""
         self._closed = True
         while self._idle:
             self._idle.pop().close()
 
-    def _keep(self, connection: _Connection) -> None:
-        if self._closed or len(self._idle) >= self._most_idle:
+    def _reuse(self, connection: _Connection) -> None:
+        if self._closed or len(self._idle) >= self._max_idle:
             connection.close()
         else:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)
 
-    def _compose(
+    def _serialize(
         self, parser: h11.Connection, method: str, headers: Headers, body: bytes | None
     ) -> bytes:
         url = self._url
@@ -308,7 +300,7 @@ class Client:
         target = (url.path or "/") + (f"?{url.query}" if url.query else "")
         try:
             head = parser.send(h11.Request(method=method, target=target, headers=fields))
-        except (h11.LocalProtocolError, UnicodeError):  # its text would repeat the value
+        except (h11.LocalProtocolError, UnicodeError):  # its text could reveal a credential
             raise NotSent("cannot be sent a header or URL with such characters") from None
         parts = (head, parser.send(h11.Data(body or b"")), parser.send(h11.EndOfMessage()))
         return b"".join(part or b"" for part in parts)
@@ -321,7 +313,7 @@ class Client:
             )
         except ssl.SSLCertVerificationError as error:
             why = error.verify_message.rstrip(".")
-            raise Untrusted(f"has a certificate that is not trusted ({why})") from None
+            raise UntrustedCertificate(f"has a certificate that is not trusted ({why})") from None
         except ssl.SSLError as error:
             raise NotSent(f"did not complete a TLS handshake ({error.reason})") from None
         except OSError as error:
@@ -333,22 +325,22 @@ class Client:
         url, secure = self._url, self._url.scheme == "https"
         if not url.hostname or not (secure or is_loopback(url.geturl())):
             raise NotSent("has a URL that does not start with https://")
-        opened = self._reach(url.hostname, url.port or (443 if secure else 80))
-        address = opened.getpeername()[0]
-        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        sock = self._connect_tcp(url.hostname, url.port or (443 if secure else 80))
+        address = sock.getpeername()[0]
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         if not secure:
-            return _Connection(opened, address)
-        with opened:
-            secured = _context(self._anchors).wrap_socket(opened, server_hostname=url.hostname)
+            return _Connection(sock, address)
+        with sock:
+            secured = _tls_context(self._anchors).wrap_socket(sock, server_hostname=url.hostname)
         return _Connection(secured, address)
 
-    def _reach(self, host: str, port: int) -> socket.socket:
-        """The address that was judged is the one dialled, so a second lookup cannot change it."""
-        failure: Exception = OutOfBounds("is on a private network or on this machine")
+    def _connect_tcp(self, host: str, port: int) -> socket.socket:
+        """Dials the very address that was allowed, so that DNS rebinding cannot change it."""
+        failure: Exception = AddressNotAllowed("is on a private network or on this machine")
         for *_, (address, *_) in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-            if self._allows(str(address)):
+            if self._allow_address(str(address)):
                 try:
                     return socket.create_connection((str(address), port), _CONNECT_SECONDS)
                 except OSError as error:

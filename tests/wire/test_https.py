@@ -11,6 +11,12 @@ pytestmark = pytest.mark.anyio
 OK = b"HTTP/1.1 200 OK\r\n"
 
 
+async def post(client, headers, body, max_bytes):
+    async with client.stream("POST", headers, body) as response:
+        await response.read(max_bytes)
+    return response
+
+
 @pytest.fixture
 def server(authority):
     with Scripted(authority.server_context(), lambda it: it.answer(200, it.body)) as server:
@@ -26,12 +32,12 @@ async def client(server, authority):
 
 async def test_a_connection_is_kept_until_it_goes_stale(server, client):
     for body in (b"small", bytes(5 << 20)):
-        assert (await client.post({}, body, max_bytes=len(body))).body == body
+        assert (await post(client, {}, body, max_bytes=len(body))).body == body
     assert len(server.connections) == 1
     server.drop_connections()
     while client.is_connected():
         await anyio.sleep(0.01)
-    assert (await client.post({}, b"again", max_bytes=5)).body == b"again"
+    assert (await post(client, {}, b"again", max_bytes=5)).body == b"again"
     assert [path for _, path, _, _ in server.seen] == ["/path?query"] * 3
 
 
@@ -42,7 +48,7 @@ async def test_the_last_check_runs_on_an_open_connection_and_can_stop_the_reques
     with pytest.raises(PermissionError):
         await client.send("POST", {}, b"stopped", refuse)
     assert client.is_connected()
-    await client.post({}, b"sent", max_bytes=9)
+    await post(client, {}, b"sent", max_bytes=9)
     assert [body for *_, body in server.seen] == [b"sent"]
 
 
@@ -53,20 +59,20 @@ async def test_nothing_is_sent_under_a_wrong_certificate(authority, fault, tmp_p
     hosts = ["other.test"] if fault == "other host" else []
     with Scripted(issuer.server_context(*hosts, days=-1 if fault == "expired" else 1)) as server:
         client = https.Client(server.origin, None if fault == "system anchors" else authority.pem)
-        with pytest.raises(https.Untrusted):
-            await client.post({}, b"", max_bytes=1)
+        with pytest.raises(https.UntrustedCertificate):
+            await post(client, {}, b"", max_bytes=1)
     assert not server.seen
 
 
 async def test_a_redirect_is_not_followed(server, client):
     server.script = lambda it: it.answer(307, location=f"{server.origin}/elsewhere")
-    assert (await client.post({}, b"", max_bytes=1)).status == 307
+    assert (await post(client, {}, b"", max_bytes=1)).status == 307
     assert len(server.seen) == 1
 
 
 async def test_a_header_cannot_carry_another(server, client):
     with pytest.raises(https.NotSent) as refusal:
-        await client.post({"a": "hidden\r\nb: c"}, b"", max_bytes=1)
+        await post(client, {"a": "hidden\r\nb: c"}, b"", max_bytes=1)
     assert "hidden" not in str(refusal.value)
     assert not server.connections
 
@@ -77,16 +83,16 @@ BAD_ANSWERS = {
     "not HTTP": (b"hello\r\n\r\n", "not HTTP"),
     "declared too long": (OK + b"content-length: 101\r\n\r\n", "more than 100 bytes"),
     "too long": (OK + b"\r\n" + bytes(101), "more than 100 bytes"),
-    "long head": (OK + b"a: b\r\n" * 200 + b"\r\n", "headers"),
-    "endless 1xx": (b"HTTP/1.1 103 Hint\r\n\r\n" * 200, "headers"),
+    "long head": (OK + b"a: b\r\n" * 20_000 + b"\r\n", "headers"),
+    "endless 1xx": (b"HTTP/1.1 103 Hint\r\n\r\n" * 20_000, "headers"),
     "compressed": (OK + b"content-encoding: gzip\r\n\r\n" + gzip.compress(b"0"), "compressed"),
 }
 
 
 @pytest.mark.parametrize("kind", BAD_ANSWERS)
 async def test_a_bad_answer_fails_the_request_without_a_resend(server, client, kind):
-    await client.post({}, b"first", max_bytes=9)
+    await post(client, {}, b"first", max_bytes=9)
     server.script = lambda it: it.raw(BAD_ANSWERS[kind][0])
-    with pytest.raises(https.Broken, match=BAD_ANSWERS[kind][1]):
-        await client.post({}, b"second", max_bytes=100, head_bytes=1000)
+    with pytest.raises(https.NoResponse, match=BAD_ANSWERS[kind][1]):
+        await post(client, {}, b"second", max_bytes=100)
     assert len(server.seen) == 2

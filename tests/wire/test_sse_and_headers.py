@@ -6,7 +6,7 @@ from ecl_sidecar.claim.parser import parse_claim
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.wire import mcp_headers
 from ecl_sidecar.wire.rpc import Oversize
-from ecl_sidecar.wire.sse import Events
+from ecl_sidecar.wire.sse import EventParser
 
 STREAM = (
     b"\xef\xbb\xbfdata: one\n\n: comment\n\nevent: other\ndata: no\n\n"
@@ -18,14 +18,17 @@ STREAM = (
 def test_events_do_not_depend_on_how_the_stream_is_cut(ending):
     stream = STREAM.replace(b"\n", ending)
     for size in range(1, len(stream) + 1):
-        events, pieces = Events(100), (stream[n : n + size] for n in range(0, len(stream), size))
+        events, pieces = (
+            EventParser(100),
+            (stream[n : n + size] for n in range(0, len(stream), size)),
+        )
         assert [each for piece in pieces for each in events.feed(piece)] == [b"one", b"two\n lines"]
         assert (events.last_id, events.retry_seconds) == ("4", 0.25)
 
 
 @pytest.mark.parametrize("long", [b"x" * 101, b"x" * 100_000, b"x\ndata: " * 51])
 def test_an_event_over_the_limit_costs_only_itself(long):
-    first, second = Events(100).feed(b"data: %b\n\ndata: %b\n\n" % (long, b"y" * 100))
+    first, second = EventParser(100).feed(b"data: %b\n\ndata: %b\n\n" % (long, b"y" * 100))
     assert isinstance(first, Oversize)
     assert second == b"y" * 100
 

@@ -16,7 +16,7 @@ from ecl_sidecar.claim.lock import Launch, Remote
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.oauth import protocol
 from ecl_sidecar.upstream.oauth.protocol import SignIn
-from ecl_sidecar.upstream.oauth.token_store import Vault
+from ecl_sidecar.upstream.oauth.token_store import TokenStore
 from ecl_sidecar.upstream.transport import FetchSecrets, ServerFault
 from ecl_sidecar.wire import https
 
@@ -40,14 +40,14 @@ class Credentials:
         self.headers: dict[str, str] = {}
         self.secrets: dict[str, str] = {}
         self._turn = anyio.Lock()
-        self._vault: Vault | None = None
+        self._store: TokenStore | None = None
         self._stamp: object = None
         self._good_until = 0.0
         self._rejected: str | None = None
         self._sign_in_again = f"Run `{instance.command('sign-in', launch.name)}`."
 
     def are_fresh(self) -> bool:
-        unchanged = self._vault is None or self._vault.stamp() == self._stamp
+        unchanged = self._store is None or self._store.file_version() == self._stamp
         return unchanged and time.time() < self._good_until
 
     async def freshen(self) -> None:
@@ -77,18 +77,18 @@ class Credentials:
         name, command = self._launch.name, self._instance.command
         if response.status == 401:
             self._good_until, self._rejected = 0.0, sent.get("authorization")
-        if self._vault:
+        if self._store:
             if response.status == 401:
                 return f"If the next call fails too, run `{command('sign-in', name)}`."
-            asked = protocol.challenge(response)
-            if asked.get("error") != "insufficient_scope":
+            asked = protocol.bearer_challenge(response)
+            if asked.error != "insufficient_scope":
                 return "Check what the account that signed in may do."
-            await self._want(self._vault, asked.get("scope", "").split())
+            await self._want(self._store, asked.scope.split())
             return f"It needs a wider scope. {self._sign_in_again}"
         if self._launch.secrets:
             variable = self._launch.secrets[0] if len(self._launch.secrets) == 1 else "VAR"
             return f"Store a valid one with `{command('secret', 'set', name, variable)}`."
-        offers_oauth = "resource_metadata" in protocol.challenge(response)
+        offers_oauth = protocol.bearer_challenge(response).resource_metadata
         return f"Add the server with {'--oauth or ' if offers_oauth else ''}--token."
 
     async def _stored_secrets(self) -> dict[str, str]:
@@ -103,18 +103,18 @@ class Credentials:
         return ServerFault("The gateway is not signed in to the server.", self._sign_in_again)
 
     async def _signed_in(self, key: str) -> SignIn:
-        vault = self._vault = Vault(self._instance, self._launch.name, self._remote.url, key)
+        store = self._store = TokenStore(self._instance, self._launch.name, self._remote.url, key)
         self._good_until = 0.0
         try:
-            async with vault.turn():
-                if (sign_in := vault.read()) is None:
+            async with store.lock():
+                if (sign_in := store.read()) is None:
                     raise self._signed_out()
                 if self._rejected == f"Bearer {sign_in.access_token}":
                     sign_in = replace(sign_in, renew_at=1, expires_at=1)
                 if time.time() >= (sign_in.renew_at or math.inf):
                     with anyio.CancelScope(shield=True):  # or a rotated token would be lost
-                        sign_in = await self._refreshed(vault, sign_in)
-                self._stamp, self._good_until = vault.stamp(), sign_in.renew_at or math.inf
+                        sign_in = await self._refreshed(store, sign_in)
+                self._stamp, self._good_until = store.file_version(), sign_in.renew_at or math.inf
                 self._rejected = None
                 return sign_in
         except FileNotFoundError:
@@ -123,20 +123,20 @@ class Credentials:
             cause = f"The gateway cannot keep its sign-in: {error.strerror}."
             raise ServerFault(cause, f"Check {self._instance.sign_ins}.") from None
 
-    async def _refreshed(self, vault: Vault, old: SignIn) -> SignIn:
+    async def _refreshed(self, store: TokenStore, old: SignIn) -> SignIn:
         """If it cannot be refreshed, the old token serves for as long as it is valid."""
         ends = old.expires_at or 0
         kept = replace(old, renew_at=min(time.time() + _RETRY_SECONDS, ends))
         fault = ServerFault("The gateway's sign-in to the server has ended.", self._sign_in_again)
         try:
             if old.refresh_token:
-                await vault.write(kept)  # a full disk shows before the refresh token is spent
+                await store.write(kept)  # a full disk shows before the refresh token is spent
                 grant = {"grant_type": "refresh_token", "refresh_token": old.refresh_token}
                 new = await protocol.get_tokens(self._remote, old, **grant)
-                await vault.write(new)
+                await store.write(new)
                 return new
-        except protocol.Revoked:
-            await vault.write(kept := replace(kept, refresh_token=""))
+        except protocol.GrantRefused:
+            await store.write(kept := replace(kept, refresh_token=""))
         except ServerFault as passing:
             fix = f"If that lasts, run `{self._instance.command('sign-in', self._launch.name)}`."
             fault = ServerFault(passing.cause, fix, passing.detail)
@@ -144,10 +144,10 @@ class Credentials:
             raise fault
         return kept
 
-    async def _want(self, vault: Vault, scopes: list[str]) -> None:
+    async def _want(self, store: TokenStore, scopes: list[str]) -> None:
         """The next sign-in asks for these too."""
         with contextlib.suppress(OSError):
-            async with vault.turn():
-                if (sign_in := vault.read()) and set(scopes) - set(sign_in.scopes):
+            async with store.lock():
+                if (sign_in := store.read()) and set(scopes) - set(sign_in.scopes):
                     wider = tuple(dict.fromkeys((*sign_in.scopes, *scopes)))[:_MOST_SCOPES]
-                    await vault.write(replace(sign_in, scopes=wider))
+                    await store.write(replace(sign_in, scopes=wider))

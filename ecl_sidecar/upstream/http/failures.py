@@ -6,7 +6,7 @@ from ecl_sidecar.wire import https
 
 def unreached(failure: https.NotSent) -> str:
     fix = "Check its URL and the network."
-    if isinstance(failure, https.Untrusted):
+    if isinstance(failure, https.UntrustedCertificate):
         fix = "If it has a private authority, give that certificate as --ca-file."
     return f"The server {failure}. {fix}"
 

@@ -25,9 +25,9 @@ class _Hello(msgspec.Struct):
     result: _Version
 
 
-async def read_events(response: https.Response, events: sse.Events, take: Take) -> None:
+async def read_events(response: https.Response, events: sse.EventParser, take: Take) -> None:
     events.restart()
-    while piece := await response.piece():
+    while piece := await response.read_chunk():
         for message in events.feed(piece):
             await take(message)
 
@@ -48,7 +48,9 @@ class Session:
             hello = msgspec.json.decode(answer, type=_Hello)  # type: ignore[arg-type]
             self.headers["mcp-protocol-version"] = hello.result.protocol_version
 
-    async def resume(self, events: sse.Events, take: Take, answered: Callable[[], bool]) -> None:
+    async def resume(
+        self, events: sse.EventParser, take: Take, answered: Callable[[], bool]
+    ) -> None:
         """Asks for the rest of a stream that was cut. The request itself is not sent again."""
         failures = 0
         while not answered() and failures < _RESUMES:
@@ -58,19 +60,19 @@ class Session:
 
     async def listen(self, max_bytes: int, take: Take) -> None:
         """The stream for what belongs to no request, unless the server offers none."""
-        events, pause, status = sse.Events(max_bytes), _SHORTEST_PAUSE, 0
+        events, pause, status = sse.EventParser(max_bytes), _SHORTEST_PAUSE, 0
         while True:
             began = anyio.current_time()
             status = await self._get(events, take, renew=status == 200)
             if status == 400 and events.last_id:
-                events = sse.Events(max_bytes)
+                events = sse.EventParser(max_bytes)
             elif 200 < status < 500 and status not in (401, 408, 409, 429):
                 return
             lasted = anyio.current_time() - began > _LONGEST_PAUSE
             pause = _SHORTEST_PAUSE if lasted else min(pause * 2, _LONGEST_PAUSE)
             await anyio.sleep(max(events.retry_seconds, pause))
 
-    async def _get(self, events: sse.Events, take: Take, renew: bool) -> int:
+    async def _get(self, events: sse.EventParser, take: Take, renew: bool) -> int:
         """Reads one connection of a stream. Returns its status, or 0 if there was none.
 
         Only with `renew` does a 401 spend a refresh token: some servers give it to every GET.

@@ -70,7 +70,7 @@ class Streamable:
 
     async def _freshen(self) -> None:
         await self._credentials.freshen()
-        self._client.retarget(self._credentials.url)  # a secret in it may have been replaced
+        self._client.set_path(self._credentials.url)  # a secret in it may have been replaced
 
     async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
         method = message.get("method")
@@ -144,7 +144,7 @@ class Streamable:
             raise NotWritten(f"The tool's x-mcp-header {flaw}.") from None
         except https.NotSent as failure:
             raise NotWritten(unreached(failure)) from None
-        except https.Broken:
+        except https.NoResponse:
             raise PartlyWritten from None
 
     def _about(self, message: Json) -> dict[str, str]:
@@ -176,7 +176,7 @@ class Streamable:
         """A call whose question could not be answered would otherwise wait for its time-out."""
         try:
             with response, anyio.move_on_after(_CONFIRM_SECONDS):
-                await response.start()
+                await response.read_head()
                 await response.read(_ERROR_BYTES)
         except https.Failure:
             pass
@@ -191,11 +191,11 @@ class Streamable:
 
     async def _follow(self, request: _Request, response: https.Response) -> None:
         """Reads what comes back for one request, until it has an answer or never will."""
-        events = sse.Events(self._max_bytes)
+        events = sse.EventParser(self._max_bytes)
         lost = Lost(request.id, "The server ended its response without an answer.")
         try:
             with response:
-                await response.start()
+                await response.read_head()
                 lost = await self._read(request, response, events) or lost
         except https.TooLarge as failure:
             why = f"The server {failure}. See the limit `message_bytes`."
@@ -208,7 +208,7 @@ class Streamable:
         await self._lose(request, lost)
 
     async def _read(
-        self, request: _Request, response: https.Response, events: sse.Events
+        self, request: _Request, response: https.Response, events: sse.EventParser
     ) -> Lost | None:
         status = response.status
         if request.method == "initialize" and self._session and status == 200:

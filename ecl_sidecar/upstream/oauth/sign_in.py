@@ -19,48 +19,45 @@ from ecl_sidecar.claim.lock import Remote
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.upstream.http.credentials import filled
-from ecl_sidecar.upstream.oauth import address_scope, protocol
-from ecl_sidecar.upstream.oauth.token_store import Vault
+from ecl_sidecar.upstream.oauth import network_zones, protocol
+from ecl_sidecar.upstream.oauth.token_store import TokenStore
 from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import https, rpc
 
-_PATIENCE_MINUTES = 10
+_TIMEOUT_MINUTES = 10
 _MAX_BYTES = 64 << 10
 
 Say = Callable[[str], None]
 
 
 async def sign_in(
-    server: Server, remote: Remote, stored: dict[str, str], vault: Vault, say: Say
+    server: Server, remote: Remote, stored: dict[str, str], store: TokenStore, say: Say
 ) -> None:
-    """`stored` are the server's secrets. An earlier sign-in stays until this one has succeeded."""
+    """Signs in, given the server's `stored` secrets. On failure an earlier sign-in stays."""
     refusal = await _probe(remote, stored)
-    asked = protocol.challenge(refusal)
-    route = protocol.Route(remote, (address_scope.PUBLIC, address_scope.zone_of(refusal.address)))
-    resource = await protocol.find_resource(route, asked.get("resource_metadata"))
-    earlier, named = vault.read(), resource.authorization_servers
+    challenge = protocol.bearer_challenge(refusal)
+    route = protocol.Route(remote, ("public", network_zones.zone_of(refusal.address)))
+    resource = await protocol.find_resource(route, challenge.resource_metadata)
+    earlier, named = store.read(), resource.authorization_servers
     if server.oauth_issuer:
-        route, bare = (
-            route._replace(zones=address_scope.EVERYWHERE),
-            server.oauth_issuer.rstrip("/"),
-        )
+        route, bare = route._replace(zones=network_zones.ALL), server.oauth_issuer.rstrip("/")
         named = [bare, f"{bare}/"]
     else:
-        _check_client(server, stored, earlier, named)
+        _check_client_issuer(server, stored, earlier, named)
     earlier = earlier if earlier and earlier.issuer in named else None
     issuer = await protocol.find_issuer(route, earlier.issuer if earlier else named[0], named)
-    scopes = _scopes(server, asked, resource, issuer, earlier)
+    scopes = _choose_scopes(server, challenge, resource, issuer, earlier)
     with _listener(server.oauth_port or 0) as listener:
         redirect = f"http://127.0.0.1:{listener.getsockname()[1]}/callback"
         client = await _client(server, route, stored, issuer, redirect, " ".join(scopes))
         state, verifier = secrets.token_urlsafe(32), secrets.token_urlsafe(64)
-        proof = base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest())
+        code_challenge = base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest())
         query = {
             "response_type": "code",
             "client_id": client.client_id,
             "redirect_uri": redirect,
             "state": state,
-            "code_challenge": proof.decode().rstrip("="),
+            "code_challenge": code_challenge.decode().rstrip("="),
             "code_challenge_method": "S256",
             "resource": resource.resource,
         } | ({"scope": " ".join(scopes)} if scopes else {})
@@ -71,7 +68,7 @@ async def sign_in(
         if left_out := [each for each in (earlier.scopes if earlier else ()) if each not in scopes]:
             say(f"Wanted before, but not in `oauth_scopes`: {' '.join(left_out)}.")
         say("If the browser is on another machine, paste here the address that it ends at.")
-        code = _code_in(await _Return(state, say).wait(listener), issuer)
+        code = _authorization_code(await _RedirectListener(state, say).wait(listener), issuer)
     begun = protocol.SignIn(
         issuer=issuer.issuer,
         token_endpoint=issuer.token_endpoint,
@@ -84,8 +81,8 @@ async def sign_in(
     )
     grant = {"code": code, "redirect_uri": redirect, "code_verifier": verifier}
     done = await protocol.get_tokens(remote, begun, grant_type="authorization_code", **grant)
-    async with vault.turn():
-        await vault.write(done)
+    async with store.lock():
+        await store.write(done)
     lasts = done.refresh_token or not done.expires_at
     say("Signed in." if lasts else "Signed in, until the token expires: it cannot be refreshed.")
 
@@ -95,12 +92,10 @@ async def _probe(remote: Remote, stored: dict[str, str]) -> https.Response:
     url, headers = filled(remote, stored)
     headers |= {"content-type": "application/json", "accept": "application/json, text/event-stream"}
     probe = verbatim(rpc.request(1, "ping", {}))
-    return await protocol.exchange(
-        protocol.Route(remote, address_scope.EVERYWHERE), url, headers, probe
-    )
+    return await protocol.fetch(protocol.Route(remote, network_zones.ALL), url, headers, probe)
 
 
-def _check_client(
+def _check_client_issuer(
     server: Server, stored: dict[str, str], earlier: protocol.SignIn | None, named: list[str]
 ) -> None:
     """A client registered beforehand belongs to one issuer, which the server cannot choose."""
@@ -116,16 +111,16 @@ def _check_client(
         raise ServerFault(cause, fix, named[0])
 
 
-def _scopes(
+def _choose_scopes(
     server: Server,
-    asked: dict[str, str],
-    resource: protocol.Resource,
-    issuer: protocol.Issuer,
+    challenge: protocol.Challenge,
+    resource: protocol.ResourceMetadata,
+    issuer: protocol.IssuerMetadata,
     earlier: protocol.SignIn | None,
 ) -> tuple[str, ...]:
     if server.oauth_scopes:
         return server.oauth_scopes
-    scopes = [*(asked.get("scope", "").split() or resource.scopes_supported or ())]
+    scopes = [*(challenge.scope.split() or resource.scopes_supported or ())]
     scopes += earlier.scopes if earlier else ()
     if scopes and "offline_access" in (issuer.scopes_supported or ()):
         scopes.append("offline_access")
@@ -136,7 +131,7 @@ async def _client(
     server: Server,
     route: protocol.Route,
     stored: dict[str, str],
-    issuer: protocol.Issuer,
+    issuer: protocol.IssuerMetadata,
     redirect: str,
     scope: str,
 ) -> protocol.Registration:
@@ -144,8 +139,8 @@ async def _client(
         return await protocol.register(route, issuer, redirect, scope)
     basic = "client_secret_basic"
     offered = issuer.token_endpoint_auth_methods_supported or [basic]
-    way = basic if basic in offered else "client_secret_post"
-    return protocol.Registration(server.oauth_client_id, stored.get(CLIENT_SECRET), way)
+    method = basic if basic in offered else "client_secret_post"
+    return protocol.Registration(server.oauth_client_id, stored.get(CLIENT_SECRET), method)
 
 
 def _listener(port: int) -> socket.socket:
@@ -156,8 +151,8 @@ def _listener(port: int) -> socket.socket:
         raise ServerFault(cause, "Free it, or choose another `oauth_port`.") from None
 
 
-def _code_in(answer: dict[str, str], issuer: protocol.Issuer) -> str:
-    """RFC 9207: nothing in an answer counts, not even an error, unless it is from the issuer."""
+def _authorization_code(answer: dict[str, str], issuer: protocol.IssuerMetadata) -> str:
+    """The redirect's code. Not even an error is read if it names another issuer (RFC 9207)."""
     unstated = None if issuer.authorization_response_iss_parameter_supported else issuer.issuer
     if answer.get("iss", unstated) != issuer.issuer:
         raise ServerFault("The browser came back from another issuer than it was sent to.")
@@ -167,8 +162,8 @@ def _code_in(answer: dict[str, str], issuer: protocol.Issuer) -> str:
     return answer["code"]
 
 
-class _Return:
-    """Waits for the address that the browser is sent back to. Others on loopback are ignored."""
+class _RedirectListener:
+    """Waits for the browser's redirect, on loopback or pasted. One without `state` is ignored."""
 
     def __init__(self, state: str, say: Say) -> None:
         self._state, self._say = state.encode(), say
@@ -178,24 +173,24 @@ class _Return:
 
     async def wait(self, listener: socket.socket) -> dict[str, str]:
         loop = asyncio.get_running_loop()
-        with anyio.move_on_after(_PATIENCE_MINUTES * 60):
+        with anyio.move_on_after(_TIMEOUT_MINUTES * 60):
             async with (
                 await SocketListener.from_socket(listener.dup()) as visits,
                 anyio.create_task_group() as tasks,
             ):
-                tasks.start_soon(visits.serve, self._visited)
+                tasks.start_soon(visits.serve, self._serve_browser)
                 with contextlib.suppress(OSError):  # standard input may be closed, or a file
-                    loop.add_reader(0, self._pasted)
+                    loop.add_reader(0, self._read_pasted)
                 try:
                     await self._arrived.wait()
                 finally:
                     loop.remove_reader(0)
                 tasks.cancel_scope.cancel()
         if not self._answer:
-            raise ServerFault(f"Nobody signed in within {_PATIENCE_MINUTES} minutes.", "Try again.")
+            raise ServerFault(f"Nobody signed in within {_TIMEOUT_MINUTES} minutes.", "Try again.")
         return self._answer
 
-    def _take(self, address: bytes) -> bool:
+    def _accept(self, address: bytes) -> bool:
         query = address.decode(errors="replace").partition("?")[2].partition("#")[0]
         pairs = parse_qsl(query, keep_blank_values=True)
         answer = dict(pairs)
@@ -204,24 +199,24 @@ class _Return:
             self._answer = self._answer or answer
         return ours
 
-    def _pasted(self) -> None:
+    def _read_pasted(self) -> None:
         if not (chunk := os.read(0, _MAX_BYTES)):
             asyncio.get_running_loop().remove_reader(0)
         *lines, self._typed = (self._typed[-_MAX_BYTES:] + (chunk or b"\n")).split(b"\n")
         for line in filter(bytes.strip, lines):
-            if self._take(line.strip(b" \t\r\"'<>")):
+            if self._accept(line.strip(b" \t\r\"'<>")):
                 self._arrived.set()
             else:
                 self._say("That is not the address from this sign-in. Paste the whole of it.")
 
-    async def _visited(self, browser: SocketStream) -> None:
+    async def _serve_browser(self, browser: SocketStream) -> None:
         gone = (anyio.BrokenResourceError, anyio.IncompleteRead, anyio.DelimiterNotFound)
         async with browser:
             with contextlib.suppress(*gone), anyio.move_on_after(30):
                 head = await BufferedByteReceiveStream(browser).receive_until(
                     b"\r\n\r\n", _MAX_BYTES
                 )
-                ours = self._take(head.partition(b" ")[2].partition(b" ")[0])
+                ours = self._accept(head.partition(b" ")[2].partition(b" ")[0])
                 text = b"Go back to the terminal." if ours else b"This is not the awaited sign-in."
                 await browser.send(
                     b"HTTP/1.1 %b\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\n%b"

@@ -1,4 +1,4 @@
-"""Where a sign-in is kept, so that the launcher can replace it when a refresh token rotates.
+"""The file that holds a sign-in, which the launcher rewrites when a refresh token rotates.
 
 The file belongs to the gateway's account. Its key is a secret in the store that only root can open,
 and reaches the launcher as any other secret does.
@@ -21,16 +21,16 @@ from ecl_sidecar.upstream.oauth.protocol import SignIn
 _FORMAT = b"ecl-sidecar sign-in 1\n"
 
 
-class Vault:
-    """One server's, at one URL: a server that moves is never sent the old place's tokens."""
+class TokenStore:
+    """The encrypted sign-in of one server at one URL. A new URL never gets the old tokens."""
 
     def __init__(self, instance: Instance, name: str, url: str, key: str) -> None:
         self._path = instance.sign_ins / f"{name}.{hashlib.sha256(url.encode()).hexdigest()[:16]}"
         self._key = hashlib.sha256(key.encode()).digest()
         self._owner = f"{name} {url}".encode()
 
-    def stamp(self) -> object:
-        """Changes whenever the file does."""
+    def file_version(self) -> object:
+        """A value that changes whenever the file does."""
         with contextlib.suppress(OSError):
             status = self._path.stat()
             return status.st_ino, status.st_ctime_ns
@@ -48,7 +48,7 @@ class Vault:
         await anyio.to_thread.run_sync(replace_file, self._path, sealed, 0o600)
 
     @contextlib.asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def lock(self) -> AsyncIterator[None]:
         """Excludes every other connection and process, since a refresh token may work only once."""
         descriptor = os.open(f"{self._path}.lock", os.O_RDONLY | os.O_CREAT, 0o600)
         try:

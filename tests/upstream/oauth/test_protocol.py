@@ -36,7 +36,7 @@ def site(authority):
 
 
 async def discover(site):
-    named = (await protocol.find_resource(site.route, None)).authorization_servers
+    named = (await protocol.find_resource(site.route, "")).authorization_servers
     return await protocol.find_issuer(site.route, named[0], named)
 
 
@@ -87,4 +87,5 @@ async def test_without_registration_the_operator_is_told_of_client_ids(site):
     ],
 )
 def test_only_the_bearer_challenge_is_read(header, found):
-    assert protocol.challenge(SimpleNamespace(headers={"www-authenticate": header})) == found
+    response = SimpleNamespace(headers={"www-authenticate": header})
+    assert protocol.bearer_challenge(response) == protocol.Challenge(**found)

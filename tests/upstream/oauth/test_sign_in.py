@@ -7,7 +7,7 @@ import pytest
 from ecl_sidecar.claim.headers import CLIENT_SECRET
 from ecl_sidecar.claim.lock import Remote
 from ecl_sidecar.claim.model import Server
-from ecl_sidecar.upstream.oauth import address_scope, protocol
+from ecl_sidecar.upstream.oauth import network_zones, protocol
 from ecl_sidecar.upstream.oauth.sign_in import sign_in
 from ecl_sidecar.upstream.transport import ServerFault
 from harness.scripted_https import Scripted
@@ -54,10 +54,9 @@ def site(authority, host):
 @pytest.fixture
 def server(authority, monkeypatch):
     """It is on loopback too, at an address that stands for a public one."""
-    real = address_scope.zone_of
-    monkeypatch.setattr(
-        address_scope, "zone_of", lambda at: "public" if at == OUTSIDE else real(at)
-    )
+    real = network_zones.zone_of
+    for module in (network_zones, protocol):
+        monkeypatch.setattr(module, "zone_of", lambda at: "public" if at == OUTSIDE else real(at))
     with site(authority, OUTSIDE) as server:
         yield server
 
@@ -143,4 +142,4 @@ async def test_a_server_of_2025_03_26_is_its_own_issuer(server, link, ending):
     ],
 )
 def test_zones(zone, addresses):
-    assert set(map(address_scope.zone_of, addresses.split())) == {zone}
+    assert set(map(network_zones.zone_of, addresses.split())) == {zone}
