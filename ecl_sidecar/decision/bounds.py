@@ -28,16 +28,16 @@ def out_of_bounds(controls: Tool, arguments: Json, declared: Collection[str]) ->
     return misspelt({*controls.inside, *controls.one_of}, arguments, declared)
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Parsers in Go, C and Java can ignore letter case, `_`, `-` and what follows a NUL."""
     return name.partition("\0")[0].replace("_", "").replace("-", "").upper().casefold()
 
 
 def misspelt(guarded: set[str], arguments: Json, declared: Collection[str]) -> Verdict | None:
     """Some servers would read `PATH` as the argument `path`."""
-    twins = {folded(name): name for name in guarded}
+    twins = {fold_name(name): name for name in guarded}
     for name in arguments if guarded else ():
-        if name not in guarded and name not in declared and (twin := twins.get(folded(name))):
+        if name not in guarded and name not in declared and (twin := twins.get(fold_name(name))):
             return deny(POLICY, f"an argument is `{brief(twin)}` in other case or spelling")
     return None
 

@@ -23,8 +23,8 @@ from ecl_sidecar.decision.verdict import (
     NO_AUTHORITY,
     OUT_OF_SCOPE,
     POLICY,
+    REPEAT_OF_UNKNOWN,
     SCHEMA_INVALID,
-    UNCERTAIN_REPEAT,
     Verdict,
     deny,
 )
@@ -56,9 +56,9 @@ class Circumstances(NamedTuple):
     """A reference to who asks, as the kernel or a bearer credential vouches."""
     stop: Verdict | None = None
     """A halt or a limit that holds for this call."""
-    uncertain: bool = False
+    unknown_outcome: bool = False
     """The same call had an unknown outcome."""
-    standing: Json | None = None
+    timed_approval: Json | None = None
     """An approval of the tool for a time, which is in force."""
     answer: Signed | None = None
     """The operator's answer to the challenge that this request continues."""
@@ -111,7 +111,7 @@ class DecisionPoint:
         if stricter is None:
             return alone
         # Only an answer to this very call meets a rule's `ask`. An approval for a time does not.
-        if stricter.outcome == "challenge" and (known.answer or alone.reason == UNCERTAIN_REPEAT):
+        if stricter.outcome == "challenge" and (known.answer or alone.reason == REPEAT_OF_UNKNOWN):
             return alone
         return stricter._replace(alone=alone.outcome)
 
@@ -128,13 +128,14 @@ class DecisionPoint:
         if known.answer:
             trust = (known.desktop or self._own).trust
             return _on_answer(request, known.answer, trust, self._clock.wall())
-        if known.uncertain and not controls.safe_to_repeat:
+        if known.unknown_outcome and not controls.safe_to_repeat:
             why = "the same call had an unknown outcome"
-            return Verdict("challenge", UNCERTAIN_REPEAT, why, CONTROLS)
+            return Verdict("challenge", REPEAT_OF_UNKNOWN, why, CONTROLS)
         if controls.grant == "allow":
             return Verdict("admit", POLICY, "the grant is `allow`")
-        if known.standing:
-            return Verdict("admit", POLICY, f"the tool is approved until {known.standing['until']}")
+        if known.timed_approval:
+            until = known.timed_approval["until"]
+            return Verdict("admit", POLICY, f"the tool is approved until {until}")
         return Verdict("challenge", POLICY, GRANT_ASKS, GRANT)
 
     async def _on_supplied(
@@ -178,7 +179,7 @@ class DecisionPoint:
         return signer.sign(response)
 
     def _basis(self, action: Json, mapping_id: str, known: Circumstances, verdict: Verdict) -> Json:
-        state = [known.stop and known.stop.detail, known.uncertain, known.standing]
+        state = [known.stop and known.stop.detail, known.unknown_outcome, known.timed_approval]
         answer = known.answer
         references: dict[DecisionInput, Json | None] = {
             GRANT: self._grants.get(mapping_id),

@@ -43,7 +43,7 @@ def read_answer(data: bytes) -> Json:
     return envelope
 
 
-async def catch_up(clock: Clock, stated: int) -> None:
+async def wait_out_skew(clock: Clock, stated: int) -> None:
     """The profile allows no skew (DCMP2-047), so the machine whose clock is behind waits."""
     if 0 < (ahead := stated - clock.wall()) <= SKEW_SECONDS * SECOND:
         await anyio.sleep((ahead + 2 * MILLISECOND) / SECOND)

@@ -7,8 +7,8 @@ from ecl_sidecar.ecl.timestamps import SECOND
 _MINUTE = 60 * SECOND
 
 
-class Rates:
-    """A budget is named by what it limits, such as `the server git`."""
+class RateLimiter:
+    """Counts calls against budgets, each named by what it limits, such as `the server git`."""
 
     def __init__(self) -> None:
         self._calls: defaultdict[str, deque[int]] = defaultdict(deque)

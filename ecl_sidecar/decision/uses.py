@@ -12,7 +12,9 @@ def _key(authorization: Json) -> int:
     return hash(authorization["authorization_id"])
 
 
-class Uses:
+class UseCounter:
+    """Counts the uses of each authorization until it expires."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         """Orders steps 1 and 5 of MG1-014 with every other use. Hold it for the methods below."""

@@ -11,7 +11,7 @@ QUOTA_EXHAUSTED = "ecl.error.quota-exhausted.v1"
 HALTED = "ecl.error.emergency-halt.v1"
 STOPPING = "ecl.error.safe-state-required.v1"
 OUT_OF_SCOPE = "ecl.error.scope-mismatch.v1"
-UNCERTAIN_REPEAT = "ecl.error.replay-detected.v1"
+REPEAT_OF_UNKNOWN = "ecl.error.replay-detected.v1"
 
 GRANT_ASKS = "the grant is `ask`"
 

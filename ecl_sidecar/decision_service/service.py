@@ -5,8 +5,8 @@ from typing import NamedTuple
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.engine import Circumstances, DecisionPoint, Desktop
-from ecl_sidecar.decision.http_binding import approved_request, catch_up, read_envelope
-from ecl_sidecar.decision.replay import Once
+from ecl_sidecar.decision.http_binding import approved_request, read_envelope, wait_out_skew
+from ecl_sidecar.decision.replay import ReplayCache
 from ecl_sidecar.decision_service.desktops import (
     Enrolled,
     desktops_stamp,
@@ -46,7 +46,7 @@ class Service:
         self._stamp: object = ()
         self._callers: dict[str, Caller] = {}
         self._desktops: dict[str, Desktop] = {}
-        self._approvals = Once()
+        self._approvals = ReplayCache()
 
     def authenticate(self, token: bytes) -> Caller | None:
         """DHB1-002. A change to the enrolment holds from the next request."""
@@ -68,7 +68,7 @@ class Service:
         envelope = read_envelope(body, limits.decision_bytes)
         request = open_envelope(envelope, desktop.trust, purpose=purposes.DECISION_REQUEST)
         _check_request(request.payload, caller.enrolled.principal)
-        await catch_up(self._clock, issued := instant(request.payload["issued_at"]))
+        await wait_out_skew(self._clock, issued := instant(request.payload["issued_at"]))
         if (now := self._clock.wall()) < issued:
             raise Invalid(CLOCK_REGRESSED, "The desktop's clock is ahead of the service's.")
         if now >= instant(request.payload["expires_at"]):

@@ -18,7 +18,7 @@ import anyio.to_thread
 
 from ecl_sidecar.claim.hosts import Rule, is_public, rules_of
 from ecl_sidecar.claim.launch import Launch
-from ecl_sidecar.decision.rate_limits import Rates
+from ecl_sidecar.decision.rate_limits import RateLimiter
 from ecl_sidecar.egress import dns
 from ecl_sidecar.output.masker import Masker
 
@@ -40,7 +40,7 @@ class Egress:
 
     def __init__(self, on_refusal: OnRefusal | None = None) -> None:
         self._on_refusal = on_refusal
-        self._rates = Rates()
+        self._rates = RateLimiter()
         self._unlogged: Counter[str] = Counter()
         self.open = 0
         self.lookups = anyio.CapacityLimiter(_LOOKUPS_IN_ALL)

@@ -125,7 +125,7 @@ class Store:
     def _behind(self) -> bool:
         return len(self._finished) > _BACKLOG or self._backlog_bytes > _BACKLOG_BYTES
 
-    async def catch_up(self) -> None:
+    async def wait_out_skew(self) -> None:
         """Holds a new call back while the archive is far behind."""
         if self._behind() and not self.trouble:
             await self.maintain()

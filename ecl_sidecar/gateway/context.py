@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.approvals import Approvals
-from ecl_sidecar.decision.rate_limits import Rates
-from ecl_sidecar.decision.remote import Link
-from ecl_sidecar.decision.replay import Once
-from ecl_sidecar.decision.uses import Uses
+from ecl_sidecar.decision.rate_limits import RateLimiter
+from ecl_sidecar.decision.remote import ServiceClient
+from ecl_sidecar.decision.replay import ReplayCache
+from ecl_sidecar.decision.uses import UseCounter
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.evidence.store import Store
 from ecl_sidecar.gateway.pipeline.bind import Task
@@ -47,10 +47,10 @@ class Gateway:
     connect: Connect
     fetch_secrets: FetchSecrets
     sessions: set[Session] = field(default_factory=set)
-    uses: Uses = field(default_factory=Uses)
-    used_proofs: Once = field(default_factory=Once)
-    links: dict[str, Link] = field(default_factory=dict)
-    rates: Rates = field(default_factory=Rates)
+    uses: UseCounter = field(default_factory=UseCounter)
+    used_proofs: ReplayCache = field(default_factory=ReplayCache)
+    service_clients: dict[str, ServiceClient] = field(default_factory=dict)
+    rates: RateLimiter = field(default_factory=RateLimiter)
     approvals: Approvals = field(default_factory=Approvals)
     refusals: Allowance = field(default_factory=lambda: Allowance(60))
     evidence_bytes: Allowance = field(default_factory=lambda: Allowance(3600))

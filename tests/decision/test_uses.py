@@ -1,4 +1,4 @@
-from ecl_sidecar.decision.uses import Uses
+from ecl_sidecar.decision.uses import UseCounter
 from ecl_sidecar.ecl.timestamps import SECOND
 
 
@@ -7,7 +7,7 @@ def single(name):
 
 
 def test_a_use_is_remembered_for_as_long_as_its_authorization_is_valid():
-    uses, ends = Uses(), {"a": 60, "b": 5, "c": 61, "d": 62, "e": 600, "f": 30}
+    uses, ends = UseCounter(), {"a": 60, "b": 5, "c": 61, "d": 62, "e": 600, "f": 30}
     for name, end in ends.items():
         assert uses.consume(single(name), 0, end * SECOND)
     for name in sorted(ends, key=ends.get):
@@ -17,7 +17,7 @@ def test_a_use_is_remembered_for_as_long_as_its_authorization_is_valid():
 
 
 def test_a_restored_use_can_be_consumed_once_more():
-    uses, twice = Uses(), single("a") | {"use_policy": "bounded_multi_use", "max_uses": 2}
+    uses, twice = UseCounter(), single("a") | {"use_policy": "bounded_multi_use", "max_uses": 2}
     assert [uses.consume(twice, 0, SECOND) for _ in range(3)] == [True, True, False]
     uses.restore(twice)
     assert [uses.consume(twice, 0, SECOND) for _ in range(2)] == [True, False]

@@ -6,8 +6,8 @@ from ecl_sidecar.claim.register import APPROVAL, CONTROLS
 from ecl_sidecar.decision import verdict as reasons
 from ecl_sidecar.decision.approvals import Pending, reviewed_as, weight_of
 from ecl_sidecar.decision.engine import Circumstances
-from ecl_sidecar.decision.http_binding import catch_up, with_approval
-from ecl_sidecar.decision.remote import NoAnswer, keys_now, link_to
+from ecl_sidecar.decision.http_binding import wait_out_skew, with_approval
+from ecl_sidecar.decision.remote import NoAnswer, client_for
 from ecl_sidecar.decision.verdict import Verdict, deny
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import verify_response
@@ -70,8 +70,8 @@ async def decide(
     known = Circumstances(
         caller=session.caller,
         stop=_stop(gateway) or over_limit,
-        uncertain=UNCERTAIN + bound.fingerprint in state,
-        standing=standing,
+        unknown_outcome=UNCERTAIN + bound.fingerprint in state,
+        timed_approval=standing,
         answer=answered.answer if answered else None,
     )
     verdict = await policy.point.judge(request, known)
@@ -84,6 +84,18 @@ async def decide(
     return attempt, accept(exchange, attempt, envelope, policy.point.principal)
 
 
+async def ask_service(
+    gateway: Gateway, exchange: Exchange, name: str, question: Json, seconds: int
+) -> Json:
+    """The envelope from a service of the lock. Raises `NoAnswer` or `Invalid`."""
+    launch, call = exchange.policy.lock.services[name], exchange.call
+    with call.waiting(seconds):
+        return await client_for(gateway.service_clients, launch, gateway.fetch_secrets).ask(
+            question
+        )
+    raise NoAnswer("was not waited for" if call.withdrawn else f"gave no answer in {seconds} s")
+
+
 async def _from_service(
     gateway: Gateway, exchange: Exchange, attempt: Attempt, service: DecisionService
 ) -> Signed:
@@ -92,10 +104,11 @@ async def _from_service(
         await exchange.commit("asking")
     except Unavailable as error:
         raise unrecorded(error) from None
-    link = link_to(gateway.links, exchange.policy.lock.services["decision"], gateway.fetch_secrets)
     try:
         question = attempt.request.envelope()
-        envelope = await link.ask(exchange.call, question, service.timeout_seconds)
+        envelope = await ask_service(
+            gateway, exchange, "decision", question, service.timeout_seconds
+        )
     except NoAnswer as error:
         exchange.record["decision"] = {"status": "unavailable"}
         raise Refusal(
@@ -107,7 +120,7 @@ async def _from_service(
     except Invalid as invalid:
         raise _invalid(exchange, Invalid(RESPONSE_INVALID, invalid.detail)) from None
     response = _verified(exchange, attempt, envelope, service.principal)
-    await catch_up(gateway.clock, issued := instant(response.payload["issued_at"]))
+    await wait_out_skew(gateway.clock, issued := instant(response.payload["issued_at"]))
     # Each of these would leave a bundle that does not verify.
     if issued > gateway.clock.wall():
         raise _invalid(exchange, Invalid(RESPONSE_INVALID, "The service's clock is ahead."))
@@ -116,7 +129,8 @@ async def _from_service(
     ):
         raise _invalid(exchange, Invalid(RESPONSE_INVALID, "Its id is one of the gateway's own."))
     try:
-        keys_now(gateway.policies, response, DECISION_RESPONSE, gateway.clock.wall())
+        trust, now = gateway.policies.current().trust, gateway.clock.wall()  # as revoked since
+        trust.acceptable_keys(response.signatures, purpose=DECISION_RESPONSE, at=now)
     except Invalid as invalid:
         raise _invalid(exchange, Invalid(RESPONSE_INVALID, invalid.detail)) from None
     return _recorded(exchange, attempt, response)

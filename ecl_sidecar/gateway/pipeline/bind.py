@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped, Mapping
-from ecl_sidecar.decision.bounds import folded
+from ecl_sidecar.decision.bounds import fold_name
 from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest_of, verbatim
 from ecl_sidecar.ecl.messages import MCP_BINDING, METHOD_BINDING, extension
 from ecl_sidecar.ecl.models import is_uri
@@ -62,7 +62,7 @@ def disguised_member(params: Json) -> str | None:
     Parsers in Go and C match names in any letter case, so `Name` there overrides `name`.
     """
     for other in params.keys() - _USUAL:
-        plain = folded(other)
+        plain = fold_name(other)
         for name in _READ:
             if plain == name.lower():
                 return name

@@ -54,7 +54,7 @@ def unknown_server(gateway: Gateway, name: str) -> Refusal:
 
 async def govern(gateway: Gateway, session: Session, call: Call, related: str = "") -> Json:
     """The response for the agent. Its evidence is durable by then, if the disk allows."""
-    await gateway.store.catch_up()
+    await gateway.store.wait_out_skew()
     return await _Passage(gateway, session, call, related).run()
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from ecl_sidecar.claim.model import Obligation
 from ecl_sidecar.claim.register import operator_uri
 from ecl_sidecar.decision.approvals import Pending, weight_of
-from ecl_sidecar.decision.http_binding import catch_up
-from ecl_sidecar.decision.remote import NoAnswer, keys_now, link_to
+from ecl_sidecar.decision.http_binding import wait_out_skew
+from ecl_sidecar.decision.remote import NoAnswer
 from ecl_sidecar.ecl import obligations as shared
 from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.canonical import Json
@@ -23,6 +23,7 @@ from ecl_sidecar.evidence.journal import new_id
 from ecl_sidecar.evidence.summary import HALT
 from ecl_sidecar.gateway.context import Gateway, Session
 from ecl_sidecar.gateway.pipeline import approval
+from ecl_sidecar.gateway.pipeline.authorize import ask_service
 from ecl_sidecar.gateway.pipeline.bind import Bound
 from ecl_sidecar.gateway.pipeline.exchange import Exchange
 from ecl_sidecar.gateway.pipeline.release import unproven
@@ -122,7 +123,7 @@ class Proofs:
             envelope = await obtain(obligation, declared)
             obtained = self._clock.wall()
             proof = open_envelope(envelope, self._exchange.policy.trust, purpose=verifier.purpose)
-            await catch_up(self._clock, own_time(proof.payload))
+            await wait_out_skew(self._clock, own_time(proof.payload))
             entry = self._checked(proof, obligation, declared, obtained)
         except NoAnswer as error:
             raise self._refusal(declared, f"Its source {error}.") from None
@@ -137,15 +138,15 @@ class Proofs:
 
     async def _from_source(self, obligation: Json, declared: Obligation) -> Json:
         gateway, exchange = self._gateway, self._exchange
-        launch = exchange.policy.lock.services[obligation["type"]]
         question = {
             "format": 1,
             "obligation": obligation,
             "request": self._request.envelope(),
             "response": self._admit.envelope(),
         }
-        link = link_to(gateway.links, launch, gateway.fetch_secrets)
-        return await link.ask(exchange.call, question, declared.timeout_seconds)
+        return await ask_service(
+            gateway, exchange, obligation["type"], question, declared.timeout_seconds
+        )
 
     async def _from_operator(self, obligation: Json, declared: Obligation) -> Json:
         """The answer binds this request, so it cannot wait for a later call as a challenge can."""
@@ -188,7 +189,8 @@ class Proofs:
         again = self._carried.get(proof.id) == proof.digest
         if proof.digest["value"] in self._gateway.used_proofs and not again:
             raise _bad("The proof was already used.")
-        keys = keys_now(self._gateway.policies, proof, verifier.purpose, now)
+        trust = self._gateway.policies.current().trust  # a key may have been revoked meanwhile
+        keys = trust.acceptable_keys(proof.signatures, purpose=verifier.purpose, at=now)
         said = rpc.member(record, "event", "decision") or rpc.member(record, "event", "operation")
         if said and said not in ("pass", "approve"):
             raise _bad(f"{issuer} answered `{said}`.")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
-from ecl_sidecar.decision.uses import Uses
+from ecl_sidecar.decision.uses import UseCounter
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import pre_release_obligations
 from ecl_sidecar.ecl.events import Attempt
@@ -53,7 +53,7 @@ class Release:
         exchange: Exchange,
         attempt: Attempt,
         admit: Signed,
-        uses: Uses,
+        uses: UseCounter,
         prover: Prover,
         veto: Callable[[], None],
     ) -> None:
