@@ -20,7 +20,8 @@ _EMPTY_PATH, _RECURSIVE, _CWD = 0x1000, 0x8000, -100
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_READ, _CAPBSET_DROP = 1, 4, 23, 24
-_SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
+_SET_KEEPCAPS, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 8, 36, 38
+_DAC_OVERRIDE, _DAC_READ_SEARCH = 1, 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -42,7 +43,7 @@ def memfd_create(name: str) -> int:
 
 
 def pidfd_open(pid: int) -> int:
-    """A handle that never comes to mean another process, as its number may."""
+    """Unlike a pid, the descriptor is never reused for another process."""
     return _call("syscall", _PIDFD_OPEN, pid, 0)
 
 
@@ -62,7 +63,7 @@ def mount(kind: str, target: str, options: str = "", flags: int = NO_SUID | NO_D
 
 
 @contextlib.contextmanager
-def _through_no_link(path: str) -> Iterator[int]:
+def _open_without_symlinks(path: str) -> Iterator[int]:
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, 0x04)  # RESOLVE_NO_SYMLINKS
     found = _call("syscall", _OPENAT2, _CWD, os.fsencode(path), how, len(how), about=path)
     try:
@@ -73,7 +74,7 @@ def _through_no_link(path: str) -> Iterator[int]:
 
 def clone_tree(path: str) -> int:
     """A detached copy of the mounts at `path`, which must not lead through a symbolic link."""
-    with _through_no_link(path) as found:
+    with _open_without_symlinks(path) as found:
         flags = 0x1 | os.O_CLOEXEC | _EMPTY_PATH | _RECURSIVE  # OPEN_TREE_CLONE
         return _call("syscall", _OPEN_TREE, found, b"", flags, about=path)
 
@@ -86,7 +87,7 @@ def restrict_tree(tree: int, flags: int, id_map: int | None = None) -> None:
 
 def attach_tree(tree: int, target: str) -> None:
     """A link in `target` would let its owner lay the tree over anything, such as `/usr/lib`."""
-    with _through_no_link(target) as found:
+    with _open_without_symlinks(target) as found:
         _call("syscall", _MOVE_MOUNT, tree, b"", found, b"", 0x4 | 0x40, about=target)
 
 
@@ -95,18 +96,27 @@ def enable_loopback() -> None:
         fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x1))  # SIOCSIFFLAGS, IFF_UP
 
 
-def drop_privileges(uid: int, gid: int) -> None:
-    """Leaves root for good: no group, no capability in any set, and no way to gain one."""
-    capability = 0
-    while _libc.prctl(_CAPBSET_READ, ctypes.c_long(capability), 0, 0, 0) >= 0:
+def drop_privileges(uid: int, gid: int, keep_reading: bool = False) -> None:
+    """Leaves root for good: no group, no capability in any set, and no way to gain one.
+
+    With `keep_reading`, the capability to read any file stays until `drop_capabilities`.
+    """
+    held = [_libc.prctl(_CAPBSET_READ, ctypes.c_long(each), 0, 0, 0) for each in range(64)]
+    for capability in range(held.index(-1)):
         _prctl(_CAPBSET_DROP, capability)
-        capability += 1
+    _prctl(_SET_KEEPCAPS, keep_reading)
     os.setgroups([])
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
-    _call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))  # this empties the ambient set too
+    reading = _DAC_READ_SEARCH if held[_DAC_READ_SEARCH] else _DAC_OVERRIDE  # as in a container
+    drop_capabilities(keep_reading * held[reading] << reading)
     _prctl(_SET_NO_NEW_PRIVS, 1)
     _prctl(_SET_DUMPABLE, 0)
+
+
+def drop_capabilities(kept: int = 0) -> None:
+    """This empties the ambient set too."""
+    _call("capset", struct.pack("Ii", 0x20080522, 0), struct.pack("II16x", kept, kept))
 
 
 def watch_folder(folder: str) -> int:

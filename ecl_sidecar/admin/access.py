@@ -6,50 +6,34 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
+from ecl_sidecar.process import T, call_in_child, import_by_descriptor
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
-def as_account(account: Account, work: Callable[[], Any], *, seeing_all: bool = False) -> Any:
-    """What `work` returns in a child with the account's ids and groups. It must be JSON.
+def as_account(
+    account: Account, work: Callable[[], T], result_type: Any = Any, *, seeing_all: bool = False
+) -> T:
+    """What `work` returns in a child with the account's ids and groups, checked as `result_type`.
 
-    The child may be unable to import anything. A `Problem` or `OSError` comes back as a `Problem`.
-    With `seeing_all` only its real ids change, so it can list a folder whose names the account
-    would have to guess, while `os.access` answers for the account.
+    A `Problem` or `OSError` comes back as a `Problem`. With `seeing_all` only the real ids change,
+    so the child can list any folder while `os.access` answers for the account.
     """
-    if os.geteuid() == account.uid:
-        return work()
-    readable, writable = os.pipe()
-    child = os.fork()
-    if child == 0:
+
+    def switch_and_work() -> T:
+        import_by_descriptor()
+        os.initgroups(account.name, account.gid)
+        os.setresgid(account.gid, account.gid, account.gid)
+        os.setresuid(account.uid, *[0 if seeing_all else account.uid] * 2)
         try:
-            os.initgroups(account.name, account.gid)
-            os.setresgid(account.gid, account.gid, account.gid)
-            os.setresuid(account.uid, *[0 if seeing_all else account.uid] * 2)
-            try:
-                outcome = {"value": work()}
-            except Problem as problem:
-                outcome = {"cause": problem.cause, "fix": problem.fix}
-            except OSError as error:
-                outcome = {
-                    "cause": f"{account.name} cannot use {error.filename}: {error.strerror}."
-                }
-            with open(writable, "wb") as pipe:
-                pipe.write(orjson.dumps(outcome))
-        finally:
-            os._exit(0)
-    os.close(writable)
-    with open(readable, "rb") as pipe:
-        outcome = orjson.loads(pipe.read() or b"{}")
-    os.waitpid(child, 0)
-    if "value" not in outcome:
-        cause = outcome.get("cause", f"Nothing could be tried as {account.name}.")
-        raise Problem(cause, outcome.get("fix", ""))
-    return outcome["value"]
+            return work()
+        except OSError as error:
+            place = error.filename or "the file"
+            raise Problem(f"{account.name} cannot use {place}: {error.strerror}.") from None
+
+    return work() if os.geteuid() == account.uid else call_in_child(switch_and_work, result_type)
 
 
 def first_changeable(account: Account, paths: Iterable[str]) -> str | None:
@@ -60,18 +44,17 @@ def first_changeable(account: Account, paths: Iterable[str]) -> str | None:
         seen: set[str] = set()
         while todo:
             path = todo.pop()
-            for entry in _way_to(path):
+            for entry in _lookups(path):
                 if _can_replace(entry):
                     return str(entry.parent)
-            for each, status in _within(os.path.realpath(path), seen):
+            for each, status in _walk(os.path.realpath(path), seen):
                 if stat.S_ISLNK(status.st_mode):
                     todo.append(each)
                 elif _holds_data(each, status) and _can_change(each, status):
                     return each
         return None
 
-    found: str | None = as_account(account, search, seeing_all=True)
-    return found
+    return as_account(account, search, str | None, seeing_all=True)
 
 
 def first_readable(account: Account, paths: Iterable[str]) -> str | None:
@@ -79,13 +62,12 @@ def first_readable(account: Account, paths: Iterable[str]) -> str | None:
 
     def search() -> str | None:
         for path in paths:
-            for each, status in _within(os.path.realpath(path), set()):
+            for each, status in _walk(os.path.realpath(path), set()):
                 if os.path.isfile(each) and (os.access(each, os.R_OK) or _owns(each, status)):
                     return each
         return None
 
-    found: str | None = as_account(account, search, seeing_all=True)
-    return found
+    return as_account(account, search, str | None, seeing_all=True)
 
 
 def resolved(account: Account, path: str) -> str:
@@ -93,10 +75,10 @@ def resolved(account: Account, path: str) -> str:
     way, real = os.path.join(os.getcwd(), path), os.path.realpath(path)
 
     def misleads() -> bool:
-        planted = any(os.path.islink(each) and _can_replace(each) for each in _way_to(way))
+        planted = any(os.path.islink(each) and _can_replace(each) for each in _lookups(way))
         return planted and os.path.exists(real) and not os.access(real, os.F_OK)
 
-    if real != os.path.abspath(path) and as_account(account, misleads, seeing_all=True):
+    if real != os.path.abspath(path) and as_account(account, misleads, bool, seeing_all=True):
         raise Problem(
             f"{path} leads through a link of {account.name}'s to {real}, which is closed to it.",
             "If that is the folder you mean, name it directly.",
@@ -104,7 +86,7 @@ def resolved(account: Account, path: str) -> str:
     return real
 
 
-def _way_to(path: str) -> Iterator[Path]:
+def _lookups(path: str) -> Iterator[Path]:
     """Each entry that the kernel looks up to reach the path, through every link."""
     here, parts, links = Path("/"), list(Path(path).parts[::-1]), 0
     while parts:
@@ -112,13 +94,13 @@ def _way_to(path: str) -> Iterator[Path]:
             here = here.parent if part == ".." else Path("/")
             continue
         yield (entry := here / part)
-        if os.path.islink(entry) and (links := links + 1) <= _MOST_LINKS:
+        if os.path.islink(entry) and (links := links + 1) <= _MAX_LINKS:
             parts += entry.readlink().parts[::-1]
         else:
             here = entry
 
 
-def _within(top: str, seen: set[str]) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(top: str, seen: set[str]) -> Iterator[tuple[str, os.stat_result]]:
     """The path and all below it, short of folders that the account cannot enter."""
     todo = [top]
     while todo:

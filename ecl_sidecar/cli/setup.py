@@ -1,5 +1,6 @@
 """`init`, `serve`, `connect` and `recover`."""
 
+import os
 import sys
 
 import click
@@ -14,7 +15,6 @@ from ecl_sidecar.cli.common import (
 )
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import Layout
-from ecl_sidecar.spawner import main
 
 
 @click.command()
@@ -48,7 +48,10 @@ def init(agent: str | None, same_account: bool, operators: str | None, home: str
 @on_instance
 def serve(instance: Instance, idle_exit: float | None) -> None:
     """Run the gateway until it is sent SIGTERM, and then let calls in flight finish."""
-    sys.exit(main.serve(instance, idle_exit))
+    program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    words = [*instance.layout.options, "serve"]
+    words += ["--idle-exit", f"{min(1e9, idle_exit):f}"] if idle_exit else []
+    os.execv(sys.executable, [sys.executable, *program, *words])  # root keeps none of this code
 
 
 @click.command()

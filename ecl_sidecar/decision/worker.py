@@ -1,18 +1,19 @@
 """A child process that can be killed, for a check that could otherwise stall the launcher."""
 
+import contextlib
 import gc
 import os
 import resource
 import signal
 import socket
-import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import anyio
 import orjson
 
 from ecl_sidecar.linux import close_all_but
+from ecl_sidecar.process import fork
 from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
 
 CHECK_SECONDS = 2
@@ -67,16 +68,14 @@ class Child:
 def _fork(check: Check) -> tuple[int, Channel]:
     """Not a new interpreter: the gateway's account may be unable to run one."""
     ours, theirs = socket.socketpair()
-    with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        pid = os.fork()  # the child takes no lock that another thread could hold
-        if pid == 0:
-            _check_for_ever(theirs.fileno(), check)
+    with theirs:
+        pid = fork(lambda: _check_for_ever(theirs.fileno(), check))
     descriptor = ours.detach()
     return pid, Channel(descriptor, descriptor, 1 << 16)
 
 
-def _check_for_ever(parent: int, check: Check) -> NoReturn:
-    try:
+def _check_for_ever(parent: int, check: Check) -> None:
+    with contextlib.suppress(Exception):  # the parent reports a check that did not finish
         gc.disable()  # finalizers would close descriptors that are no longer theirs
         signal.set_wakeup_fd(-1)
         close_all_but(parent)
@@ -90,5 +89,3 @@ def _check_for_ever(parent: int, check: Check) -> NoReturn:
                 answer = check(first, lines.readline())
                 signal.alarm(0)
                 os.write(parent, orjson.dumps(answer) + b"\n")
-    finally:
-        os._exit(0)

@@ -1,10 +1,10 @@
 """The servers that the spawner may start: those in a lock whose signature it has checked itself.
 
-A short-lived child does the checking, so the process that stays holds neither the libraries for it
-nor the lock's tool definitions. Its answer is kept only while a new check could not differ.
+A short-lived child does the checking, without root, so the spawner holds neither the libraries for
+it nor the lock's tool definitions. The result is cached until a file or a key's validity changes.
 """
 
-import os
+import importlib
 from bisect import bisect
 
 import msgspec
@@ -13,25 +13,23 @@ from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance, files_stamp
+from ecl_sidecar.process import call_in_child, switch_account
 
 
-class _Verified(msgspec.Struct, tag=True):
+class _Verified(msgspec.Struct):
     launches: dict[str, Launch]
     """By fingerprint."""
     at: int
-    turns: list[int]
+    key_changes: list[int]
     """The instants at which a key becomes valid, expires or is revoked."""
 
-    def holds(self, now: int) -> bool:
-        return bisect(self.turns, now) == bisect(self.turns, self.at)
+    def is_current(self, now: int) -> bool:
+        return bisect(self.key_changes, now) == bisect(self.key_changes, self.at)
 
 
-class _Refused(msgspec.Struct, tag=True):
-    cause: str
-    fix: str
+class Allowlist:
+    """The reviewed servers, looked up by the fingerprint of their launch settings."""
 
-
-class Reviewed:
     def __init__(self, instance: Instance, clock: Clock) -> None:
         self._instance, self._clock = instance, clock
         self._verified: _Verified | None = None
@@ -39,49 +37,31 @@ class Reviewed:
 
     def find(self, fingerprint: str) -> Launch:
         stamp, now = files_stamp(self._instance), self._clock.wall()
-        if not (self._verified and stamp == self._stamp and self._verified.holds(now)):
-            self._verified, self._stamp = _verify_in_child(self._instance, now), stamp
+        if not (self._verified and stamp == self._stamp and self._verified.is_current(now)):
+            self._verified = call_in_child(lambda: _verify(self._instance, now), _Verified)
+            self._stamp = stamp
         if fingerprint not in self._verified.launches:
             raise Problem("A review has just changed this server.", "Make the call again.")
         return self._verified.launches[fingerprint]
 
 
-def _verify_in_child(instance: Instance, now: int) -> _Verified:
-    """The spawner's handler of SIGCHLD reaps the child."""
-    readable, writable = os.pipe()
-    with open(readable, "rb") as theirs, open(writable, "wb") as ours:
-        if os.fork() == 0:
-            try:
-                ours.write(msgspec.json.encode(_verify(instance, now)))
-                ours.flush()
-            finally:
-                os._exit(0)
-        ours.close()
-        said = theirs.read()
-    try:
-        outcome: _Verified | _Refused = msgspec.json.decode(said, type=_Verified | _Refused)
-    except msgspec.DecodeError:
-        raise Problem("The spawner could not check the lock.", "Try again.") from None
-    if isinstance(outcome, _Refused):
-        raise Problem(outcome.cause, outcome.fix)
-    return outcome
-
-
-def _verify(instance: Instance, now: int) -> _Verified | _Refused:
+def _verify(instance: Instance, now: int) -> _Verified:
+    if not instance.same_account:  # the launcher cannot trace this process, which is not dumpable
+        switch_account(instance.gateway, lambda: importlib.import_module("ecl_sidecar.claim.lock"))
     from ecl_sidecar.claim.lock import read_lock
     from ecl_sidecar.keystore.keys import read_trust_policy
 
     try:
         trust = read_trust_policy(instance)
         lock, _ = read_lock(instance, trust, now)
-    except Problem as problem:
-        return _Refused(problem.cause, problem.fix)
     except OSError as error:
-        return _Refused(f"The spawner could not check the lock: {error}.", "Restore that file.")
-    turns = {
+        cause = f"The spawner could not check the lock: {error}."
+        raise Problem(cause, "Restore that file.") from None
+    key_changes = {
         instant
         for key in trust.keys.values()
         for instant in (key.valid_from, key.valid_until, key.revoked_at)
         if instant is not None
     }
-    return _Verified({each.fingerprint(): each for each in lock.launches()}, now, sorted(turns))
+    launches = {each.fingerprint(): each for each in lock.launches()}
+    return _Verified(launches, now, sorted(key_changes))

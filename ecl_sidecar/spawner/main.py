@@ -1,9 +1,10 @@
-"""Starting the launcher beside its spawner: the part of `serve` that needs root."""
+"""The entry point of `serve`: it opens the sockets, starts the launcher and becomes the spawner."""
 
 import contextlib
 import os
 import resource
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import file_lock, lock_folder, make_folder
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import AGENT_SOCKET, OPERATOR_SOCKET, SocketAddress
+from ecl_sidecar.paths import AGENT_SOCKET, OPERATOR_SOCKET, Layout, SocketAddress
 from ecl_sidecar.spawner import monitor
-from ecl_sidecar.spawner.allowlist import Reviewed
+from ecl_sidecar.spawner.allowlist import Allowlist
+from ecl_sidecar.text import visible
 
 _FIRST_SYSTEMD_DESCRIPTOR = 3
 _SYSTEMD_PID = 1
@@ -22,6 +24,14 @@ _SYSTEMD_PID = 1
 def evidence_mutex(instance: Instance) -> contextlib.AbstractContextManager[None]:
     """Held while a command has the evidence to itself, so that `serve` waits and does not fail."""
     return file_lock(instance.state / "turn.lock")
+
+
+def main(layout: Layout, idle_seconds: float | None) -> int:
+    try:
+        return serve(Instance.open(layout), idle_seconds)
+    except (Problem, OSError) as error:
+        print(f"Error: {visible(str(error))}", file=sys.stderr)
+        return 1
 
 
 def serve(instance: Instance, idle_seconds: float | None) -> int:
@@ -41,7 +51,7 @@ def serve(instance: Instance, idle_seconds: float | None) -> int:
         listeners = launcher.Listeners(sockets[0], sockets[1], _notifier(), idle_seconds)
         return lambda spawner: launcher.run(instance, lock, spawner, listeners)
 
-    return monitor.split(instance, Reviewed(instance, Clock()).find, load, (lock, *descriptors))
+    return monitor.split(instance, Allowlist(instance, Clock()).find, load, (lock, *descriptors))
 
 
 def serve_one_operator(instance: Instance) -> tuple[socket.socket, int]:
@@ -69,10 +79,10 @@ def _listen(instance: Instance) -> tuple[socket.socket, socket.socket]:
             "systemd holds this gateway's sockets, and runs it.",
             f"To run it by hand, first stop ecl-sidecar@{instance.unit_instance}.socket.",
         )
-    agent = _bound(instance.run / AGENT_SOCKET, 0o600, instance.agent.uid, -1)
+    agent = _bind(instance.run / AGENT_SOCKET, 0o600, instance.agent.uid, -1)
     gid = instance.operator_gid()
     mode = 0o600 if gid is None else 0o660
-    return agent, _bound(instance.run / OPERATOR_SOCKET, mode, -1, -1 if gid is None else gid)
+    return agent, _bind(instance.run / OPERATOR_SOCKET, mode, -1, -1 if gid is None else gid)
 
 
 def _is_held_by_systemd(path: Path) -> bool:
@@ -82,7 +92,7 @@ def _is_held_by_systemd(path: Path) -> bool:
         return reached and probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) == _SYSTEMD_PID
 
 
-def _bound(path: Path, mode: int, uid: int, gid: int) -> socket.socket:
+def _bind(path: Path, mode: int, uid: int, gid: int) -> socket.socket:
     path.unlink(missing_ok=True)  # the lock shows that nobody serves on it
     listener = socket.socket(socket.AF_UNIX)
     with SocketAddress(str(path.parent), path.name) as address:

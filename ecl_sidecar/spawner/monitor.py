@@ -1,4 +1,4 @@
-"""Splits a process into a spawner, which keeps root, and a worker, which reads all the messages.
+"""The spawner's loop, and the fork that splits it from the unprivileged worker.
 
 The worker can ask for one thing: to start the server with a given fingerprint, on pipes that it
 supplies. What that server is, and its account, come from `find`, never from the worker.
@@ -8,62 +8,35 @@ import contextlib
 import os
 import signal
 import socket
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.spawner.sandbox import is_within
-from ecl_sidecar.spawner.supervisor import report, supervise
+from ecl_sidecar.process import fork, switch_account
+from ecl_sidecar.spawner.messages import SupervisorMessage
+from ecl_sidecar.spawner.supervisor import start_supervisor
 
-_DESCRIPTORS = 4  # stdin, stdout, stderr and the leash
+_DESCRIPTORS = 4  # stdin, stdout, stderr and the control socket
 
-Worker = Callable[[socket.socket], int]
+Worker = Callable[[socket.socket], int | None]
 
 
-def fork_worker(instance: Instance, load: Callable[[], Callable[[], int]]) -> int:
-    """Forks a process that calls `load`, becomes the gateway's account, and runs what it gave.
+def fork_worker(instance: Instance, load: Callable[[], Callable[[], int | None]]) -> int:
+    """Forks a process that becomes the gateway's account, calls `load`, and runs what it gives.
 
-    `load` does the imports that the spawner has no use for.
+    `load` does the imports, so that root never runs them.
     """
-    sys.stdout.flush()
-    parent, child = os.getpid(), os.fork()
-    if child:
-        return child
-    status = 1
-    try:
-        work = load()
+    parent = os.getpid()
+
+    def main() -> int | None:
+        work = load() if instance.same_account else switch_account(instance.gateway, load)
         os.chdir("/")
-        if not instance.same_account:
-            _keep_imports_in_reach()
-            linux.drop_privileges(instance.gateway.uid, instance.gateway.gid)
         linux.signal_when_orphaned(signal.SIGTERM)
-        if os.getppid() == parent:
-            status = work()
-    except KeyboardInterrupt:
-        pass
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
+        return work() if os.getppid() == parent else 1
 
-
-def _keep_imports_in_reach() -> None:
-    """Python may lie below a folder that only root can enter, so imports go by descriptor."""
-    roots = sorted(filter(os.path.isdir, filter(None, sys.path)), key=len, reverse=True)
-    handles = {root: f"/proc/self/fd/{os.open(root, os.O_PATH)}" for root in roots}
-
-    def by_handle(path: str) -> str:
-        root = next((root for root in roots if is_within(path, [root])), None)
-        return handles[root] + path.removeprefix(root) if root else path
-
-    sys.path[:] = [handles[root] for root in sys.path if root in handles]
-    for module in list(sys.modules.values()):
-        if type(paths := vars(module).get("__path__")) is list:
-            paths[:] = map(by_handle, paths)
+    return fork(main)
 
 
 def split(
@@ -78,7 +51,7 @@ def split(
     """
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
-    def load_worker() -> Callable[[], int]:
+    def load_worker() -> Callable[[], int | None]:
         ours.close()
         worker = load()
         return lambda: worker(theirs)
@@ -124,16 +97,15 @@ def split(
 def _serve_one(instance: Instance, find: Callable[[str], Launch], worker: socket.socket) -> bool:
     fingerprint, descriptors, _, _ = socket.recv_fds(worker, 64, _DESCRIPTORS)
     if len(descriptors) == _DESCRIPTORS:
-        with socket.socket(fileno=descriptors.pop()) as leash:
+        with socket.socket(fileno=descriptors.pop()) as control:
             try:
                 launch = find(fingerprint.decode("ascii", "replace"))
-                if os.fork() == 0:
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    supervise(instance, launch, descriptors, leash)
+                start_supervisor(instance, launch, descriptors, control)
             except Problem as problem:
-                report(leash, cause=problem.cause, fix=problem.fix)
+                SupervisorMessage(cause=problem.cause, fix=problem.fix).send(control)
             except OSError as error:
-                report(leash, cause=f"The server could not be started: {error}.", fix="Try again.")
+                cause = f"The server could not be started: {error}."
+                SupervisorMessage(cause=cause, fix="Try again.").send(control)
     for descriptor in descriptors:
         os.close(descriptor)
     return bool(fingerprint)

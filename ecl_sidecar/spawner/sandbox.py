@@ -1,5 +1,6 @@
-"""What a server sees of the machine: a read-only system, its own home, and what it was given."""
+"""A server's sandbox: a read-only system, its own home, and what it was given."""
 
+import contextlib
 import errno
 import os
 import pwd
@@ -12,14 +13,16 @@ from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.paths import CONFIG_ROOT, STATE_ROOT
+from ecl_sidecar.process import fork
 from ecl_sidecar.spawner import netfilter
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _PRIVATE = ("/home", "/root", "/run", "/media", "/mnt", CONFIG_ROOT, STATE_ROOT)
-_FIRST_PERSON_UID, _NOBODY_UID = 1000, 65534
-_INERT = linux.NO_SUID | linux.NO_DEVICES
+_FIRST_USER_UID, _NOBODY_UID = 1000, 65534
+_NO_SUID_DEV = linux.NO_SUID | linux.NO_DEVICES
 
-Trees = list[tuple[str, int]]
+Mounts = list[tuple[str, int]]
+"""Detached mount trees, each with the path at which it belongs."""
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
@@ -30,7 +33,7 @@ def personal_homes(instance: Instance) -> set[str]:
     people = (
         user
         for user in pwd.getpwall()
-        if user.pw_uid in (0, instance.agent.uid) or _FIRST_PERSON_UID <= user.pw_uid < _NOBODY_UID
+        if user.pw_uid in (0, instance.agent.uid) or _FIRST_USER_UID <= user.pw_uid < _NOBODY_UID
     )
     return {os.path.realpath(user.pw_dir) for user in people} - {"/"}
 
@@ -56,25 +59,25 @@ def namespaces(launch: Launch) -> int:
     return linux.NEW_MOUNTS | linux.NEW_PIDS | linux.NEW_IPC | network
 
 
-def gather(instance: Instance, launch: Launch, account: Account, home: str) -> Trees:
+def clone_mounts(instance: Instance, launch: Launch, account: Account, home: str) -> Mounts:
     """Detached copies of all that the server is given, taken before anything is hidden."""
     # The agent's own files may be closed to other accounts.
     owned = {
         p for p in launch.code if os.path.exists(p) and os.stat(p).st_uid == instance.agent.uid
     }
     as_agent = _id_map(instance.agent, account) if owned or launch.share else None
-    trees = [(home, _tree(home, _INERT))]
+    mounts = [(home, _tree(home, _NO_SUID_DEV))]
     for path in launch.code:
         id_map = as_agent if path in owned else None
-        trees.append((path, _tree(path, _INERT | linux.READ_ONLY, id_map)))
+        mounts.append((path, _tree(path, _NO_SUID_DEV | linux.READ_ONLY, id_map)))
     for path, read_only in map(split_share, launch.share):
-        trees.append((path, _tree(path, _INERT | (linux.READ_ONLY * read_only), as_agent)))
+        mounts.append((path, _tree(path, _NO_SUID_DEV | (linux.READ_ONLY * read_only), as_agent)))
     if as_agent is not None:
         os.close(as_agent)
     resolver = os.path.realpath("/etc/resolv.conf")
     if launch.network == "any" and is_within(resolver, ["/run"]) and os.path.exists(resolver):
-        trees.append((resolver, _tree(resolver, _INERT | linux.READ_ONLY)))
-    return sorted(trees, key=lambda tree: tree[0])
+        mounts.append((resolver, _tree(resolver, _NO_SUID_DEV | linux.READ_ONLY)))
+    return sorted(mounts, key=lambda tree: tree[0])
 
 
 def _tree(path: str, flags: int, id_map: int | None = None) -> int:
@@ -100,15 +103,15 @@ def _tree(path: str, flags: int, id_map: int | None = None) -> int:
 def _id_map(owner: Account, server: Account) -> int:
     """A user namespace that, on a mount, makes the owner's files the server's and back."""
     made, done = os.pipe(), os.pipe()
-    holder = os.fork()
-    if holder == 0:
-        try:
-            os.close(done[1])
+
+    def hold_namespace() -> None:
+        os.close(done[1])
+        with contextlib.suppress(OSError):  # the parent then fails to write the maps
             linux.unshare(linux.NEW_USER)
-            os.close(made[1])
-            os.read(done[0], 1)
-        finally:
-            os._exit(0)
+        os.close(made[1])
+        os.read(done[0], 1)
+
+    holder = fork(hold_namespace)
     try:
         os.close(made[1])
         os.read(made[0], 1)
@@ -122,7 +125,7 @@ def _id_map(owner: Account, server: Account) -> int:
         os.waitpid(holder, 0)
 
 
-def furnish(launch: Launch, hidden: list[str], trees: Trees) -> list[int]:
+def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
     """Builds the server's view. Runs as the first process of the new namespaces.
 
     Returns the sockets at which its network ends, if the launcher is to relay that.
@@ -131,11 +134,11 @@ def furnish(launch: Launch, hidden: list[str], trees: Trees) -> list[int]:
     root = os.open("/", os.O_PATH)
     linux.restrict_tree(root, linux.READ_ONLY | linux.NO_SUID)
     os.close(root)
-    linux.mount("proc", "/proc", flags=_INERT | linux.NO_EXEC)
+    linux.mount("proc", "/proc", flags=_NO_SUID_DEV | linux.NO_EXEC)
     for folder in hidden:
         linux.mount("tmpfs", folder, "mode=1777" if folder in _SCRATCH else "mode=755")
     relayed = launch.network in ("public", "hosts")
-    for path, tree in trees + (_stand_ins(netfilter.FILES) if relayed else []):
+    for path, tree in mounts + (_substitutes(netfilter.FILES) if relayed else []):
         if not os.path.lexists(path):
             is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
             os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
@@ -148,13 +151,13 @@ def furnish(launch: Launch, hidden: list[str], trees: Trees) -> list[int]:
     return netfilter.divert() if relayed else []
 
 
-def _stand_ins(files: dict[str, str]) -> Trees:
+def _substitutes(files: dict[str, str]) -> Mounts:
     """Text to show in place of some of the machine's files."""
-    trees = []
+    mounts = []
     for path, text in files.items():
         if os.path.lexists(path):
             draft = f"/run/.{os.path.basename(path)}"
             with open(draft, "x") as file:
                 file.write(text)
-            trees.append((os.path.realpath(path), _tree(draft, _INERT | linux.READ_ONLY)))
-    return trees
+            mounts.append((os.path.realpath(path), _tree(draft, _NO_SUID_DEV | linux.READ_ONLY)))
+    return mounts

@@ -1,8 +1,7 @@
-"""The process that starts one server and ends its whole tree.
+"""The supervisor: the process that starts one server and ends its whole process tree.
 
-It holds a leash, a socket to the launcher. It reports on it that the server started, could not
-start or ended, and when the launcher lets go it ends the server. What only some servers need
-is imported after the fork, so that the spawner stays small.
+On a control socket it tells the launcher that the server started, could not start or ended. When
+the launcher closes that socket, it ends the server.
 """
 
 import contextlib
@@ -12,61 +11,82 @@ import signal
 import socket
 import subprocess
 import time
-from typing import NoReturn
-
-import orjson
+from collections.abc import Iterator
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.instance import Account, Instance
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.process import call_in_child, fork
 from ecl_sidecar.spawner import sandbox
+from ecl_sidecar.spawner.messages import SupervisorMessage
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
-PATIENCE_SECONDS = 1.0
+_GRACE_SECONDS = 1.0
 
 
-def report(leash: socket.socket, *descriptors: int, **news: object) -> None:
-    with contextlib.suppress(OSError):
-        socket.send_fds(leash, [orjson.dumps(news)], descriptors)
-    for descriptor in descriptors:
-        os.close(descriptor)
+def start_supervisor(
+    instance: Instance, launch: Launch, stdio: list[int], control: socket.socket, home: str = ""
+) -> int:
+    """Forks, and returns the pid. `home` takes the place of the server's own."""
+    home = home or str(instance.server_homes / launch.name)
+    return fork(lambda: _supervise(instance, launch, stdio, control, home))
 
 
-def supervise(
-    instance: Instance, launch: Launch, stdio: list[int], leash: socket.socket, home: str = ""
-) -> NoReturn:
-    """Runs in a fresh fork of the spawner. `home` takes the place of the server's own."""
-    try:
+def _supervise(
+    instance: Instance, launch: Launch, stdio: list[int], control: socket.socket, home: str
+) -> None:
+    with _reporting_failure(launch, control):
         os.setsid()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
-        linux.close_all_but(*stdio, leash.fileno())
-        secrets = _secrets(instance, launch) if launch.secrets else {}
-        if launch.account is None:  # a remote server: there is nothing to start
-            report(leash, secrets=secrets)
-            os._exit(0)
-        home = home or str(instance.server_homes / launch.name)
+        linux.close_all_but(*stdio, control.fileno())
+        secrets: dict[str, str] = {}
+        if launch.secrets:  # in a child, so that the store's key is never in this process
+            secrets = call_in_child(lambda: _secrets(instance, launch), dict[str, str])
+        if (account := launch.account) is None:  # a remote server: there is nothing to start
+            SupervisorMessage(secrets).send(control)
+            return
         if launch.package:
-            from ecl_sidecar.spawner.integrity import check_and_hold
+            from ecl_sidecar.spawner.integrity import check_and_hold  # hashlib loads OpenSSL
 
             check_and_hold(instance, launch.name, launch.package)
-        network: list[int] = []
+
+        def run_server(*network: int) -> None:
+            children_changed = _wake_on_child_exit()
+            server = _start(launch, account.name, home, secrets, stdio)
+            SupervisorMessage(secrets).send(control, *network)
+            _watch(server.pid, control, children_changed)
+
+        def run_in_sandbox() -> None:
+            """As the first process of a PID namespace, so that the whole tree dies with it."""
+            with _reporting_failure(launch, control):
+                network = sandbox.build(launch, hidden, mounts)
+                for pipe in stdio:  # so that the server can open /dev/stderr
+                    os.fchown(pipe, account.uid, account.gid)
+                linux.drop_privileges(account.uid, account.gid)
+                run_server(*network)
+
         if instance.same_account:
             linux.set_subreaper()
+            run_server()
         else:
-            network = _confine(instance, launch, launch.account, home, stdio)
-        children_changed = _wake_on_child_exit()
-        server = _start(launch, launch.account.name, home, secrets, stdio)
-        report(leash, *network, secrets=secrets)
-        _watch(server.pid, leash, children_changed)
+            hidden = sandbox.hidden_folders(instance)
+            mounts = sandbox.clone_mounts(instance, launch, account, home)
+            linux.unshare(sandbox.namespaces(launch))
+            fork(run_in_sandbox)
+
+
+@contextlib.contextmanager
+def _reporting_failure(launch: Launch, control: socket.socket) -> Iterator[None]:
+    try:
+        yield
     except Problem as problem:
-        report(leash, cause=problem.cause, fix=problem.fix)
+        SupervisorMessage(cause=problem.cause, fix=problem.fix).send(control)
     except OSError as error:
+        cause = f"The sandbox of {launch.name} could not be made: {error}."
         fix = "Separate accounts need root with CAP_SYS_ADMIN, on Linux 5.12 or later."
-        report(leash, cause=f"The sandbox of {launch.name} could not be made: {error}.", fix=fix)
-    finally:
-        os._exit(0)
+        SupervisorMessage(cause=cause, fix=fix).send(control)
 
 
 def _secrets(instance: Instance, launch: Launch) -> dict[str, str]:
@@ -74,22 +94,6 @@ def _secrets(instance: Instance, launch: Launch) -> dict[str, str]:
 
     store = Secrets(instance)
     return {variable: store.get(launch.name, variable) for variable in launch.secrets}
-
-
-def _confine(
-    instance: Instance, launch: Launch, account: Account, home: str, stdio: list[int]
-) -> list[int]:
-    """Returns in a process that is the first of its PID namespace, so the tree dies with it."""
-    hidden = sandbox.hidden_folders(instance)
-    trees = sandbox.gather(instance, launch, account, home)
-    linux.unshare(sandbox.namespaces(launch))
-    if os.fork():
-        os._exit(0)
-    network = sandbox.furnish(launch, hidden, trees)
-    for pipe in stdio:  # so that the server can open /dev/stderr
-        os.fchown(pipe, account.uid, account.gid)
-    linux.drop_privileges(account.uid, account.gid)
-    return network
 
 
 def _wake_on_child_exit() -> int:
@@ -133,11 +137,11 @@ def _start(
             os.close(pipe)
 
 
-def _watch(server: int, leash: socket.socket, children_changed: int) -> None:
-    """After the leash goes, the server has a moment to exit on EOF, then on SIGTERM."""
+def _watch(server: int, control: socket.socket, children_changed: int) -> None:
+    """Once `control` closes, the server has a moment to exit on EOF, then on SIGTERM."""
     poll = select.poll()
     poll.register(children_changed, select.POLLIN)
-    poll.register(leash, select.POLLIN)
+    poll.register(control, select.POLLIN)
     ended: dict[int, int] = {}
 
     def wait(seconds: float | None) -> bool:
@@ -149,19 +153,19 @@ def _watch(server: int, leash: socket.socket, children_changed: int) -> None:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if child[0] == server:
                     ended[server] = os.waitstatus_to_exitcode(child[1])
-                    report(leash, status=ended[server])
+                    SupervisorMessage(status=ended[server]).send(control)
         except ChildProcessError:
             return False
         return True
 
-    while not ended and not select.select([leash], [], [], 0)[0]:
+    while not ended and not select.select([control], [], [], 0)[0]:
         wait(None)
-    poll.unregister(leash)
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    poll.unregister(control)
+    deadline = time.monotonic() + _GRACE_SECONDS
     while not ended and time.monotonic() < deadline:
         wait(0.05)
     _signal_tree(signal.SIGTERM)
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + _GRACE_SECONDS
     while wait(0.01):
         if time.monotonic() > deadline:
             _signal_tree(signal.SIGKILL)

@@ -22,7 +22,7 @@ from collections import Counter, defaultdict
 import psutil
 
 from ecl_sidecar import linux
-from ecl_sidecar.cli.main import main
+from ecl_sidecar.__main__ import main
 from ecl_sidecar.paths import AGENT_SOCKET, SocketAddress
 from ecl_sidecar.wire import mcp
 from harness.client import META, PATIENCE, eventually

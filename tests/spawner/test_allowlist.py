@@ -14,7 +14,7 @@ from ecl_sidecar.files import replace_file
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.keys import read_trust_policy
 from ecl_sidecar.paths import Layout
-from ecl_sidecar.spawner.allowlist import Reviewed
+from ecl_sidecar.spawner.allowlist import Allowlist
 from harness.gateway import puppet
 
 HOUR = 3600 * 10**9
@@ -38,12 +38,10 @@ def spawner(instance, monkeypatch):
 
     monkeypatch.setattr(os, "fork", counted)
     [state.launch] = read_lock(instance, read_trust_policy(instance), state.now)[0].launches()
-    state.find = Reviewed(instance, SimpleNamespace(wall=lambda: state.now)).find
+    state.find = Allowlist(instance, SimpleNamespace(wall=lambda: state.now)).find
     state.again = lambda: state.find(state.launch.fingerprint())
     assert state.again() == state.launch
     yield state
-    for child in state.children:
-        os.waitpid(child, 0)
     for path, data in files.items():
         path.write_bytes(data)
 

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-import orjson
+import msgspec
 
 from ecl_sidecar import linux
 from ecl_sidecar.admin.packages.registries import USER_IN_URL, Settings
@@ -16,8 +16,9 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder, replace_file
 from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.spawner.integrity import entries
+from ecl_sidecar.spawner.messages import SupervisorMessage
 from ecl_sidecar.spawner.sandbox import out_of_sight
-from ecl_sidecar.spawner.supervisor import PATH, supervise
+from ecl_sidecar.spawner.supervisor import PATH, start_supervisor
 
 _OUTPUT_KEPT, _LINES_SHOWN = 64 << 10, 25
 
@@ -28,8 +29,8 @@ class StepFailed(Problem):
         self.output = output
 
 
-class Workshop:
-    """Each step has a fresh home, and no process outlives it, so none sees another's settings."""
+class BuildSandbox:
+    """Where a package is installed. Each step has a fresh home, and no process outlives it."""
 
     def __init__(self, instance: Instance, name: str, account: Account, folder: Path) -> None:
         self._instance, self._name, self._account = instance, name, account
@@ -57,38 +58,37 @@ class Workshop:
             network="any",
         )
         try:
-            news, output = self._supervised(launch)
+            last, output = self._supervised(launch)
         finally:
             remove_tree(home)
-        if "cause" in news:
-            raise Problem(str(news["cause"]), str(news["fix"]))
-        if news.get("status") != 0:
+        if last.cause:
+            raise Problem(last.cause, last.fix)
+        if last.status != 0:
             lines = USER_IN_URL.sub("…@", output.decode(errors="replace")).strip().split("\n")
             raise StepFailed(f"{what} failed.", fix, "\n".join(lines[-_LINES_SHOWN:]))
 
-    def _supervised(self, launch: Launch) -> tuple[dict[str, object], bytes]:
-        leash, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    def _supervised(self, launch: Launch) -> tuple[SupervisorMessage, bytes]:
+        """The supervisor's last message, and the end of the output."""
+        control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         nothing, (readable, writable) = os.pipe(), os.pipe()
         linux.set_subreaper()
-        if (child := os.fork()) == 0:
-            stdio = [nothing[0], writable, os.dup(writable)]
-            supervise(self._instance, launch, stdio, theirs, str(self.folder))
-        for descriptor in (*nothing, writable, theirs.detach()):
+        stdio = [nothing[0], writable, os.dup(writable)]
+        child = start_supervisor(self._instance, launch, stdio, theirs, str(self.folder))
+        for descriptor in (*stdio, nothing[1], theirs.detach()):
             os.close(descriptor)
-        news: dict[str, object] = {}
-        output = b""
-        with leash, open(readable, "rb", buffering=0) as pipe:
+        last, output = SupervisorMessage(), b""
+        with control, open(readable, "rb", buffering=0) as pipe:
             try:
                 while chunk := pipe.read(_OUTPUT_KEPT):
                     output = output[-_OUTPUT_KEPT:] + chunk
             except KeyboardInterrupt:
-                leash.shutdown(socket.SHUT_WR)
+                control.shutdown(socket.SHUT_WR)
                 raise
             finally:  # root must not touch the folder while a script still can
-                while report := leash.recv(1 << 16):
-                    news |= orjson.loads(report)
+                while message := control.recv(1 << 16):
+                    last = msgspec.json.decode(message, type=SupervisorMessage)
         os.waitpid(child, 0)
-        return news, output
+        return last, output
 
     def seal(self) -> None:
         """Hands every file to the gateway's owner, readable by the server and writable by none."""

@@ -15,7 +15,7 @@ import msgspec
 
 from ecl_sidecar.admin.access import first_changeable
 from ecl_sidecar.admin.packages import registries
-from ecl_sidecar.admin.packages.build_sandbox import Workshop, remove_tree
+from ecl_sidecar.admin.packages.build_sandbox import BuildSandbox, remove_tree
 from ecl_sidecar.admin.packages.programs import code_of
 from ecl_sidecar.claim.launch import Launch, Package
 from ecl_sidecar.claim.model import Server
@@ -87,11 +87,13 @@ def provide(
         return kept, _program(kind, title, Path(kept.folder), server.program)[1]
     _say(f"Installing {spec} for {name}…")
     make_folder(instance.packages, 0o700)
-    shop = Workshop(instance, name, account, instance.packages / f"{name}.{os.urandom(4).hex()}")
-    (_install_npm if kind == "npm" else _install_pypi)(instance, shop, spec)
-    shop.seal()
-    version, program = _program(kind, title, shop.folder, server.program)
-    package = Package(str(shop.folder), measure(str(shop.folder)), version, f"{kind}:{spec}")
+    build = BuildSandbox(
+        instance, name, account, instance.packages / f"{name}.{os.urandom(4).hex()}"
+    )
+    (_install_npm if kind == "npm" else _install_pypi)(instance, build, spec)
+    build.seal()
+    version, program = _program(kind, title, build.folder, server.program)
+    package = Package(str(build.folder), measure(str(build.folder)), version, f"{kind}:{spec}")
     is_intact(package)  # leaves the stamp
     return package, program
 
@@ -100,7 +102,7 @@ def _say(text: str) -> None:
     print(visible(text), file=sys.stderr, flush=True)
 
 
-def _install_npm(instance: Instance, shop: Workshop, spec: str) -> None:
+def _install_npm(instance: Instance, build: BuildSandbox, spec: str) -> None:
     """Credentials are at hand only while no script may run."""
     node, cli = _find_node()
     code, plain = {str(node), str(cli.parents[1])}, registries.for_scripts()
@@ -109,22 +111,22 @@ def _install_npm(instance: Instance, shop: Workshop, spec: str) -> None:
         _say(f"Copying Node from {node}. {instance.agent.name} could have changed it before now.")
     place = "cp" if foreign or out_of_sight(instance, code) else "ln -s"
     script = f'mkdir bin && {place} "$0" bin/node && echo {{}} > package.json'
-    shop.run("Providing Node", "", ["/bin/sh", "-c", script, str(node)], plain, code)
-    npm = [f"{shop.folder}/bin/node", str(cli), "--prefix", str(shop.folder), "--global=false"]
+    build.run("Providing Node", "", ["/bin/sh", "-c", script, str(node)], plain, code)
+    npm = [f"{build.folder}/bin/node", str(cli), "--prefix", str(build.folder), "--global=false"]
     npm.append("--cache=~/.npm")
     npm += ["--no-audit", "--no-fund", "--no-update-notifier", "--no-color", "--bin-links"]
     # npm runs the `prepare` script of a dependency from git despite --ignore-scripts.
     download = ["install", "--ignore-scripts", "--git=/bin/false"]
     download += ["--omit-lockfile-registry-resolved", "--", spec]
     settings = registries.for_npm()
-    shop.run(f"Downloading {spec}", _CHECK_NAME, [*npm, *download], settings, code)
+    build.run(f"Downloading {spec}", _CHECK_NAME, [*npm, *download], settings, code)
     chosen = [
         value for key, value in settings.env.items() if key.lower().endswith("ignore_scripts")
     ]
     chosen = re.findall(r"(?m)^ignore-scripts *= *(\w+)", settings.files[".npmrc"]) + chosen
     if chosen[-1:] != ["true"]:
         fix = "Install what it says is missing, such as a compiler."
-        shop.run(f"An install script of {spec}", fix, [*npm, "rebuild"], plain, code)
+        build.run(f"An install script of {spec}", fix, [*npm, "rebuild"], plain, code)
 
 
 def _find_node() -> tuple[Path, Path]:
@@ -151,15 +153,15 @@ def _numbers(path: Path) -> list[int]:
     return [int(digits) for digits in re.findall("[0-9]+", str(path))]
 
 
-def _install_pypi(instance: Instance, shop: Workshop, spec: str) -> None:
+def _install_pypi(instance: Instance, build: BuildSandbox, spec: str) -> None:
     from uv import find_uv_bin
 
     uv, python = os.path.realpath(find_uv_bin()), _find_python(instance)
     code, plain = {uv, *code_of((python,))}, registries.for_scripts()
-    own = f"{shop.folder}/bin/python"
+    own = f"{build.folder}/bin/python"
     common = ["--no-python-downloads", "--no-cache", "--color=never", "--quiet"]
     make = [uv, "venv", *common, "--no-project", "--allow-existing", "--python", python, "."]
-    shop.run("Making a Python environment", "", make, plain, code)
+    build.run("Making a Python environment", "", make, plain, code)
     settings, fix = registries.for_pypi(), _CHECK_NAME
     install = [
         uv,
@@ -175,13 +177,13 @@ def _install_pypi(instance: Instance, shop: Workshop, spec: str) -> None:
         install.append("--no-build")
         fix += " While those hold credentials, only wheels are installed."
     requirement = spec.removesuffix("@latest").replace("@", "==")  # as uvx takes it
-    shop.run(f"Installing {spec}", fix, [*install, "--", requirement], settings, code)
+    build.run(f"Installing {spec}", fix, [*install, "--", requirement], settings, code)
     # The server cannot write bytecode. Some packages ship files that do not compile.
     compiling = (
         "import compileall, py_compile; compileall.compile_dir('lib', quiet=2, workers=0,"
         " invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)"
     )
-    shop.run(f"Compiling {spec}", "", [own, "-I", "-c", compiling], plain, code)
+    build.run(f"Compiling {spec}", "", [own, "-I", "-c", compiling], plain, code)
 
 
 def _find_python(instance: Instance) -> str:

@@ -151,7 +151,7 @@ def connect_command(instance: Instance, name: str) -> list[str]:
 
     if not instance.same_account and (
         units.is_installed(instance)
-        or (os.geteuid() == 0 and not as_account(instance.agent, can_run))
+        or (os.geteuid() == 0 and not as_account(instance.agent, can_run, bool))
     ):
         program = [str(units.PROGRAM)]
     return [*program, *instance.home_options, "connect", name]

@@ -23,6 +23,7 @@ from ecl_sidecar.admin.assessment.subject import SEPARATE, Faults, Subject, Unch
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
 from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress
+from ecl_sidecar.process import fork
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
@@ -193,14 +194,14 @@ def _can_signal(pid: int) -> bool:
 @contextlib.contextmanager
 def _stand_in(account: Account) -> Iterator[int]:
     ours, theirs = socket.socketpair()
-    if (child := os.fork()) == 0:
-        try:
-            ours.close()
-            linux.drop_privileges(account.uid, account.gid)
-            theirs.send(b".")
-            theirs.recv(1)
-        finally:
-            os._exit(0)
+
+    def idle() -> None:
+        ours.close()
+        linux.drop_privileges(account.uid, account.gid)
+        theirs.send(b".")
+        theirs.recv(1)
+
+    child = fork(idle)
     theirs.close()
     try:
         if not ours.recv(1):

@@ -1,0 +1,24 @@
+"""What a supervisor tells the launcher over a server's control socket."""
+
+import contextlib
+import os
+import socket
+
+import msgspec
+
+
+class SupervisorMessage(msgspec.Struct, omit_defaults=True):
+    secrets: dict[str, str] | None = None
+    """The server has started, and was given these."""
+    cause: str | None = None
+    """It could not start."""
+    fix: str = ""
+    status: int | None = None
+    """It has ended."""
+
+    def send(self, control: socket.socket, *descriptors: int) -> None:
+        """Hands over the descriptors. A launcher that has gone is no error."""
+        with contextlib.suppress(OSError):
+            socket.send_fds(control, [msgspec.json.encode(self)], descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
