@@ -30,9 +30,10 @@ class Identity(msgspec.Struct, frozen=True):
 
 
 class Instance:
+    """One gateway on this host: its identity, and the paths of its files."""
+
     def __init__(self, layout: Layout, identity: Identity) -> None:
-        self.layout = layout
-        self.identity = identity
+        self.layout, self.identity = layout, identity
         self.agent, self.gateway = identity.agent, identity.gateway
         self.same_account = identity.same_account
         self.urn = f"urn:ecl-sidecar:{identity.id}"
@@ -47,6 +48,7 @@ class Instance:
         self.evidence = self.state / "evidence"
         self.sign_ins = self.state / "sign-ins"
         self.server_homes = self.state / "servers"
+        self.desktops_file = self.config / "desktops.json"
         self.packages = self.state / "packages"
 
     @classmethod
@@ -111,9 +113,12 @@ class Instance:
 
 
 def files_stamp(instance: Instance) -> tuple[object, ...]:
-    """Changes whenever the lock or the trust policy does."""
+    return change_stamp(instance.lock_file, instance.trust_policy_file)
+
+
+def change_stamp(*paths: Path) -> tuple[object, ...]:
+    """A value that changes whenever one of the files does."""
     try:
-        lock, policy = os.stat(instance.lock_file), os.stat(instance.trust_policy_file)
+        return tuple([(found.st_ino, found.st_ctime_ns) for found in map(os.stat, paths)])
     except OSError as error:
         return (error.errno,)
-    return lock.st_ino, lock.st_ctime_ns, policy.st_ino, policy.st_ctime_ns

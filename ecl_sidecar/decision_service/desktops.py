@@ -1,7 +1,6 @@
 """The desktops that a decision service answers: each one's trust policy and bearer credential."""
 
 import hashlib
-import os
 import secrets
 from typing import Literal
 
@@ -13,10 +12,10 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore import keys
 
-_FILE = "desktops.json"
-
 
 class Enrolled(msgspec.Struct, frozen=True):
+    """What is stored of one desktop. Its bearer token is kept only as a digest."""
+
     principal: str
     token_sha256: str
     trust_policy: Json
@@ -32,7 +31,7 @@ def token_digest(token: bytes) -> str:
 
 
 def read_desktops(instance: Instance) -> dict[str, Enrolled]:
-    path = instance.config / _FILE
+    path = instance.desktops_file
     try:
         return msgspec.json.decode(path.read_bytes(), type=_File).desktops
     except FileNotFoundError:
@@ -42,20 +41,12 @@ def read_desktops(instance: Instance) -> dict[str, Enrolled]:
 
 
 def write_desktops(instance: Instance, desktops: dict[str, Enrolled]) -> None:
-    instance.write_for_gateway(instance.config / _FILE, msgspec.json.encode(_File(1, desktops)))
-
-
-def desktops_stamp(instance: Instance) -> tuple[int, int] | None:
-    try:
-        found = os.stat(instance.config / _FILE)
-    except FileNotFoundError:
-        return None
-    return found.st_ino, found.st_ctime_ns
+    instance.write_for_gateway(instance.desktops_file, msgspec.json.encode(_File(1, desktops)))
 
 
 def enrol(instance: Instance, name: str, theirs: TrustPolicy, new_token: bool) -> str | None:
     """Returns the desktop's credential, unless it keeps the one that it has."""
-    desktops, principal = read_desktops(instance), _asker(theirs)
+    desktops, principal = read_desktops(instance), _gateway_principal(theirs)
     own = keys.signer(instance, keys.read_trust_policy(instance), keys.DECISION)
     if own.key_id not in theirs.keys:
         trust = f"keys trust FILE --principal {own.principal['id']} --purpose decision"
@@ -79,8 +70,8 @@ def enrol(instance: Instance, name: str, theirs: TrustPolicy, new_token: bool) -
     return None if kept else token
 
 
-def _asker(trust: TrustPolicy) -> str:
-    askers = {key.principal for key in trust.keys.values() if DECISION_REQUEST in key.purposes}
-    if len(askers) != 1:
+def _gateway_principal(trust: TrustPolicy) -> str:
+    principals = {key.principal for key in trust.keys.values() if DECISION_REQUEST in key.purposes}
+    if len(principals) != 1:
         raise Problem("That is not one gateway's trust policy.", "Use its trust-policy.json.")
-    return askers.pop()
+    return principals.pop()

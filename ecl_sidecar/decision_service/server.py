@@ -12,11 +12,11 @@ import anyio
 import orjson
 
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.decision.policy import Policies
 from ecl_sidecar.decision_service.service import Caller, Service
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.gateway.policy import Policies
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.spawner.monitor import fork_worker
 from ecl_sidecar.text import brief

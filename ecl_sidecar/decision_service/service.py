@@ -7,12 +7,7 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.engine import Circumstances, DecisionPoint, Desktop
 from ecl_sidecar.decision.http_binding import approved_request, read_envelope, wait_out_skew
 from ecl_sidecar.decision.replay import ReplayCache
-from ecl_sidecar.decision_service.desktops import (
-    Enrolled,
-    desktops_stamp,
-    read_desktops,
-    token_digest,
-)
+from ecl_sidecar.decision_service.desktops import Enrolled, read_desktops, token_digest
 from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.ebmp import names
@@ -30,7 +25,7 @@ from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import SECOND, instant
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.instance import Instance
+from ecl_sidecar.instance import Instance, change_stamp
 from ecl_sidecar.keystore import keys
 from ecl_sidecar.wire import rpc
 
@@ -50,7 +45,7 @@ class Service:
 
     def authenticate(self, token: bytes) -> Caller | None:
         """DHB1-002. A change to the enrolment holds from the next request."""
-        if (stamp := desktops_stamp(self._instance)) != self._stamp:
+        if (stamp := change_stamp(self._instance.desktops_file)) != self._stamp:
             enrolled = read_desktops(self._instance).items()
             self._callers = {each.token_sha256: Caller(name, each) for name, each in enrolled}
             self._stamp = stamp

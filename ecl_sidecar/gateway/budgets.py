@@ -3,9 +3,9 @@
 import anyio
 
 from ecl_sidecar.claim.model import MIB
+from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.decision.verdict import QUOTA_EXHAUSTED, Verdict, deny
 from ecl_sidecar.gateway.context import Gateway, Session
-from ecl_sidecar.gateway.policy import Policy
 
 LARGE_BYTES = 64 << 10
 _OPEN_BYTES = 128 * MIB

@@ -10,6 +10,7 @@ import orjson
 
 from ecl_sidecar.claim.builtin_tools import FETCH_TOOL
 from ecl_sidecar.claim.lock import Mapped
+from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.canonical import Content, Json, content, parse, verbatim
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.entries import Trail
@@ -17,7 +18,6 @@ from ecl_sidecar.evidence.queries import Filter
 from ecl_sidecar.evidence.summary import HALT, RELEASED
 from ecl_sidecar.gateway.budgets import rate_limits
 from ecl_sidecar.gateway.context import Gateway, Session
-from ecl_sidecar.gateway.policy import Policy
 from ecl_sidecar.output.stage import tool_result
 from ecl_sidecar.upstream.session import Reply
 from ecl_sidecar.upstream.transport import LastCheck

@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 
 from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.claim.model import MIB
+from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.ecl.refusals import CODES
 from ecl_sidecar.ecl.timestamps import timestamp
@@ -18,7 +19,6 @@ from ecl_sidecar.gateway.budgets import LARGE_BYTES, make_room
 from ecl_sidecar.gateway.context import Gateway, Session
 from ecl_sidecar.gateway.notifications import MOST_SUBSCRIPTIONS, Notices
 from ecl_sidecar.gateway.pipeline.call import govern, unknown_server
-from ecl_sidecar.gateway.policy import Policy
 from ecl_sidecar.gateway.request import ABANDONED, CANCELLED, STOPPED, Call, Malformed, read_message
 from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.listing import Listing, differences

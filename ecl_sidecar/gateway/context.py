@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.approvals import Approvals
+from ecl_sidecar.decision.policy import Policies, Policy
 from ecl_sidecar.decision.rate_limits import RateLimiter
 from ecl_sidecar.decision.remote import ServiceClient
 from ecl_sidecar.decision.replay import ReplayCache
 from ecl_sidecar.decision.uses import UseCounter
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.canonical import Json, canonical, digest
+from ecl_sidecar.ecl.timestamps import instant
+from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.store import Store
+from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.gateway.pipeline.bind import Task
-from ecl_sidecar.gateway.policy import Policies, Policy
 from ecl_sidecar.gateway.pruner import Pruner
 from ecl_sidecar.gateway.token_bucket import Allowance
 from ecl_sidecar.instance import Instance
@@ -69,7 +74,25 @@ class Gateway:
         self.store.signer = policy.signer
         self.server_news.clear()
         self.pruner.look_again()
-        for item in policy.changes():
+        for item in _policy_entries(policy, self.clock.wall()):
             self.store.queue(item)
         for session in self.sessions:
             session.policy_changed(policy)
+
+
+def _policy_entries(policy: Policy, now: int) -> list[Item]:
+    """The trust policy and the lock as chain entries. Ids are digests, so each is entered once."""
+    trust, lock = policy.trust.document, policy.lock
+    why = f"Version {trust['version']} of the trust policy is in force."
+    items = [_change("trust-policy", why, now, trust)]
+    if not policy.problem:
+        why = f"Version {lock.version} of the lock is in force."
+        body = msgspec.to_builtins(lock)
+        at = instant(lock.reviewed_at)
+        items.append(_change("review", why, at, body, by=lock.reviewed_by))
+    return items
+
+
+def _change(outcome: str, why: str, at: int, document: Json, **more: str) -> Item:
+    body = canonical(document)
+    return Item(control(outcome, why, at, id=digest(body)["value"][:24], **more), body)

@@ -13,6 +13,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.decision.policy import Policies
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.aio import ConcurrentDisk
 from ecl_sidecar.evidence.archive import Archive, Item
@@ -21,7 +22,6 @@ from ecl_sidecar.evidence.store import BLANKS, Store
 from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.listeners import AgentDoor, attend_operator
-from ecl_sidecar.gateway.policy import Policies
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.connector import connector
 from ecl_sidecar.upstream.stdio import fetch_secrets

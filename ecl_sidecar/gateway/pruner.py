@@ -5,11 +5,11 @@ import logging
 import anyio
 
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.decision.policy import Policies
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.retention import pruned_before, pruning, remove_settled
 from ecl_sidecar.evidence.store import Store
-from ecl_sidecar.gateway.policy import Policies
 
 _DAY = 86_400 * SECOND
 _PAUSE_SECONDS, _READER_SECONDS = 3600, 60

@@ -5,6 +5,7 @@ import logging
 
 from ecl_sidecar.claim.register import EVIDENCE_PROFILE
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, content, digest, digest_of
 from ecl_sidecar.ecl.events import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
 from ecl_sidecar.ecl.messages import METHOD_BINDING, decision_request, extension
@@ -15,7 +16,6 @@ from ecl_sidecar.evidence.entries import Roles, entry
 from ecl_sidecar.evidence.store import Store, Unavailable
 from ecl_sidecar.evidence.summary import QUARANTINED, summary
 from ecl_sidecar.gateway.pipeline.bind import RECORDED_METHODS
-from ecl_sidecar.gateway.policy import Policy
 from ecl_sidecar.gateway.request import Call
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import brief

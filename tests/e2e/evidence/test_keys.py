@@ -10,7 +10,7 @@ import pytest
 
 from ecl_sidecar.admin import trust
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.gateway.policy import Policy
+from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.keystore import keys
 from harness.auditor import copy_of, instance_at, run, verify
 from harness.client import eventually, text_of

@@ -4,19 +4,16 @@ import logging
 from collections.abc import Callable
 
 import anyio
-import msgspec
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.lock import Lock, read_lock
 from ecl_sidecar.claim.model import Claim
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.engine import DecisionPoint
-from ecl_sidecar.ecl.canonical import Json, canonical, digest
-from ecl_sidecar.ecl.timestamps import instant, timestamp
+from ecl_sidecar.ecl.canonical import Json, digest
+from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.archive import Item
-from ecl_sidecar.evidence.summary import control
 from ecl_sidecar.instance import Instance, files_stamp
 from ecl_sidecar.keystore import keys
 
@@ -24,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Policy:
-    """One version of each. A lock that does not verify counts as one that maps nothing."""
+    """One snapshot of the lock and the trust policy, with the decision point for them.
+
+    A lock that does not verify counts as one that maps nothing.
+    """
 
     def __init__(self, instance: Instance, clock: Clock) -> None:
         self.trust: TrustPolicy = keys.read_trust_policy(instance)
@@ -34,43 +34,28 @@ class Policy:
         )
         self._instance, self._clock = instance, clock
         try:
-            self._obey(*read_lock(instance, self.trust, clock.wall()))
+            self._enforce(*read_lock(instance, self.trust, clock.wall()))
             self.problem: Problem | None = None
         except Problem as problem:
-            self.obey_nothing(problem)
+            self.deny_all(problem)
 
-    def _obey(self, lock: Lock, lock_digest: Json) -> None:
+    def _enforce(self, lock: Lock, lock_digest: Json) -> None:
         self.point = DecisionPoint(lock, lock_digest, self.trust, self._decider, self._clock)
         self.lock, self.limits = lock, lock.claim.limits
 
-    def obey_nothing(self, problem: Problem) -> None:
+    def deny_all(self, problem: Problem) -> None:
         log.error("no call can be made: %s", problem)
         self.problem = problem
         now = timestamp(self._clock.wall())
         empty = Lock(
             instance=self._instance.urn, version=1, reviewed_at=now, reviewed_by="", claim=Claim()
         )
-        self._obey(empty, digest(b""))
-
-    def changes(self) -> list[Item]:
-        """Both as entries of the chain. The ids come from the content, so each is entered once."""
-        policy, lock = self.trust.document, self.lock
-        why = f"Version {policy['version']} of the trust policy is in force."
-        items = [_change("trust-policy", why, self._clock.wall(), policy)]
-        if not self.problem:
-            why = f"Version {lock.version} of the lock is in force."
-            body = msgspec.to_builtins(lock)
-            at = instant(lock.reviewed_at)
-            items.append(_change("review", why, at, body, by=lock.reviewed_by))
-        return items
-
-
-def _change(outcome: str, why: str, at: int, document: Json, **more: str) -> Item:
-    body = canonical(document)
-    return Item(control(outcome, why, at, id=digest(body)["value"][:24], **more), body)
+        self._enforce(empty, digest(b""))
 
 
 class Policies:
+    """Holds the policy in force, and loads a new one when its files change."""
+
     def __init__(self, instance: Instance, clock: Clock) -> None:
         self._instance, self._clock = instance, clock
         self._stamp = files_stamp(instance)
@@ -104,10 +89,10 @@ class Policies:
             try:
                 self._policy = Policy(self._instance, self._clock)
             except Problem as problem:  # the old keys can still sign refusals
-                self._policy.obey_nothing(problem)
+                self._policy.deny_all(problem)
             except OSError as error:
                 self._stamp = ()
-                self._policy.obey_nothing(Problem(f"{error.filename}: {error.strerror}."))
+                self._policy.deny_all(Problem(f"{error.filename}: {error.strerror}."))
             self._policy.point.checkers = checkers
             self.on_change(self._policy)
         return self._policy
