@@ -23,7 +23,7 @@ _SETTING_NAME = re.compile(
     r"|language|locale|user|username|email|name|model|format|encoding|transport|type|method"
     r"|version|timeout|ttl|limit|size|length|count|ms|seconds|provider|profile|toolset|tool|debug"
     r"|enabled?|accept|agent|scope|audience|issuer|branch|bucket|project|database|collection"
-    r"|index|account|tenant|org|workspace|channel|arn|s?id|uuid"
+    r"|index|account|tenant|org|team|ref|workspace|channel|arn|s?id|uuid"
     r"|(project|space|sort|partition|primary) key)s?$|^(lc|python\w*)\b"
 )
 _CREDENTIAL_ID_NAME = re.compile(r"\b(key|secret|session|token) id$")
@@ -91,8 +91,8 @@ def _looks_like_password(value: str) -> bool:
     return bool(inner_digits >= 2 or symbol) and not re.search(r"[\s,]|://", value)
 
 
-def _is_named_credential(name: str, value: str) -> bool:
-    """TOKEN_FILE=/a/b, AUTH_URL=https://a and USE_AUTH=true only refer to a credential."""
+def is_named_credential(name: str, value: str) -> bool:
+    """Whether its name says so. TOKEN_FILE=/a/b and USE_AUTH=true only refer to a credential."""
     words = _words(name)
     is_path = _PATH.fullmatch(value) and (_PATH_NAME.search(words) or not _may_be_key(value))
     is_url = _URL_NAME.search(words) and _URL_ORIGIN.match(value)
@@ -107,7 +107,7 @@ def _may_be_key(path: str) -> bool:
 
 def _assigned_credentials(text: str, plain: Collection[str] = ()) -> list[str]:
     pairs = _ASSIGNMENT.findall(text)
-    return [value for key, value in pairs if key not in plain and _is_named_credential(key, value)]
+    return [value for key, value in pairs if key not in plain and is_named_credential(key, value)]
 
 
 def contains_credential(text: str, plain: Collection[str] = ()) -> bool:
@@ -117,7 +117,7 @@ def contains_credential(text: str, plain: Collection[str] = ()) -> bool:
 
 def is_credential(name: str, value: str) -> bool:
     """For an environment variable, a header, an option or a URL's parameter."""
-    if _is_named_credential(name, value) or has_credential_syntax(value):
+    if is_named_credential(name, value) or has_credential_syntax(value):
         return True
     if _assigned_credentials(_URL_ORIGIN.sub("", value)):
         return True
@@ -135,7 +135,7 @@ def credential_argument(words: Sequence[str], plain: Collection[str]) -> tuple[i
             if before and before not in plain and not part.startswith("--"):
                 port_or_path = part.isdigit() or _PATH.fullmatch(part)
                 password = before in _PASSWORD_OPTIONS and not port_or_path
-                if password or _is_named_credential(before, part):
+                if password or is_named_credential(before, part):
                     return position, before
             before = part if re.fullmatch(r"--?(?!no-)[\w-]{1,40}", part) else ""
         if option in plain:
@@ -182,6 +182,11 @@ def maskable_parts(name: str, value: str) -> list[str]:
     if not inner and _URL_PASSWORD.search(value) and _LOCAL_URL.search(value):
         return []  # postgres://postgres:postgres@localhost is in many a README
     return list(dict.fromkeys((value, *inner)))
+
+
+def too_weak_to_mask(name: str) -> str:
+    """What to tell the user, once, of a secret that has no maskable parts."""
+    return f"{name} is brokered, but too weak to mask: its value could occur in ordinary text."
 
 
 def encoded_forms(text: str) -> list[str]:

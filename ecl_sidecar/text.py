@@ -1,4 +1,4 @@
-"""Showing text from an agent or a server so that it can neither hide nor drive a terminal."""
+"""Escapes text from an agent or a server, so that it can neither hide in nor drive a terminal."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ _BLANK = re.compile(
 )
 
 
-def _shown(character: str) -> str:
+def _escaped(character: str) -> str:
     if (unicodedata.category(character)[0] in "CZ" and character != " ") or _BLANK.match(character):
         return "\\n" if character == "\n" else f"<U+{ord(character):04X}>"
     return character
@@ -22,7 +22,7 @@ def visible(text: str) -> str:
     """One line in which every control, format and blank character is spelled out."""
     if text.isascii() and text.isprintable():
         return text
-    return text.translate({ord(each): _shown(each) for each in set(text)})
+    return text.translate({ord(each): _escaped(each) for each in set(text)})
 
 
 def visible_lines(text: str, indent: str = "") -> str:

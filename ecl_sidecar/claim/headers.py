@@ -1,10 +1,11 @@
-"""A remote server's headers and URL, which name their secrets as `${VAR}` and never hold one."""
+"""The rules for a remote server's headers and URL, which refer to secrets as `${VAR}`."""
 
 import re
 from collections.abc import Callable, Iterator
 from urllib.parse import parse_qsl, urlsplit
 
 from ecl_sidecar.claim.model import Server
+from ecl_sidecar.credentials import has_credential_syntax, is_named_credential
 from ecl_sidecar.wire.mcp_headers import HEADER_NAME
 
 SIGN_IN_KEY = "SIGN_IN_KEY"
@@ -12,13 +13,10 @@ SIGN_IN_KEY = "SIGN_IN_KEY"
 CLIENT_SECRET = "OAUTH_CLIENT_SECRET"
 REFERENCE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
-_GATEWAYS_OWN = re.compile(
+_RESERVED_HEADERS = re.compile(
     r"mcp-.*|content-.*|accept(-encoding)?|host|connection|transfer-encoding|te|upgrade|expect"
     r"|last-event-id"
 )
-_SECRET_NAME = re.compile(r"auth|token|key|secret|passw|cookie|credential|signature", re.I)
-_SECRET_VALUE = re.compile(r"^(?i:bearer|basic) [^ $]|(?=[A-Za-z]{0,64}[0-9])[A-Za-z0-9]{24}")
-_SHORTEST_SECRET = 6
 
 
 def fill(text: str, value_of: Callable[[str], str]) -> str:
@@ -26,7 +24,7 @@ def fill(text: str, value_of: Callable[[str], str]) -> str:
 
 
 def faults(server: Server) -> Iterator[tuple[tuple[str, ...], str, str]]:
-    """The key, what is wrong and the fix. None repeats a value, which may be a credential."""
+    """Yields the key, the fault and the fix. No text repeats a value, which may be a credential."""
     url = urlsplit(server.url or "")
     if "$" in url.netloc:
         yield ("url",), "has a secret in its host", "Only the path and query may hold ${VAR}."
@@ -37,7 +35,7 @@ def faults(server: Server) -> Iterator[tuple[tuple[str, ...], str, str]]:
         key = ("headers", name)
         if not HEADER_NAME.fullmatch(name):
             yield ("headers",), "has a name that no header can have", "Write it like X-Api-Key."
-        elif _GATEWAYS_OWN.fullmatch(name.lower()) or names.count(name.lower()) > 1:
+        elif _RESERVED_HEADERS.fullmatch(name.lower()) or names.count(name.lower()) > 1:
             yield key, "is set twice, or by the gateway itself", "Remove it."
         elif server.oauth and name.lower() == "authorization":
             yield key, "cannot go with `oauth`", "Keep one of them."
@@ -54,7 +52,5 @@ def faults(server: Server) -> Iterator[tuple[tuple[str, ...], str, str]]:
 
 
 def _is_literal_secret(name: str, value: str) -> bool:
-    if _SECRET_VALUE.search(fill(value, lambda _: "$")):
-        return True
-    plain = len(value) >= _SHORTEST_SECRET and not REFERENCE.search(value)
-    return plain and bool(_SECRET_NAME.search(name))
+    named = is_named_credential(name, value) and not REFERENCE.search(value)
+    return named or has_credential_syntax(value.replace("${", " ${"))

@@ -1,4 +1,4 @@
-"""What commands share: choosing the instance, reading options and printing."""
+"""Helpers that commands share: choosing the instance, reading options and printing."""
 
 import functools
 import os

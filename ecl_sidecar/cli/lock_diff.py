@@ -1,4 +1,4 @@
-"""Showing a reviewer what a new lock would change."""
+"""The diff between two locks, as a reviewer reads it."""
 
 import difflib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import click
 import msgspec
 
-from ecl_sidecar.admin.review.certificates import described
+from ecl_sidecar.admin.review.certificates import subjects_of
 from ecl_sidecar.admin.review.launch_plan import launch_cautions
 from ecl_sidecar.admin.review.validation import cautions
 from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
@@ -32,9 +32,11 @@ def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
         lines.append(click.style(f"Server {name}: removed", bold=True))
     for name, server in after.servers.items():
         was = old.get(name)
-        about = _about(instance, before, was) if before and was else []
+        about = _server_lines(instance, before, was) if before and was else []
         state = "changed" if was else "new"
-        if section := _section(f"Server {name}: {state}", about, _about(instance, after, server)):
+        if section := _section(
+            f"Server {name}: {state}", about, _server_lines(instance, after, server)
+        ):
             notes = launch_cautions(instance, server.launch)
             lines += [*section, *(click.style(f"    {visible(n)}", fg="yellow") for n in notes)]
         lines += _tools(name, _by_name(was), _by_name(server))
@@ -57,13 +59,13 @@ def _section(title: str, old: list[str], new: list[str]) -> list[str]:
     ]
 
 
-def _flat(value: Any, usual: Any, key: str = "") -> Iterator[str]:
-    """`key = value` for all that differs from the usual."""
+def _non_default(value: Any, defaults: Any, key: str = "") -> Iterator[str]:
+    """`key = value` for each setting that differs from its default."""
     if isinstance(value, dict):
         for name, item in value.items():
-            default = usual.get(name) if isinstance(usual, dict) else None
-            yield from _flat(item, default, f"{key}.{name}".lstrip("."))
-    elif value != usual and value not in (None, [], ()):
+            default = defaults.get(name) if isinstance(defaults, dict) else None
+            yield from _non_default(item, default, f"{key}.{name}".lstrip("."))
+    elif value != defaults and value not in (None, [], ()):
         yield visible(f"{key} = {verbatim(value).decode()}")
 
 
@@ -71,19 +73,21 @@ def _settings(lock: Lock | None) -> list[str]:
     if lock is None:
         return ["The last lock cannot be verified, so everything is shown as new."]
     claim = msgspec.to_builtins(lock.claim) | {"servers": {}}
-    lines = list(_flat(claim, msgspec.to_builtins(Claim())))
-    lines += _flat({key: _launch(each) for key, each in lock.services.items()}, {}, "services")
+    lines = list(_non_default(claim, msgspec.to_builtins(Claim())))
+    lines += _non_default(
+        {key: _launch(each) for key, each in lock.services.items()}, {}, "services"
+    )
     return lines + (visible_lines(lock.rules, "rule | ").split("\n") if lock.rules else [])
 
 
 def _launch(launch: Launch) -> dict[str, Any]:
     shown: dict[str, Any] = msgspec.to_builtins(launch)
     if launch.remote and launch.remote.anchors:
-        shown["remote"]["anchors"] = described(launch.remote.anchors)
+        shown["remote"]["anchors"] = subjects_of(launch.remote.anchors)
     return shown
 
 
-def _about(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
+def _server_lines(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
     launch, declared = _launch(server.launch), lock.claim.servers[server.launch.name]
     launch |= {"name": None, "account": server.launch.account and server.launch.account.name}
     launch |= {"require_read_back": declared.require_read_back, "features": server.features}
@@ -95,12 +99,10 @@ def _about(instance: Instance, lock: Lock, server: LockedServer) -> list[str]:
     launch["calls_per_minute"] = declared.calls_per_minute
     identity = f"{server.identity.name} {server.identity.version}"
     lines = [visible(f"It calls itself {identity}, and speaks {server.era} MCP.")]
-    lines += _flat(launch, {"sampling": False, "require_read_back": False})
+    lines += _non_default(launch, {"sampling": False, "require_read_back": False})
     if server.instructions:
-        lines += [
-            "Its instructions to the model:",
-            *visible_lines(server.instructions, "| ").split("\n"),
-        ]
+        lines.append("Its instructions to the model:")
+        lines += visible_lines(server.instructions, "| ").split("\n")
     return lines
 
 
@@ -113,14 +115,14 @@ def _tools(server: str, old: dict[str, Mapped], new: dict[str, Mapped]) -> Itera
         yield click.style(f"{server} / {visible(name)}: gone", bold=True)
     for name, mapped in new.items():
         grant = click.style(mapped.controls.grant, fg=_GRANT_COLOURS[str(mapped.controls.grant)])
-        was = _tool(old[name]) if name in old else []
+        was = _tool_lines(old[name]) if name in old else []
         title = f"{server} / {visible(name)}: {'changed' if was else 'new'}, {grant}"
-        if section := _section(title, was, _tool(mapped)):
+        if section := _section(title, was, _tool_lines(mapped)):
             yield from section
             yield from (click.style(f"    {note}", fg="yellow") for note in cautions(mapped))
 
 
-def _tool(mapped: Mapped) -> list[str]:
+def _tool_lines(mapped: Mapped) -> list[str]:
     """Every member of the definition: a model reads the schema as well as the description."""
     definition = parse(mapped.definition.encode())
     del definition["name"]
@@ -129,8 +131,8 @@ def _tool(mapped: Mapped) -> list[str]:
         lines += visible_lines(definition.pop("description"), "| ").split("\n")
     for name, value in definition.items():
         lines += _member(name, value, "")
-    usual = msgspec.to_builtins(Tool(output="pass"))
-    return [*lines, *_flat(msgspec.to_builtins(mapped.controls), usual)]
+    defaults = msgspec.to_builtins(Tool(output="pass"))
+    return [*lines, *_non_default(msgspec.to_builtins(mapped.controls), defaults)]
 
 
 def _member(name: str, value: Any, indent: str) -> Iterator[str]:

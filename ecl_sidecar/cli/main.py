@@ -1,4 +1,4 @@
-"""The table of commands. Each is imported only when it is run, so that `--help` is quick."""
+"""The entry point and the table of commands. Each is imported when run, so `--help` is quick."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ import click
 
 from ecl_sidecar.errors import Problem
 
-SECTIONS = {
+_SECTIONS = {
     "Set up": {
         "init": ("setup", "Make the gateway's accounts, keys and an empty claim."),
         "install": ("install", "Run it as a system service. Does `init` first if need be."),
@@ -51,10 +51,10 @@ SECTIONS = {
         "recover": ("setup", "Settle the journals that a crash left."),
     },
 }
-_COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
+_COMMANDS = {name: entry for section in _SECTIONS.values() for name, entry in section.items()}
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -66,12 +66,12 @@ class _Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, commands in SECTIONS.items():
+        for title, commands in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(12), line) for name, (_, line) in commands.items()])
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--home", metavar="DIR", envvar="ECL_SIDECAR_HOME", help="Keep everything here.")
 @click.option("--for", "user", metavar="USER", help="Choose among several users' gateways.")
 @click.version_option(package_name="ecl-sidecar")

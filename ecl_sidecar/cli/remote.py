@@ -1,19 +1,19 @@
-"""`sign-in`, and the part of `add` that is particular to remote servers."""
+"""The command `sign-in`, and the options of `add` that concern remote servers."""
 
-import os
 import sys
 from typing import Any
 
 import click
 
+from ecl_sidecar.admin.review.workflow import require_server
 from ecl_sidecar.admin.sign_in import sign_in_to
 from ecl_sidecar.claim.headers import REFERENCE
-from ecl_sidecar.claim.parser import read_claim, suggestion
+from ecl_sidecar.claim.parser import read_claim
 from ecl_sidecar.cli.common import on_instance
+from ecl_sidecar.cli.secret import read_secret, store_secret
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.keystore.secrets import MAX_BYTES, Secrets, as_secret
-from ecl_sidecar.text import brief
+from ecl_sidecar.keystore.secrets import as_secret
 
 _TOKEN = "TOKEN"
 
@@ -25,15 +25,14 @@ def sign_in(instance: Instance, name: str) -> None:
     """Sign in to the remote server NAME with OAuth. The gateway needs no restart."""
     instance.require_owner("sign in")
     servers = read_claim(instance.claim_file).servers
-    if name not in servers:
-        raise Problem(f"The claim has no server {brief(name)}.", suggestion(name, servers))
+    require_server(name, servers)
     if not servers[name].oauth:
         raise Problem(f"{name} does not use OAuth.", "Give it a `url` and `oauth = true`.")
     if not sign_in_to(instance, name, servers[name]):
         sys.exit(1)
 
 
-def complete(settings: dict[str, Any], token: bool) -> None:
+def add_implied_settings(settings: dict[str, Any], token: bool) -> None:
     """Adds to a server's table what its other options imply."""
     if "oauth_scopes" in settings:
         settings["oauth_scopes"] = " ".join(settings["oauth_scopes"]).split()
@@ -41,11 +40,8 @@ def complete(settings: dict[str, Any], token: bool) -> None:
         settings["oauth"] = True
     if token:
         headers = settings.setdefault("headers", {})
-        if (
-            "url" not in settings
-            or "oauth" in settings
-            or "authorization" in map(str.lower, headers)
-        ):
+        has_other = "oauth" in settings or "authorization" in map(str.lower, headers)
+        if "url" not in settings or has_other:
             raise click.UsageError("--token goes with --url, and with no other way to authorize.")
         headers["Authorization"] = f"Bearer ${{{_TOKEN}}}"
     texts = (settings.get("url", ""), *settings.get("headers", {}).values())
@@ -55,10 +51,6 @@ def complete(settings: dict[str, Any], token: bool) -> None:
 
 def store_token(instance: Instance, name: str) -> None:
     """With nothing on standard input, a token that is already stored stays."""
-    if sys.stdin.isatty():
-        data = os.fsencode(click.prompt("Token", hide_input=True))
-    else:
-        data = sys.stdin.buffer.read(MAX_BYTES + 1)
-    if data:
+    if data := read_secret("Token"):
         token = as_secret(data, _TOKEN).strip().removeprefix("Bearer ")
-        Secrets(instance).set(name, _TOKEN, as_secret(token.encode(), _TOKEN))
+        store_secret(instance, name, _TOKEN, token.encode())

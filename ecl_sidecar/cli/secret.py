@@ -1,4 +1,4 @@
-"""`secret set`, `secret list` and `secret remove`."""
+"""The commands `secret set`, `secret list` and `secret remove`."""
 
 import os
 import re
@@ -29,7 +29,18 @@ def _store(instance: Instance, name: str = "a", variable: str = "A") -> Secrets:
     return Secrets(instance)
 
 
-def _wanted(instance: Instance) -> set[tuple[str, str]]:
+def read_secret(prompt: str) -> bytes:
+    """From a prompt that hides what is typed, or else from standard input."""
+    if sys.stdin.isatty():
+        return os.fsencode(click.prompt(prompt, hide_input=True))
+    return sys.stdin.buffer.read(MAX_BYTES + 1)
+
+
+def store_secret(instance: Instance, name: str, variable: str, data: bytes) -> None:
+    Secrets(instance).set(name, variable, as_secret(data, variable))
+
+
+def _needed(instance: Instance) -> set[tuple[str, str]]:
     lock = lock_in_force(instance)
     return {
         (each.name, name) for each in (lock.launches() if lock else ()) for name in each.secrets
@@ -42,20 +53,16 @@ def _wanted(instance: Instance) -> set[tuple[str, str]]:
 @on_instance
 def set_(instance: Instance, name: str, variable: str) -> None:
     """Store the value on standard input as the variable VAR of the server NAME."""
-    store = _store(instance, name, variable)
+    _store(instance, name, variable)
     if click.get_current_context().args:
         raise click.UsageError(
             "Leave out the value, which is asked for or read from standard input."
             " The one that you typed may now be in your shell's history."
         )
-    if sys.stdin.isatty():
-        data = os.fsencode(click.prompt(f"Value of {variable}", hide_input=True))
-    else:
-        data = sys.stdin.buffer.read(MAX_BYTES + 1)
-    store.set(name, variable, as_secret(data, variable))
+    store_secret(instance, name, variable, read_secret(f"Value of {variable}"))
     if name.startswith("_"):
         click.echo("Stored. The gateway sends `TOKEN` to the service that the claim names.")
-    elif (name, variable) in _wanted(instance):
+    elif (name, variable) in _needed(instance):
         click.echo(f"Stored. {name} gets it the next time that it starts.")
     else:
         click.echo(
@@ -68,10 +75,10 @@ def set_(instance: Instance, name: str, variable: str) -> None:
 @on_instance
 def list_(instance: Instance, as_json: bool) -> None:
     """List the secrets that are stored or needed."""
-    stored, wanted = set(_store(instance).names()), _wanted(instance)
+    stored, needed = set(_store(instance).names()), _needed(instance)
     rows = [
-        (*key, "not stored" if key not in stored else "in use" if key in wanted else "unused")
-        for key in sorted(stored | wanted)
+        (*key, "not stored" if key not in stored else "in use" if key in needed else "unused")
+        for key in sorted(stored | needed)
     ]
     if as_json:
         print_json([dict(zip(("server", "variable", "state"), row, strict=True)) for row in rows])

@@ -1,4 +1,4 @@
-"""`add`, `remove` and `review`."""
+"""The commands `add`, `remove` and `review`."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ import orjson
 
 from ecl_sidecar.admin.access import resolved
 from ecl_sidecar.admin.packages.programs import connect_command, locate_program, refuse_downloader
-from ecl_sidecar.admin.review.launch_plan import unseen_arguments, unseen_modules
+from ecl_sidecar.admin.review.launch_plan import hidden_path_hints
 from ecl_sidecar.admin.review.validation import plain_credentials
 from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.admin.sign_in import sign_in_to
@@ -20,13 +20,14 @@ from ecl_sidecar.admin.wrap.undo import read_ledger
 from ecl_sidecar.admin.wrap.user import User
 from ecl_sidecar.claim.editor import declare_server
 from ecl_sidecar.claim.model import Grant, Output, Scope, split_share
-from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.cli.lock_diff import changes
+from ecl_sidecar.cli.secret import read_secret, store_secret
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.text import brief, visible, visible_lines
+from ecl_sidecar.keystore.secrets import Secrets
+from ecl_sidecar.text import visible, visible_lines
 from ecl_sidecar.wire import mcp, rpc
 
 
@@ -35,6 +36,8 @@ def _choice(kind: Any) -> click.Choice[str]:
 
 
 class _TakesCommand(click.Command):
+    """A command that ends in a server's own command, and explains a forgotten `--`."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         has_separator = "--" in args
         try:
@@ -83,15 +86,15 @@ def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -
         hint = "give only the variable's name. Its value is asked for, or set with `secret set`."
         raise click.BadParameter(hint, param_hint="--secret")
     settings = _settings(instance, **options)
-    remote.complete(settings, token)
-    with Review.opened(instance) as opened:
-        if name in opened.draft.claim.servers:
+    remote.add_implied_settings(settings, token)
+    with Review.opened(instance) as review:
+        if name in review.draft.claim.servers:
             raise Problem(
                 f"The claim already has a server {name}.",
                 f"Edit {instance.claim_file} and run `review`, or `remove` it first.",
             )
-        declare_server(opened.draft, name, settings)
-        declared = opened.draft.claim.servers[name]
+        declare_server(review.draft, name, settings)
+        declared = review.draft.claim.servers[name]
         for place in plain_credentials(declared):
             raise Problem(
                 f"There seems to be a credential in {place}, where it would be kept in the clear.",
@@ -99,12 +102,14 @@ def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -
             )
         if token:
             remote.store_token(instance, name)
-        _ask_for_secrets(instance, name, settings.get("secrets", []), yes)
+        for variable in declared.secrets if sys.stdin.isatty() and not yes else ():
+            if (name, variable) not in Secrets(instance).names():
+                store_secret(instance, name, variable, read_secret(f"Value of {visible(variable)}"))
         if declared.oauth and not sign_in_to(instance, name, declared):
             raise Problem("Nothing was added.")
-        opened.examine([name])
-        _report_failures(opened, "Nothing was added.")
-        conclude(opened, yes)
+        review.examine([name])
+        _report_failures(review, "Nothing was added.")
+        conclude(review, yes)
     command, *arguments = connect_command(instance, name)
     click.echo("In the agent's config, under mcpServers:")
     click.echo(f"  {json.dumps(name)}: {json.dumps({'command': command, 'args': arguments})}")
@@ -158,27 +163,14 @@ def _pairs(texts: tuple[str, ...], mark: str, option: str) -> dict[str, str]:
     return {name.strip(): value.strip() if mark == ":" else value for name, value in pairs}
 
 
-def _ask_for_secrets(instance: Instance, name: str, variables: list[str], yes: bool) -> None:
-    from ecl_sidecar.keystore.secrets import Secrets, as_secret
-
-    store = Secrets(instance)
-    for variable in variables:
-        if (name, variable) not in store.names() and not yes and sys.stdin.isatty():
-            typed = click.prompt(f"Value of {visible(variable)}", hide_input=True)
-            store.set(name, variable, as_secret(os.fsencode(typed), variable))
-
-
 @click.command()
 @click.argument("name")
 @on_instance
 def remove(instance: Instance, name: str) -> None:
     """Drop the server NAME. Its evidence, its secrets and any files in its home are kept."""
-    with Review.opened(instance) as opened:
-        known = {*opened.draft.claim.servers, *(opened.before.servers if opened.before else ())}
-        if name not in known:
-            raise Problem(f"The claim has no server {brief(name)}.", suggestion(name, known))
-        opened.remove(name)
-    _warn_if_unrecorded(opened)
+    with Review.opened(instance) as review:
+        review.remove(name)
+    _warn_if_unrecorded(review)
     click.echo(f"Removed {name}.")
     if (home := instance.server_homes / name).exists():
         click.echo(f"Its files are still in {home}.")
@@ -195,70 +187,64 @@ def remove(instance: Instance, name: str) -> None:
 @on_instance
 def review(instance: Instance, name: str | None, upgrade: bool, yes: bool) -> None:
     """Run each server, or only NAME, show what differs from the last review, and sign it."""
-    with Review.opened(instance) as opened:
-        opened.examine([name] if name else opened.draft.claim.servers, upgrade)
+    with Review.opened(instance) as review:
+        review.examine([name] if name else review.draft.claim.servers, upgrade)
         if name:
-            _report_failures(opened, "Nothing was changed.")
-        conclude(opened, yes)
-        _report_failures(opened, "What the claim now says of it is not in force.")
+            _report_failures(review, "Nothing was changed.")
+        conclude(review, yes)
+        _report_failures(review, "What the claim now says of it is not in force.")
 
 
-def _report_failures(opened: Review, outcome: str) -> None:
-    for name, failure in opened.failures.items():
+def _report_failures(review: Review, outcome: str) -> None:
+    for name, failure in review.failures.items():
         click.echo(visible(f"Error: {name}: {failure.cause} {failure.fix}".strip()), err=True)
         if failure.detail:
             click.echo(f"It said:\n{visible_lines(failure.detail, '  | ')}", err=True)
-            server = opened.draft.claim.servers[name]
+            server = review.draft.claim.servers[name]
             words, given = (*server.command, *server.args), (*server.share, *server.code)
-            hints = [*unseen_arguments(opened.instance, words, given)]
-            hints += (
-                unseen_modules(opened.instance, server.command, given) if server.command else ()
-            )
-            for hint in hints:
+            for hint in hidden_path_hints(review.instance, words, given, bool(server.command)):
                 click.echo(visible(hint), err=True)
-    if opened.failures:
+    if review.failures:
         click.echo(outcome, err=True)
         sys.exit(1)
 
 
-def conclude(opened: Review, yes: bool) -> None:
+def conclude(review: Review, yes: bool) -> None:
     """Shows what would change, and signs it if the reviewer agrees."""
-    lock = opened.proposal()
-    lines = changes(opened.instance, opened.before, lock)
-    if not lines and not opened.differs(lock):
+    lock = review.proposal()
+    lines = changes(review.instance, review.before, lock)
+    if not lines and not review.differs(lock):
         click.echo("Nothing has changed since the last review.")
         return
     click.echo("\n".join(lines))
     if not yes:
         if not sys.stdin.isatty():
             raise Problem("Nothing was signed.", "Run it in a terminal, or accept with --yes.")
-        if _choose_grants(opened):
-            lock = opened.proposal()
+        if _choose_grants(review):
+            lock = review.proposal()
         click.confirm("Sign this?", abort=True)
-    opened.accept(lock)
-    _warn_if_unrecorded(opened)
+    review.accept(lock)
+    _warn_if_unrecorded(review)
     grants = [
-        tool.controls.grant for name in opened.seen for tool in lock.servers[name].tools.values()
+        tool.controls.grant for name in review.seen for tool in lock.servers[name].tools.values()
     ]
     counts = ", ".join(f"{grants.count(each)} {each}" for each in get_args(Grant) if each in grants)
-    click.echo(
-        f"Signed version {lock.version} of the lock." + (f" Tools: {counts}." if counts else "")
-    )
+    click.echo(f"Signed version {lock.version} of the lock." + (counts and f" Tools: {counts}."))
 
 
-def _warn_if_unrecorded(opened: Review) -> None:
-    if opened.unrecorded:
+def _warn_if_unrecorded(review: Review) -> None:
+    if review.unrecorded:
         warn(
-            f"The new lock is in force, but not yet in the evidence. {opened.unrecorded}"
+            f"The new lock is in force, but not yet in the evidence. {review.unrecorded}"
             " Mend that and run `status` before the next review."
         )
 
 
-def _choose_grants(opened: Review) -> bool:
-    """For new tools that have none. A server's annotations only ever suggest (MG1-003)."""
-    claim, suggested = opened.draft.claim, {}
-    for name, (_, seen) in opened.seen.items():
-        server, was = claim.servers[name], opened.before and opened.before.servers.get(name)
+def _choose_grants(review: Review) -> bool:
+    """Asks for the grants of new tools. A server's annotations only suggest them (MG1-003)."""
+    claim, suggested = review.draft.claim, {}
+    for name, (_, seen) in review.seen.items():
+        server, was = claim.servers[name], review.before and review.before.servers.get(name)
         for tool, definition in seen.tools.items():
             stated = server.grant or (tool in server.tools and server.tools[tool].grant)
             if not stated and not (was and tool in was.tools):
@@ -273,5 +259,5 @@ def _choose_grants(opened: Review) -> bool:
     for (name, tool), grant in suggested.items():
         if one_by_one:
             grant = click.prompt(f"{name} / {visible(tool)}", default=grant, type=_choice(Grant))
-        opened.draft.grant(name, tool, grant)
+        review.draft.grant(name, tool, grant)
     return True

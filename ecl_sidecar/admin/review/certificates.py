@@ -1,4 +1,4 @@
-"""The certificates of a `ca_file` (MG1-011): reading them, and naming them for a reviewer."""
+"""Reads the trust anchors of a `ca_file` (MG1-011), and names them for a reviewer."""
 
 import hashlib
 import re
@@ -27,14 +27,14 @@ def read_anchors(path: str) -> str:
     return anchors
 
 
-def described(anchors: str) -> dict[str, str]:
+def subjects_of(anchors: str) -> dict[str, str]:
     """Each certificate's subject, by its fingerprint."""
     encoded = map(ssl.PEM_cert_to_DER_cert, _CERTIFICATE.findall(anchors))
     return {f"sha256:{hashlib.sha256(each).hexdigest()}": _subject(each) for each in encoded}
 
 
 def _subject(certificate: bytes) -> str:
-    """Some old roots that OpenSSL accepts break rules that this parser keeps."""
+    """Some old roots that OpenSSL accepts are too irregular for this parser."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return x509.load_der_x509_certificate(certificate).subject.rfc4514_string()

@@ -1,4 +1,4 @@
-"""From what the claim says of a server to exactly how it will be started or reached."""
+"""Turns a server's entry in the claim into its `Launch`: exactly how it is started or reached."""
 
 import os
 import shlex
@@ -31,7 +31,7 @@ from ecl_sidecar.spawner.supervisor import PATH
 
 
 def plan_launch(instance: Instance, name: str, server: Server, before: Launch | None) -> Launch:
-    """`before` is how the last review had it. Makes the server's account if it needs one."""
+    """`before` is its launch at the last review. Makes the server's account if it needs one."""
     if server.scopes:
         return Launch(name=name)
     if server.url:
@@ -48,7 +48,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         raise Problem(f"{path} does not exist.", "Correct `code`.")
     check_hosts(server.hosts)
     account, package = server_account(instance, name), None
-    code = set(_looked_up(instance, server.code, lambda: map(os.path.realpath, server.code)))
+    code = set(_resolve_safely(instance, server.code, lambda: map(os.path.realpath, server.code)))
     named, env = set[str](), server.env
     if server.command:
         refuse_downloader(server.command)
@@ -56,8 +56,8 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         hidden = [] if instance.same_account else hidden_folders(instance)
         for index, file in code_words(command).items():
             named.add(file)
-            seen = _looked_up(instance, [file], partial(past_hidden_links, file, hidden))[-1]
-            code.update(_looked_up(instance, [file], partial(code_of, (seen,))))
+            seen = _resolve_safely(instance, [file], partial(past_hidden_links, file, hidden))[-1]
+            code.update(_resolve_safely(instance, [file], partial(code_of, (seen,))))
             command[index] = seen
     else:
         package, program = provide(
@@ -82,11 +82,11 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         sampling=server.sampling,
     )
     if server.secrets and not instance.same_account:
-        _check_out_of_reach(instance, name, code | named | loaded_by(launch))
+        _check_code_is_protected(instance, name, code | named | loaded_by(launch))
     return launch
 
 
-def _looked_up(
+def _resolve_safely(
     instance: Instance, paths: Sequence[str], look: Callable[[], Iterable[str]]
 ) -> list[str]:
     """A link or a `#!` line that the agent can write is followed with the agent's rights."""
@@ -100,14 +100,14 @@ def _looked_up(
 
 
 def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
-    """What a reviewer might take for granted of a server, and should not."""
+    """Warnings for the reviewer: the protections that this server does not have."""
     if not launch.command:
         return
     if instance.same_account:
         yield "It runs as you, unconfined: it can use all your files and the whole network."
     elif launch.network == "any":
         yield "It can reach private networks and this machine's own services, unlogged."
-    yield from unseen_arguments(instance, launch.command, (*launch.share, *launch.code))
+    yield from hidden_path_hints(instance, launch.command, (*launch.share, *launch.code))
     if not launch.package:
         yield "Its code is not pinned: a change is noticed only if its tools or version change."
         own = () if instance.same_account else launch.code
@@ -116,31 +116,25 @@ def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
                 yield f"{instance.agent.name} can change its code in {path}."
 
 
-def unseen_arguments(
-    instance: Instance, words: Sequence[str], given: Iterable[str]
+def hidden_path_hints(
+    instance: Instance, words: Sequence[str], given: Iterable[str], is_command: bool = False
 ) -> Iterator[str]:
-    """A forgotten `--share` is the usual reason why a server cannot find a folder."""
+    """Hints on folders that the sandbox hides: those in a server's arguments, and its script's."""
+    visible = [str(instance.server_homes), *(split_share(each)[0] for each in given)]
+
+    def hidden(folders: set[str]) -> list[str]:
+        found = () if instance.same_account else out_of_sight(instance, folders)
+        return [folder for folder in found if not is_within(folder, visible)]
+
     paths = {os.path.normpath(word.rpartition("=")[2]) for word in words if "/" in word}
-    folders = {path for path in paths if os.path.isabs(path) and os.path.isdir(path)}
-    seen = [str(instance.server_homes), *(split_share(each)[0] for each in given)]
-    for folder in () if instance.same_account else out_of_sight(instance, folders):
-        if not is_within(folder, seen):
-            yield f"It cannot see what is in {folder}. If it needs to, give it that with --share."
-
-
-def unseen_modules(
-    instance: Instance, command: Sequence[str], given: Iterable[str]
-) -> Iterator[str]:
-    """Of a hidden folder, a server is given only its script."""
-    seen = [split_share(each)[0] for each in given]
-    scripts = [each for each in code_words(command).values() if each.endswith(SCRIPTS)]
-    folders = {os.path.dirname(each) for each in scripts if "/node_modules/" not in each}
-    for folder in () if instance.same_account else out_of_sight(instance, folders):
-        if not is_within(folder, seen):
-            yield (
-                "It sees its script, but not the files beside it."
-                f" If it needs them, give it those with --code {shlex.quote(folder)}."
-            )
+    for folder in hidden({path for path in paths if os.path.isabs(path) and os.path.isdir(path)}):
+        yield f"It cannot see what is in {folder}. If it needs to, give it that with --share."
+    scripts = [e for e in code_words(words).values() if e.endswith(SCRIPTS)] if is_command else []
+    for folder in hidden({os.path.dirname(e) for e in scripts if "/node_modules/" not in e}):
+        yield (
+            "It sees its script, but not the files beside it."
+            f" If it needs them, give it those with --code {shlex.quote(folder)}."
+        )
 
 
 def plan_services(claim: Claim) -> dict[str, Launch]:
@@ -181,7 +175,7 @@ def _check_share(instance: Instance, folder: str) -> None:
         raise Problem(f"{folder} overlaps the gateway's own files.", "Share a smaller folder.")
 
 
-def _check_out_of_reach(instance: Instance, name: str, code: set[str]) -> None:
+def _check_code_is_protected(instance: Instance, name: str, code: set[str]) -> None:
     """MG1-009: an agent that can edit a server's code can have it hand over its secrets."""
     if changeable := first_changeable(instance.agent, sorted(code)):
         raise Problem(

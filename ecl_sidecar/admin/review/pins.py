@@ -1,4 +1,4 @@
-"""What a review pins or checks besides the servers: the rules, and the keys of other parties."""
+"""The parts of a review that concern no server: the Cedar rules, and other parties' keys."""
 
 from collections.abc import Collection, Iterator
 
@@ -45,7 +45,7 @@ def pinned_rules(
 
 
 def rules_news(instance: Instance, lock: Lock) -> Iterator[str]:
-    """For `status`."""
+    """What `status` says when the rules file differs from the reviewed rules."""
     try:
         if rules_text(instance, lock.claim) != lock.rules:
             review = instance.command("review")

@@ -1,4 +1,4 @@
-"""Checking a server's settings and controls, before a review accepts them."""
+"""Checks of a server's settings and controls, made before a review accepts them."""
 
 import re
 from collections.abc import Iterator
@@ -9,56 +9,37 @@ import orjson
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.parser import suggestion
+from ecl_sidecar.credentials import has_credential_syntax, is_credential
 from ecl_sidecar.decision.schemas import flaw_in
 from ecl_sidecar.ecl.canonical import Unreadable
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.keystore.secrets import MIN_LENGTH
 from ecl_sidecar.output import redaction, stage
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire import mcp_headers, rpc
 
-_NOTES = {"$schema", "title", "description", "default", "examples", "$comment"}
+_ANNOTATIONS = {"$schema", "title", "description", "default", "examples", "$comment"}
 # Under any other `$schema`, such as that of one vocabulary, a validator may ignore these keywords.
 _DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[67]/|draft/20(19-09|20-12)/)?schema#?")
-_BOUNDS = {
-    "required",
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "minItems",
-    "maxItems",
-}
-_CREDENTIAL_NAME = re.compile(
-    r"(^|[_-])(token|secret|passw(or)?d|pat|(api|access|secret|private)[_-]?key)\Z",
-    re.IGNORECASE,
-)
-_ISSUED_TOKEN = re.compile(
-    r"(?<![\w/-])(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sk-|AKIA|AIza)[\w-]{16}"
-    r"|\bBearer [^\s$]{6}"
-)
-_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:[^/@\s]+@")
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
+_STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "anyOf"}
+_FIXED = {"enum", "const"}
 
 
 def plain_credentials(server: Server) -> list[str]:
-    """Where it seems to have one. A claim is in the clear, and all can read a command line."""
+    """Where the claim holds a credential in the clear, in words that do not repeat it."""
     words = (*server.command, *server.args)
     options = [
         word.partition("=")[::2] if "=" in word else (word, following)
         for word, following in zip(words, (*words[1:], ""), strict=False)
         if word.startswith("--")
     ]
+    pairs = (*server.env.items(), *server.headers.items(), *options)
     places = [
-        f"`{key}`"
-        for key, value in (*server.env.items(), *options)
-        if (_CREDENTIAL_NAME.search(key) or _ISSUED_TOKEN.search(value))
-        and len(value) >= MIN_LENGTH
-        and "${" not in value
-        and not value.startswith(("/", "--"))
+        f"`{brief(key)}`"
+        for key, value in pairs
+        if is_credential(key, value) and "${" not in value and not value.startswith("--")
     ]
-    if any(map(_PASSWORD_IN_URL.search, (*words, *server.env.values()))):
-        places.append("a URL")
-    return places or ["an argument"] * any(map(_ISSUED_TOKEN.search, words))
+    return places or ["an argument"] * any(map(has_credential_syntax, words))
 
 
 def vet(server: LockedServer) -> None:
@@ -84,17 +65,12 @@ def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]
         try:
             redaction.pattern(text)
         except ValueError as error:
-            yield (
-                f"a pattern in `redact_patterns` is wrong ({brief(str(error))})",
-                "Use RE2 syntax.",
-            )
+            yield f"`redact_patterns` has a wrong pattern ({brief(str(error))})", "Use RE2 syntax."
     if controls.read_back:
         reader = server.tools.get(controls.read_back.tool)
         if reader is None:
-            yield (
-                "`read_back` names no tool of the server",
-                suggestion(controls.read_back.tool, server.tools),
-            )
+            fix = suggestion(controls.read_back.tool, server.tools)
+            yield "`read_back` names no tool of the server", fix
         elif reader.controls.grant != "allow" or reader.controls.read_back:
             yield "its `read_back` tool cannot be called unattended", "Grant that tool `allow`."
         for pointer in (*controls.read_back.arguments.values(), *controls.read_back.match.values()):
@@ -114,40 +90,37 @@ def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]
             return
         if rpc.member(parsed := orjson.loads(schema), "type") != "object":
             yield "`strict_data` needs the schema of an object, and there is none", fix
-        for opening in _openings(parsed, "the result"):
-            yield f"`strict_data` would let text through, because {opening}", fix
+        for place in _free_text_in(parsed, "the result"):
+            yield f"`strict_data` would let text through, because {place}", fix
         if flaw := flaw_in(schema):
             yield flaw, fix
 
 
-def _openings(schema: Any, place: str) -> Iterator[str]:
-    """Only the plain core of JSON Schema counts as closed, so no keyword can reopen it."""
+def _free_text_in(schema: Any, place: str) -> Iterator[str]:
+    """Where a schema could let free text through. Any keyword outside a small core counts."""
     if not isinstance(schema, dict):
         yield f"{place} has no schema"
         return
-    fixed = schema.keys() & {"enum", "const"}
-    kinds = schema.get("type")
-    kinds = kinds if isinstance(kinds, list) else [kinds]
-    known = {"type", "properties", "additionalProperties", "items", "anyOf", "enum", "const"}
-    for keyword in schema.keys() - known - _NOTES - _BOUNDS:
+    for keyword in schema.keys() - _STRUCTURE - _FIXED - _ANNOTATIONS - _BOUNDS:
         yield f"{place} uses `{brief(keyword)}`"
     if "$schema" in schema and not _DRAFTS.fullmatch(str(schema["$schema"])):
         yield f"{place} has a `$schema` other than drafts 6 to 2020-12"
-    if fixed:
+    if schema.keys() & _FIXED:
         return
     if isinstance(schema.get("anyOf"), list):
         for option in schema["anyOf"]:
-            yield from _openings(option, place)
+            yield from _free_text_in(option, place)
         return
-    for kind in kinds:
+    kinds = schema.get("type")
+    for kind in kinds if isinstance(kinds, list) else [kinds]:
         if kind == "object":
             if schema.get("additionalProperties") is not False:
                 yield f'{place} lacks "additionalProperties": false'
             members = schema.get("properties")
             for name, member in members.items() if isinstance(members, dict) else ():
-                yield from _openings(member, f"`{brief(name)}`")
+                yield from _free_text_in(member, f"`{brief(name)}`")
         elif kind == "array":
-            yield from _openings(schema.get("items"), f"each item of {place}")
+            yield from _free_text_in(schema.get("items"), f"each item of {place}")
         elif kind not in ("integer", "number", "boolean", "null"):
             yield f"{place} can be a string that no `enum` or `const` fixes"
 

@@ -1,7 +1,7 @@
-"""A review: run the servers, work out the lock that the claim would give, and sign it."""
+"""The review workflow: run the servers, build the lock that the claim gives, and sign it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -35,13 +35,18 @@ def lock_in_force(instance: Instance) -> Lock | None:
 
 
 def changing(instance: Instance) -> contextlib.AbstractContextManager[None]:
-    """Held by whatever writes the claim, the lock or the trust policy."""
+    """The file lock held by whatever writes the claim, the lock or the trust policy."""
     instance.require_owner("change the gateway")
     return file_lock(instance.config / "review.lock")
 
 
+def require_server(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise Problem(f"The claim has no server {brief(name)}.", suggestion(name, known))
+
+
 class Review:
-    """Nothing that the gateway obeys changes before `accept`."""
+    """A draft of the claim and what its servers offer. Nothing takes effect before `accept`."""
 
     def __init__(self, instance: Instance) -> None:
         self.instance = instance
@@ -51,8 +56,8 @@ class Review:
         self.failures: dict[str, Failure] = {}
         self.unrecorded: str | None = None
         """Why the lock that was signed is not yet in the chain."""
-        self._kept = dict(self.before.servers) if self.before else {}
-        self._in_force = set(self._kept)
+        self._reviewed = dict(self.before.servers) if self.before else {}
+        self._in_force = set(self._reviewed)
 
     @classmethod
     @contextlib.contextmanager
@@ -62,22 +67,21 @@ class Review:
             try:
                 yield review
             finally:
-                review._tidy()
+                review._remove_unused()
 
     def examine(self, names: Iterable[str], upgrade: bool = False) -> None:
         """Runs these servers. One that fails stays as its last review left it."""
         claim, launches = self.draft.claim, {}
         for name in names:
-            if name not in claim.servers:
-                raise Problem(
-                    f"The claim has no server {brief(name)}.", suggestion(name, claim.servers)
-                )
-            earlier = self._kept[name].launch if name in self._kept and not upgrade else None
+            require_server(name, claim.servers)
+            earlier = (
+                self._reviewed[name].launch if name in self._reviewed and not upgrade else None
+            )
             try:
                 launches[name] = plan_launch(self.instance, name, claim.servers[name], earlier)
             except Problem as problem:
-                said = problem.output if isinstance(problem, StepFailed) else ""
-                self.failures[name] = Failure(problem.cause, problem.fix, said)
+                output = problem.output if isinstance(problem, StepFailed) else ""
+                self.failures[name] = Failure(problem.cause, problem.fix, output)
         running = [each for name, each in launches.items() if not claim.servers[name].scopes]
         surveys = survey_all(self.instance, running, claim.limits)
         for name, launch in launches.items():
@@ -94,8 +98,11 @@ class Review:
             if name in self.seen:
                 servers[name], declared[name] = lock_server(server, *self.seen[name]), server
                 vet(servers[name])
-            elif self.before and name in self._kept:
-                servers[name], declared[name] = self._kept[name], self.before.claim.servers[name]
+            elif self.before and name in self._reviewed:
+                servers[name], declared[name] = (
+                    self._reviewed[name],
+                    self.before.claim.servers[name],
+                )
         claim = replace(claim, servers=declared)
         check_parties(self.instance, claim)
         services = plan_services(claim)
@@ -112,6 +119,7 @@ class Review:
 
     def remove(self, name: str) -> None:
         """Signs the lock in force less that server, and no other edit to the claim."""
+        require_server(name, {*self.draft.claim.servers, *self._reviewed})
         self.draft.drop("servers", name)
         if old := self.before:
             servers = {other: each for other, each in old.servers.items() if other != name}
@@ -126,9 +134,9 @@ class Review:
         self._in_force = set(lock.servers)
         self.unrecorded = record_change(self.instance)
 
-    def _tidy(self) -> None:
+    def _remove_unused(self) -> None:
         if lock := lock_in_force(self.instance):
             remove_unused(self.instance, lock.launches())
-        for name in {*self.seen, *self.failures, *self._kept} - self._in_force:
+        for name in {*self.seen, *self.failures, *self._reviewed} - self._in_force:
             with contextlib.suppress(Problem):  # its server may still be ending
                 forget_unused_account(self.instance, name)

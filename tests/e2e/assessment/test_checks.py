@@ -398,7 +398,7 @@ SEEDS = [
     ("edits", ".pem", edit_anchors),
     ("plain-secrets", "API_KEY", lambda b: b.claim(of_server=f'env.API_KEY = "{SECRET}"')),
     ("plain-secrets", "`GH`", lambda b: b.claim(of_server=f'env.GH = "ghp_{"a1" * 18}"')),
-    ("plain-secrets", "a URL", lambda b: b.claim(of_server='env.DB = "pg://me:word@db/x"')),
+    ("plain-secrets", "`DB`", lambda b: b.claim(of_server='env.DB = "pg://me:word@db/x"')),
     (
         "plain-secrets",
         "--token",

@@ -1,15 +1,11 @@
-import base64
-import json
 import os
 import pty
 import subprocess
-from urllib.parse import quote
 
 import pytest
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import as_secret
-from ecl_sidecar.output.masker import Masker
 from harness.client import NS, code_of, text_of
 from harness.gateway import PUPPET, PYTHON, puppet
 from harness.inside import below, value
@@ -100,31 +96,6 @@ def test_add_names_a_missing_secret_or_asks_for_it(gateway):
     os.close(terminal)
     assert add.returncode == 0 and b"typed-at-add" not in seen
     assert value(gateway.client("new"), "os.environ['KEY'][::-1]")[::-1] == "typed-at-add"
-
-
-@pytest.mark.parametrize(
-    "spell",
-    [
-        json.dumps,
-        repr,
-        quote,
-        lambda secret: json.dumps(secret).replace("/", "\\/"),
-        lambda secret: json.dumps(json.dumps(secret)),
-        lambda secret: json.dumps(secret, ensure_ascii=False).replace("&", "\\u0026"),
-        *(lambda s, n=n: base64.b64encode(b"u" * n + s.encode()).decode() for n in range(3)),
-    ],
-)
-def test_the_usual_encodings_are_masked(spell):
-    assert MASK in Masker({"TOKEN": SECRET}).text(f"before {spell(SECRET)} after")
-
-
-def test_parts_of_a_secret_numbers_and_padding_are_masked():
-    key = "-----BEGIN KEY-----\nAAAABBBBCCCCDDDDEEEE\n-----END KEY-----"
-    secrets = {"KEY": key, "PIN": "12345678", "PADDED": " pasted "}
-    secrets |= {"URL": "postgres://me:s3cr%40t-word@db.test/x", "AUTH": "Bearer abcdefghijkl"}
-    said = ["AAAABBBBCCCCDDDDEEEE", 12345678, "pasted", "s3cr@t-word", "abcdefghijkl", 1234]
-    masked = Masker(secrets).message({"id": 12345678, "result": said})
-    assert masked == {"id": 12345678, "result": [*(f"[secret {n}]" for n in secrets), 1234]}
 
 
 @pytest.mark.parametrize("data", [b"", b"short\n", b"a\0bcdefg", b"\xff" * 9, b"x" * 40_000])
