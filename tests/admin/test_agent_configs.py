@@ -8,9 +8,10 @@ import random
 import pytest
 
 from ecl_sidecar.admin.wrap import clients, secret_copies, undo
-from ecl_sidecar.admin.wrap.convert import Choices, Conversion
+from ecl_sidecar.admin.wrap.configs import scan_configs
+from ecl_sidecar.admin.wrap.convert import Overrides, claim_table
+from ecl_sidecar.admin.wrap.convert import convert as convert_entry
 from ecl_sidecar.admin.wrap.documents import Document, at
-from ecl_sidecar.admin.wrap.entries import entries_of
 from ecl_sidecar.admin.wrap.user import User
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
@@ -27,7 +28,7 @@ def convert(tmp_path):
 
     def convert(members, client=clients.CURSOR):
         (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": members}}))
-        return Conversion(entries_of(user, {path: client})[0], user, Choices())
+        return convert_entry(scan_configs(user, {path: client}).entries[0], user, Overrides())
 
     return convert
 
@@ -45,15 +46,16 @@ def convert(tmp_path):
 )
 def test_a_download_becomes_a_locked_install(convert, line, settings):
     command, *args = line.split()
-    assert convert({"command": command, "args": args}).settings == settings | {"network": "any"}
-    assert convert({"command": line}).settings == settings | {"network": "any"}
+    for members in {"command": command, "args": args}, {"command": line}:
+        table = json.loads(json.dumps(claim_table(convert(members).server)))
+        assert table == settings | {"network": "any"}
 
 
 def test_secrets_are_told_from_settings(convert):
     secrets = {"GH_TOKEN": TOKEN, "DB": "postgres://me:pw@db/x", "PGPASSWORD": "postgres"}
     plain = {"LOG_LEVEL": "verbose", "API_URL": URL, "PORT": "8080", "AUTH_MODE": "oauth2"}
     conversion = convert({"command": "npx", "args": ["a"], "env": secrets | plain})
-    assert (conversion.secrets, conversion.settings["env"]) == (secrets, plain)
+    assert (conversion.secrets, conversion.server.env) == (secrets, plain)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +69,8 @@ def test_secrets_are_told_from_settings(convert):
 )
 def test_a_remote_servers_secret_leaves_its_url_and_headers(convert, members, url, headers):
     conversion = convert(members)
-    assert conversion.settings["url"] == url and headers in str(conversion.settings.get("headers"))
-    assert [*conversion.secrets.values()] == [TOKEN] and TOKEN not in str(conversion.settings)
+    assert conversion.server.url == url and headers in str(conversion.server.headers)
+    assert [*conversion.secrets.values()] == [TOKEN] and TOKEN not in str(conversion.server)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +96,11 @@ def there_and_back(text, toml, key, drop):
     before = Document("config", text, toml)
     taken = {name: value for name, value in at(before.data, key).items() if name in drop}
     after = before.edited(key, taken, CONNECT)
-    lines = undo.difference(text, after.text)
-    assert undo.Rewrite("", toml, key, "a", taken, CONNECT, *lines).undone(after, key).text == text
+    lines = undo.changed_lines(text, after.text)
+    assert (
+        undo.WrappedEntry("", toml, key, "a", taken, CONNECT, *lines).undone(after, key).text
+        == text
+    )
     return after
 
 

@@ -1,34 +1,32 @@
 """The agent clients: where each keeps its servers, and how it writes a variable."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 _NAME = r"(?P<name>[A-Za-z_][A-Za-z0-9_]*)"
 _DEFAULT = r"(?::-(?P<default>[^}$]*))?"
 _EDITOR = r"\$\{(?P<name>[^}$]+)\}"
 
 
-@dataclass(frozen=True)
-class Client:
+class Client(msgspec.Struct, frozen=True):
+    """An agent program, and the dialect of its config."""
+
     name: str
-    variable: re.Pattern[str] | None = None
+    variable_syntax: str = "(?!)"
+    """A pattern with the groups `name` and perhaps `default`. The default matches nothing."""
     project_file: str | None = None
     toml: bool = False
 
 
 CLAUDE_DESKTOP = Client("Claude Desktop")
-CLAUDE_CODE = Client("Claude Code", re.compile(rf"\$\{{{_NAME}{_DEFAULT}\}}"), ".mcp.json")
-CURSOR = Client("Cursor", re.compile(_EDITOR), ".cursor/mcp.json")
-VS_CODE = Client("VS Code", re.compile(_EDITOR), ".vscode/mcp.json")
-VS_CODE_PORTABLE = Client("VS Code", CLAUDE_CODE.variable)
-CODEX = Client("Codex", None, ".codex/config.toml", toml=True)
-GEMINI = Client(
-    "Gemini CLI",
-    re.compile(rf"\$(\{{)?{_NAME}(?(1){_DEFAULT}\}})"),
-    ".gemini/settings.json",
-)
+CLAUDE_CODE = Client("Claude Code", rf"\$\{{{_NAME}{_DEFAULT}\}}", ".mcp.json")
+CURSOR = Client("Cursor", _EDITOR, ".cursor/mcp.json")
+VS_CODE = Client("VS Code", _EDITOR, ".vscode/mcp.json")
+VS_CODE_PORTABLE = Client("VS Code", CLAUDE_CODE.variable_syntax)
+CODEX = Client("Codex", project_file=".codex/config.toml", toml=True)
+GEMINI = Client("Gemini CLI", rf"\$(\{{)?{_NAME}(?(1){_DEFAULT}\}})", ".gemini/settings.json")
 BY_OPTION = {
     "claude-desktop": CLAUDE_DESKTOP,
     "claude-code": CLAUDE_CODE,
@@ -80,7 +78,7 @@ def project_of(path: Path, client: Client) -> Path | None:
 
 
 def client_of(path: Path) -> Client | None:
-    """Going by a file's name."""
+    """The client that a file belongs to, judging by its name."""
     by_place = (each for each in BY_OPTION.values() if project_of(path, each))
     by_suffix = CODEX if path.suffix.lower() == ".toml" else None
     return next(by_place, None) or _BY_FILE_NAME.get(path.name) or by_suffix

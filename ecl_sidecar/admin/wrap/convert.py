@@ -1,238 +1,268 @@
-"""From an entry of an agent's config to a server of the claim and its secrets."""
+"""Converting an entry of an agent's config into a server of the claim and its secrets."""
 
 import base64
-import json
+import contextlib
 import os
 import re
 import shlex
-from dataclasses import dataclass, field
+import unicodedata
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ecl_sidecar.admin.wrap import clients, credentials
-from ecl_sidecar.admin.wrap.entries import URL_KEYS, Entry
-from ecl_sidecar.admin.wrap.folders import Needs, Search
-from ecl_sidecar.admin.wrap.runners import download_in, works_offline
+import msgspec
+import tomlkit
+
+from ecl_sidecar import credentials
+from ecl_sidecar.admin.packages.programs import code_of
+from ecl_sidecar.admin.wrap.clients import CURSOR
+from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
+from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
+from ecl_sidecar.admin.wrap.folders import PathResolver
+from ecl_sidecar.admin.wrap.runners import parse_download, works_offline
 from ecl_sidecar.admin.wrap.user import User
-from ecl_sidecar.admin.wrap.variables import Assignment, Variables, assignments, known, unknowns
+from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
+from ecl_sidecar.claim.model import Grant, Network, Server
+from ecl_sidecar.claim.parser import parse_claim
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.keystore.secrets import MIN_LENGTH
 from ecl_sidecar.text import brief
 
-_TEXT, _LIST, _TABLE = "text", "a list of texts", "a table of texts"
-MOVED_MEMBERS = {
-    **dict.fromkeys(("command", "cwd", "envFile", *URL_KEYS), _TEXT),
-    **dict.fromkeys(("bearer_token", "bearer_token_env_var"), _TEXT),
-    **dict.fromkeys(("args", "env_vars"), _LIST),
-    **dict.fromkeys(("env", "headers", "http_headers", "env_http_headers"), _TABLE),
-}
-"""What the gateway takes over from an entry. Its other members stay."""
-_SIGN_IN_MEMBERS = ("headersHelper", "http_headers_helper", "oauth", "auth", "authProviderType")
-_OF_THE_ACCOUNT = ("HOME", "PATH", "USER", "LOGNAME", "TMPDIR")
-_NEED_PRIVILEGE = ("docker", "podman", "nerdctl", "sudo", "doas", "flatpak")
-_MAX_ENTRY = 256 << 10
+_ACCOUNT_VARIABLES = ("HOME", "PATH", "USER", "LOGNAME", "TMPDIR")
+_PRIVILEGED_PROGRAMS = ("docker", "podman", "nerdctl", "sudo", "doas", "flatpak")
 
 
-@dataclass(frozen=True)
-class Choices:
-    """What the operator said of one server."""
+class Overrides(msgspec.Struct, frozen=True):
+    """The operator's options for one server. They take the place of what the entry suggests."""
 
-    settings: dict[str, Any] = field(default_factory=dict)
-    """These take the place of what the entry suggests."""
+    share: list[str] | None = None
+    network: Network | None = None
+    hosts: dict[str, int] = {}
+    grant: Grant | None = None
+    plain_http_for_testing: bool = False
     plain: frozenset[str] = frozenset()
-    values: dict[str, str] = field(default_factory=dict)
+    """Names that are no secret."""
+    values: dict[str, str] = {}
 
 
-class Conversion:
-    def __init__(self, entry: Entry, user: User, choices: Choices) -> None:
-        self.entry = entry
-        self.secrets: dict[str, str] = {}
-        """A value may still hold `variables.unknowns`."""
-        self.notes: list[str] = []
-        self.env_file: Path | None = None
-        self.env_lines: list[Assignment] = []
-        """Those of `env_file` that hold a secret."""
-        self._user, self._choices = user, choices
-        self._variables = Variables(entry, user, choices.values)
-        _check_shape(entry.members)
-        settings = self._remote() if entry.url and not entry.command else self._local()
-        settings["secrets"] = list(self.secrets)
-        self.settings = {key: value for key, value in settings.items() if value}
+class Conversion(msgspec.Struct, frozen=True):
+    """An entry as a server of the claim."""
+
+    entry: ServerEntry
+    name: str
+    """The entry's name, in the characters that a claim allows."""
+    server: Server
+    secrets: dict[str, str]
+    """A value may still hold placeholders."""
+    notes: list[str]
+    env_file: Path | None
+    env_lines: list[Assignment]
+    """The lines of `env_file` that hold a secret."""
+
+
+def convert(entry: ServerEntry, user: User, overrides: Overrides) -> Conversion:
+    return user.run(_Converter(entry, user, overrides).convert, Conversion)
+
+
+def claim_table(server: Server) -> dict[str, Any]:
+    """The settings to write in the claim. A local server's network is always stated."""
+    usual = msgspec.to_builtins(Server()) | ({} if server.url else {"network": None})
+    return {key: value for key, value in msgspec.to_builtins(server).items() if value != usual[key]}
+
+
+class _Converter:
+    def __init__(self, entry: ServerEntry, user: User, overrides: Overrides) -> None:
+        self._entry, self._definition = entry, entry.definition
+        self._user, self._overrides = user, overrides
+        self._variables = Variables(entry, user, overrides.values)
+        self._secrets: dict[str, str] = {}
+        self._notes: list[str] = []
+        self._env_file: Path | None = None
+        self._env_lines: list[Assignment] = []
+
+    def convert(self) -> Conversion:
+        entry, definition = self._entry, self._definition
+        if definition.defect:
+            raise Problem(definition.defect, "Correct the entry.")
+        server = self._remote() if definition.url and not definition.command else self._local()
+        server = msgspec.structs.replace(
+            server, secrets=tuple(self._secrets), grant=self._overrides.grant
+        )
         for name in sorted(self._variables.defaulted):
-            self.notes.append(f"{name} has its default value. Give another with --set.")
+            self._notes.append(f"{name} has its default value. Give another with --set.")
+        name = _allowed_name(entry.name)
+        text = tomlkit.dumps({"servers": {name: claim_table(server)}})
+        server = parse_claim(text, "As a server of the claim").servers[name]
+        return Conversion(
+            entry, name, server, self._secrets, self._notes, self._env_file, self._env_lines
+        )
 
-    def _member(self, name: str, default: Any) -> Any:
-        return self.entry.members.get(name) or default
-
-    def _table(self, name: str) -> dict[str, str]:
-        pairs = self._member(name, {}).items()
-        return {key: _as_text(value) for key, value in pairs if value is not None}
+    def _expand(self, text: str, where: str) -> str:
+        return require_resolved(self._variables.expand(text), where)
 
     def _names_secret(self, written: str) -> bool:
         names = (each.removeprefix("env:") for each in self._variables.named_in(written))
-        return any(map(credentials.is_secret_name, set(names) - self._choices.plain))
+        return any(map(credentials.is_credential_name, set(names) - self._overrides.plain))
 
     def _is_secret(self, name: str, value: str, written: str = "") -> bool:
-        if name in self._choices.plain or not value:
+        if name in self._overrides.plain or not value:
             return False
-        if unknowns(value):
+        if unresolved(value):
             return self._names_secret(written) or not credentials.is_setting_name(name)
-        return self._names_secret(written) or credentials.is_secret(name, value)
+        return self._names_secret(written) or credentials.is_credential(name, value)
 
-    def _keep(self, name: str, value: str, variable: str) -> str:
-        if len(value) < MIN_LENGTH and not unknowns(value):
-            raise Problem(
-                f"{brief(name)} may be a secret, and is too short to be masked in answers.",
-                f"Use {MIN_LENGTH} characters or more. If it is none, add --plain {brief(name)}.",
-            )
-        while self.secrets.setdefault(variable, value) != value:
+    def _add_secret(self, value: str, variable: str) -> str:
+        while self._secrets.setdefault(variable, value) != value:
             variable += "_"
         return variable
 
-    def _local(self) -> dict[str, Any]:
-        entry, expand = self.entry, self._variables.expand
-        if not entry.command:
+    def _local(self) -> Server:
+        definition, overrides = self._definition, self._overrides
+        command, start = self._command(), self._entry.project
+        if cwd := self._expand(definition.cwd, "`cwd`"):
+            start = self._full_path(cwd, "`cwd`")
+        env = self._environment()
+        download = parse_download(command, [*env, *self._secrets])
+        paths = PathResolver(self._user.home, start, overrides.share is not None)
+        search_path = env.get("PATH", self._user.environment.get("PATH", ""))
+        program = "" if download else paths.program(command[0], search_path)
+        words = download.args if download else command[1:]
+        found = [paths.argument(word, words[n - 1] if n else "") for n, word in enumerate(words)]
+        args = tuple(new or old for new, old in zip(found, words, strict=True))
+        env = {
+            n: paths.variable(n, value) for n, value in env.items() if n not in _ACCOUNT_VARIABLES
+        }
+        if cwd and start:
+            paths.working_folder(start, [program, *words], env)
+        self._check_command(
+            command, {n for n, e in enumerate(found, len(command) - len(args)) if e}
+        )
+        self._notes += paths.notes
+        offline = works_offline(download.package if download else os.path.basename(command[0]))
+        server = Server(
+            env=env,
+            share=tuple(paths.shares if overrides.share is None else overrides.share),
+            code=tuple(dict.fromkeys(paths.code)),
+            network=overrides.network or ("none" if offline else "any"),
+            hosts=overrides.hosts,
+        )
+        if download:
+            package = {download.kind: download.package}
+            return msgspec.structs.replace(server, program=download.program, args=args, **package)
+        code_of((program, *args))  # fails if the program needs files that this user cannot reach
+        return msgspec.structs.replace(server, command=(program, *args))
+
+    def _command(self) -> list[str]:
+        line = self._definition.command
+        if not line:
             raise Problem("It has neither `command` nor `url`.", "Correct the entry.")
-        written = [entry.command, *map(_as_text, self._member("args", []))]
-        if len(written) == 1 and " " in entry.command and entry.dialect == clients.CURSOR:
-            written = self._split(entry.command)
-        if (program := os.path.basename(written[0])) in _NEED_PRIVILEGE:
+        written = [line, *self._definition.args]
+        # Cursor takes a whole command line as `command`.
+        if self._entry.client == CURSOR and not (written[1:] or os.path.isfile(line)):
+            with contextlib.suppress(ValueError):
+                written = (" " in line and shlex.split(line)) or written
+        if (program := os.path.basename(written[0])) in _PRIVILEGED_PROGRAMS:
             raise Problem(
                 f"It runs {program}, which a server's unprivileged account cannot use.",
                 "Add the server's own program, package or URL with `add`.",
             )
         for position in (n for n, word in enumerate(written) if self._names_secret(word)):
             raise _secret_in_command(position, "")
-        command = [known(expand(word), "Its command") for word in written]
-        start = entry.project
-        if cwd := known(expand(self._member("cwd", "")), "`cwd`"):
-            start = self._full_path(cwd, "`cwd`")
-        env = self._environment()
-        path = env.get("PATH", self._user.environment.get("PATH", ""))
-        download = download_in(command, [*env, *self.secrets])
-        args = download.args if download else command[1:]
-        search = Search(self._user.home, start, "share" in self._choices.settings)
-        env = {name: value for name, value in env.items() if name not in _OF_THE_ACCOUNT}
-        needs: Needs = self._user.does(
-            lambda: search.needs("" if download else command[0], args, env, path, bool(cwd))
-        )
-        offset = len(command) - len(args)
-        self._check_command(command, {offset + position for position in needs["existing"]})
-        self.notes += needs["notes"]
-        settings: dict[str, Any] = {"command": [needs["program"], *needs["args"]]}
-        if download:
-            settings = {download.kind: download.package, "program": download.program}
-            settings["args"] = needs["args"]
-        offline = works_offline(download.package if download else program)
-        settings |= {"env": needs["env"], "share": needs["share"], "code": needs["code"]}
-        settings |= {"network": "none" if offline else "any"} | self._choices.settings
-        return settings | {"plain_http_for_testing": False}
-
-    def _split(self, line: str) -> list[str]:
-        """Cursor takes a whole command line as `command`."""
-        try:
-            return (
-                [line]
-                if self._user.does(lambda: os.path.isfile(line))
-                else shlex.split(line) or [line]
-            )
-        except ValueError:
-            return [line]
+        return [self._expand(word, "Its command") for word in written]
 
     def _check_command(self, command: list[str], paths: set[int]) -> None:
-        if "args" not in self._choices.plain:
+        if "args" not in self._overrides.plain:
             # A folder's name may look random, and is no secret.
             paths |= {0} if " " not in command[0] else set()
             words = ["" if n in paths else word for n, word in enumerate(command)]
-            if found := credentials.secret_argument(words, self._choices.plain):
+            if found := credentials.credential_argument(words, self._overrides.plain):
                 raise _secret_in_command(*found)
 
     def _full_path(self, text: str, where: str) -> Path:
         path = self._user.home / text[2:] if text == "~" or text.startswith("~/") else Path(text)
-        if not (path.is_absolute() or self.entry.project):
+        if not (path.is_absolute() or self._entry.project):
             raise Problem(f"{where} is relative to no known project.", "Write the full path.")
-        return (self.entry.project or Path()) / path
+        return (self._entry.project or Path()) / path
 
     def _environment(self) -> dict[str, str]:
-        """The variables that are no secret."""
+        """Returns the variables that are settings, and adds the others to the secrets."""
         lines: list[Assignment] = []
-        if file := known(self._variables.expand(self._member("envFile", "")), "`envFile`"):
-            self.env_file = self._full_path(file, "`envFile`")
-            if "\0" in (text := self._user.read(self.env_file)) or len(text) > _MAX_ENTRY:
-                raise Problem(f"{self.env_file} is not a file of variables.", "Correct `envFile`.")
+        if file := self._expand(self._definition.env_file, "`envFile`"):
+            self._env_file = self._full_path(file, "`envFile`")
+            if "\0" in (text := self._user.read(self._env_file)) or text[MAX_ENTRY_BYTES:]:
+                raise Problem(f"{self._env_file} is not a file of variables.", "Correct `envFile`.")
             lines = list(assignments(text))
-        written = self._table("env")
-        values = {name: self._variables.value(name) for name in self._member("env_vars", [])}
+        written = self._definition.env
+        values = {name: self._variables.value(name) for name in self._definition.env_vars}
         values |= {line.name: line.value for line in lines}
         values |= {name: self._variables.expand(value) for name, value in written.items()}
         plain = {}
         for name, value in values.items():
-            if name in _OF_THE_ACCOUNT:
-                plain[name] = "" if unknowns(value) else value
-                self.notes.append(f"{name} is left out, as the server's account has its own.")
+            if name in _ACCOUNT_VARIABLES:
+                plain[name] = "" if unresolved(value) else value
+                self._notes.append(f"{name} is left out, as the server's account has its own.")
             elif self._is_secret(name, value, written.get(name, "")):
-                self._keep(name, value, name)
+                self._add_secret(value, name)
             else:
-                plain[name] = known(value, brief(name))
-        self.env_lines = [each for each in lines if self.secrets.get(each.name) == each.value]
-        self.env_lines = [each for each in self.env_lines if not unknowns(each.value)]
+                plain[name] = require_resolved(value, brief(name))
+        self._env_lines = [each for each in lines if self._secrets.get(each.name) == each.value]
+        self._env_lines = [each for each in self._env_lines if not unresolved(each.value)]
         return plain
 
-    def _remote(self) -> dict[str, Any]:
-        entry, variables = self.entry, self._variables
-        if str(self._member("type", self._member("transport", ""))).lower() in ("sse", "ws"):
+    def _remote(self) -> Server:
+        definition, variables = self._definition, self._variables
+        if definition.transport in ("sse", "ws"):
             raise Problem(
                 "The gateway reaches remote servers only over Streamable HTTP.",
                 'If the server offers that, give its URL and "type": "http".',
             )
-        for name in (name for name in _SIGN_IN_MEMBERS if entry.members.get(name)):
-            raise Problem(f"It signs in through `{name}`.", "Use `add --url URL --oauth`.")
-        written = self._table("headers") | self._table("http_headers")
+        if member := definition.sign_in_member:
+            raise Problem(f"It signs in through `{member}`.", "Use `add --url URL --oauth`.")
+        written, source = definition.headers, definition.bearer_token_env_var
         values = {name: variables.expand(value) for name, value in written.items()}
-        values |= {name: variables.value(v) for name, v in self._table("env_http_headers").items()}
-        source = self._member("bearer_token_env_var", "")
-        if token := variables.value(source) if source else self._member("bearer_token", ""):
+        values |= {name: variables.value(v) for name, v in definition.env_http_headers.items()}
+        if token := variables.value(source) if source else definition.bearer_token:
             values["Authorization"] = f"Bearer {token}"
-        url = self._url(variables.expand(entry.url), values)
+        url = self._url(variables.expand(definition.url), values)
         headers = {name: self._header(name, values[name], written.get(name, "")) for name in values}
-        chosen = {
-            key: self._choices.settings.get(key) for key in ("grant", "plain_http_for_testing")
-        }
-        return {"url": url, "headers": headers} | chosen
+        plain_http = self._overrides.plain_http_for_testing
+        return Server(url=url, headers=headers, plain_http_for_testing=plain_http)
 
     def _header(self, name: str, value: str, written: str) -> str:
         if not self._is_secret(name, value, written):
-            return known(value, f"The header {brief(name)}")
+            return require_resolved(value, f"The header {brief(name)}")
         scheme = found[0] if (found := re.match(r"(?i)(bearer|basic|token) +", value)) else ""
         return scheme + self._reference(name, value.removeprefix(scheme))
 
     def _reference(self, name: str, value: str) -> str:
         variable = re.sub(r"^(?=[0-9]|$)|[^A-Za-z0-9]+", "_", name[:64]).upper()
-        return f"${{{self._keep(name, value, variable)}}}"
+        return f"${{{self._add_secret(value, variable)}}}"
 
     def _url(self, text: str, headers: dict[str, str]) -> str:
         try:
             url = urlsplit(text.strip())
         except ValueError:
             url = urlsplit("")
-        person, _, host = url.netloc.rpartition("@")
+        userinfo, _, host = url.netloc.rpartition("@")
         if not (url.scheme and host):
-            known(text, "Its URL")
+            require_resolved(text, "Its URL")
             raise Problem("Its `url` is not a URL.", "Correct the entry.")
-        if url.scheme == "http" and not self._choices.settings.get("plain_http_for_testing"):
+        if url.scheme == "http" and not self._overrides.plain_http_for_testing:
             raise Problem(
                 "Its URL is not https, and the agent could reach a local port by itself.",
                 "Have the gateway run the server over stdio, or give an https URL.",
             )
-        if person:
-            pair = unquote(known(person if ":" in person else f"{person}:", "Its URL"))
+        if userinfo:
+            pair = unquote(
+                require_resolved(userinfo if ":" in userinfo else f"{userinfo}:", "Its URL")
+            )
             headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-        steps = url.path.split("/")
-        for position, step in enumerate(steps):
-            tainted = unknowns(step) or credentials.looks_random(step) or self._is_token(step)
-            if tainted and "url" not in self._choices.plain:
-                steps[position] = self._reference("url", unquote(step))
+        segments = url.path.split("/")
+        for position, segment in enumerate(segments):
+            tainted = (
+                unresolved(segment) or credentials.looks_random(segment) or self._is_token(segment)
+            )
+            if tainted and "url" not in self._overrides.plain:
+                segments[position] = self._reference("url", unquote(segment))
         parameters = []
         for parameter in url.query.split("&") if url.query else ():
             name, equals, value = parameter.partition("=")
@@ -242,11 +272,13 @@ class Conversion:
                 value = self._reference(name, unquote(value.replace("+", " ")))
             parameters.append(name + equals + value)
         query = f"?{'&'.join(parameters)}" if parameters else ""
-        return known(f"{url.scheme}://{host}{'/'.join(steps)}{query}", "Its URL")
+        return require_resolved(f"{url.scheme}://{host}{'/'.join(segments)}{query}", "Its URL")
 
     def _is_token(self, part: str) -> bool:
         """Whether a part of the URL came from a variable that is named like a secret."""
-        names = filter(credentials.is_secret_name, self._variables.named_in(self.entry.url))
+        names = filter(
+            credentials.is_credential_name, self._variables.named_in(self._definition.url)
+        )
         values = (self._variables.value(name.removeprefix("env:")) for name in names)
         return any(value and value in part for value in values)
 
@@ -260,24 +292,6 @@ def _secret_in_command(position: int, option: str) -> Problem:
     )
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _check_shape(members: dict[str, Any]) -> None:
-    size = 0
-    for name, shape in MOVED_MEMBERS.items():
-        if (value := members.get(name)) is None:
-            continue
-        items = [value] if shape == _TEXT else value
-        fits = isinstance(value, {_TEXT: str, _LIST: list, _TABLE: dict}[shape])
-        if fits and shape == _TABLE:
-            items = [*value, *(each for each in value.values() if each is not None)]
-        if not fits or not all(isinstance(each, str | int | float) for each in items):
-            raise Problem(f"`{name}` must be {shape}.", "Correct the entry.")
-        text = " ".join(map(_as_text, items))
-        if re.search("[\0\ud800-\udfff]", text):
-            raise Problem(f"`{name}` holds a character that no program can be given.", "Remove it.")
-        size += len(text)
-    if size > _MAX_ENTRY:
-        raise Problem(f"The entry is larger than {_MAX_ENTRY >> 10} KiB.", "Shorten it.")
+def _allowed_name(name: str) -> str:
+    letters = unicodedata.normalize("NFKD", name[:200]).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", letters).lstrip("_-")[:64].rstrip("-") or "server"

@@ -1,4 +1,4 @@
-"""A config's text as data, and changes to one entry that are checked to change nothing else."""
+"""Parsing a config file, and editing one entry with a check that nothing else changes."""
 
 import json
 import re
@@ -13,8 +13,8 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from ecl_sidecar.admin.wrap import jsonc
-from ecl_sidecar.admin.wrap.credentials import holds_secret
 from ecl_sidecar.claim.parser import syntax_fix
+from ecl_sidecar.credentials import contains_credential
 from ecl_sidecar.errors import Problem
 
 Key = tuple[str, ...]
@@ -31,12 +31,14 @@ def at(data: Any, key: Key) -> Any:
     return data
 
 
-def shared_start(one: Iterable[str], other: Iterable[str]) -> int:
+def common_prefix_length(one: Iterable[str], other: Iterable[str]) -> int:
     """How many lines are the same before the first that differs."""
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 class Document:
+    """The text of a JSON, JSONC or TOML config, with its parsed data."""
+
     def __init__(self, path: Path, text: str, toml: bool) -> None:
         self.path, self.text, self.toml = path, text, toml
         self._body = text.removeprefix(_BOM)
@@ -52,25 +54,27 @@ class Document:
             raise Problem(f"{path} does not hold a JSON object.", "Check that it is a config.")
 
     def edited(self, key: Key, drop: Collection[str], put: Mapping[str, Any]) -> "Document":
-        """With `put` in the place of the entry's members that `drop` names."""
+        """A copy with `put` in the place of the entry's members that `drop` names."""
         edit = _edited_toml if self.toml else jsonc.edited
         mark = _BOM if self.text.startswith(_BOM) else ""
         try:
-            body = self._with_lost_comments(edit(self._body, key, drop, put))
+            body = self._keep_comments(edit(self._body, key, drop, put))
             after = Document(self.path, mark + body, self.toml)
-            if self.becomes(after, key, drop, put):
+            if self.differs_only_by(after, key, drop, put):
                 return after
             cause = "other settings would change"
         except (ValueError, TOMLKitError, Problem) as error:
             cause = str(error)
-        raise Problem(f"{self.path} cannot be edited safely: {cause}.", "Tidy that entry.")
+        raise Problem(
+            f"{self.path} cannot be edited safely: {cause}.", "Simplify that entry's layout."
+        )
 
-    def _with_lost_comments(self, body: str) -> str:
-        """Those among the dropped members move above the change, unless they hold a secret."""
+    def _keep_comments(self, body: str) -> str:
+        """Moves the comments of dropped members above the change, unless they hold a secret."""
         had, has = (Counter(self._comment.findall(each)) for each in (self._body, body))
-        lost = [each for each in (had - has).elements() if each and not holds_secret(each)]
+        lost = [each for each in (had - has).elements() if each and not contains_credential(each)]
         old, lines = (each.split("\n") for each in (self._body, body))
-        first = min(shared_start(old, lines), len(lines) - 1)
+        first = min(common_prefix_length(old, lines), len(lines) - 1)
         indent = lines[first].removesuffix(lines[first].lstrip(" \t"))
         lines[first:first] = [indent + each + "\r" * ("\r\n" in body) for each in lost]
         return "\n".join(lines)
@@ -79,18 +83,18 @@ class Document:
         """The text, with `change` applied to each comment."""
         return self._comment.sub(lambda each: change(each[1]) if each[1] else each[0], self.text)
 
-    def becomes(
+    def differs_only_by(
         self, after: "Document", key: Key, drop: Collection[str], put: Mapping[str, Any]
     ) -> bool:
-        """Whether `after` differs in just that way."""
+        """Whether `after` is this document with that one edit."""
         entry = {name: value for name, value in at(self.data, key).items() if name not in drop}
         expected = entry | dict(put)
         for depth in reversed(range(len(key))):
             expected = at(self.data, key[:depth]) | {key[depth]: expected}
-        return expected == after.data or _spelled(expected) == _spelled(after.data)
+        return expected == after.data or _as_json(expected) == _as_json(after.data)
 
 
-def _spelled(data: Any) -> str:
+def _as_json(data: Any) -> str:
     """NaN is equal to itself only as text."""
     return json.dumps(data, sort_keys=True, default=str)
 
@@ -111,14 +115,14 @@ def _edited_toml(text: str, key: Key, drop: Collection[str], put: Mapping[str, A
             value.update(members)
         entry()[name] = value
     for name in [name for name in entry() if name in drop and name not in put]:
-        remarks = _closing_remarks(entry()[name])
+        comments = _trailing_comments(entry()[name])
         del entry()[name]
-        for remark in remarks if isinstance(entry(), tomlkit.items.Table) else ():
-            entry().value.append(None, remark)
+        for comment in comments if isinstance(entry(), tomlkit.items.Table) else ():
+            entry().value.append(None, comment)
     return document.as_string().replace("\n", "\r\n" if crlf else "\n")
 
 
-def _closing_remarks(table: Any) -> list[Any]:
+def _trailing_comments(table: Any) -> list[Any]:
     """tomlkit counts the comments above the next table as part of the one before."""
     body = table.value.body if isinstance(table, tomlkit.items.Table) else []
     last = max((number for number, (key, _) in enumerate(body) if key), default=-1)

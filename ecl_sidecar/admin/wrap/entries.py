@@ -1,68 +1,77 @@
-"""The servers that a user's agents are set to use."""
+"""The server entries of one agent config, parsed into typed data."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ecl_sidecar.admin.wrap import clients
-from ecl_sidecar.admin.wrap import credentials as secrecy
 from ecl_sidecar.admin.wrap.clients import Client
 from ecl_sidecar.admin.wrap.documents import Document, Key, at
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.credentials import is_credential
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.text import brief, visible
 
-URL_KEYS = ("httpUrl", "url", "serverUrl")
+MAX_ENTRY_BYTES = 256 << 10
+MOVED_MEMBERS = {
+    **{name: name for name in ("command", "args", "cwd", "env", "env_vars", "env_http_headers")},
+    **{name: name for name in ("bearer_token", "bearer_token_env_var")},
+    **dict.fromkeys(("serverUrl", "url", "httpUrl"), "url"),
+    **dict.fromkeys(("headers", "http_headers"), "headers"),
+    "envFile": "env_file",
+}
+"""The members that the gateway takes over, each with its field in `Definition`. Others stay."""
+TRANSPORT_MEMBERS = ("type", "transport")
+_SIGN_IN_MEMBERS = ("headersHelper", "http_headers_helper", "oauth", "auth", "authProviderType")
+_SHAPES: dict[type, str] = {str: "text", list: "a list of texts", dict: "a table of texts"}
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One server in one config, as written. With `problem`, a config that could not be read."""
+class Definition(msgspec.Struct):
+    """How an entry starts or reaches its server, with the client's variables not yet expanded."""
 
-    path: Path
-    dialect: Client
-    key: Key = ()
-    members: dict[str, Any] = field(default_factory=dict, repr=False)
-    project: Path | None = None
-    disabled: bool = False
-    problem: Problem | None = None
+    command: str = ""
+    args: list[str] = []
+    cwd: str = ""
+    env: dict[str, str] = {}
+    env_vars: list[str] = []
+    env_file: str = ""
+    url: str = ""
+    headers: dict[str, str] = {}
+    env_http_headers: dict[str, str] = {}
+    bearer_token: str = ""
+    bearer_token_env_var: str = ""
+    transport: str = ""
+    sign_in_member: str = ""
+    defect: str = ""
+    """Why a member could not be read. The other members are filled in all the same."""
 
-    @property
-    def client(self) -> str:
-        return self.dialect.name
+    @classmethod
+    def parse(cls, members: dict[str, Any]) -> "Definition":
+        found = cls(
+            transport=str(members.get("type") or members.get("transport") or "").lower(),
+            sign_in_member=next((name for name in _SIGN_IN_MEMBERS if members.get(name)), ""),
+        )
+        for name, field in MOVED_MEMBERS.items():
+            if (value := members.get(name)) is None:
+                continue
+            earlier = getattr(found, field)
+            try:
+                value = _as_texts(value, type(earlier))
+                setattr(found, field, earlier | value if field == "headers" else value or earlier)
+            except ValueError as error:
+                found.defect = f"`{name}` {error}."
+        if len(repr(found)) > MAX_ENTRY_BYTES:
+            found.defect = f"The entry is larger than {MAX_ENTRY_BYTES >> 10} KiB."
+        return found
 
-    @property
-    def name(self) -> str:
-        return self.key[-1] if self.key else ""
-
-    @property
-    def command(self) -> str:
-        return str(self.members.get("command") or "")
-
-    @property
-    def args(self) -> list[str]:
-        words = self.members.get("args")
-        return [str(word) for word in words] if isinstance(words, list) else []
-
-    @property
-    def env(self) -> dict[str, str]:
-        values = self.members.get("env")
-        return {k: str(v) for k, v in values.items()} if isinstance(values, dict) else {}
-
-    @property
-    def url(self) -> str:
-        return next((str(self.members[key]) for key in URL_KEYS if self.members.get(key)), "")
-
-    def credentials(self) -> list[str]:
-        """The variables and headers that plainly hold one, or have the client supply one."""
-        tables = (self.members.get(name) for name in ("env", "headers", "http_headers"))
-        return [
-            name
-            for table in tables
-            for name, value in (table.items() if isinstance(table, dict) else ())
-            if isinstance(value, str) and secrecy.is_plainly_secret(name, value)
-        ]
+    def credential_names(self) -> list[str]:
+        """The variables and headers that clearly hold a credential, or have the client add one."""
+        pairs = (*self.env.items(), *self.headers.items())
+        return [name for name, value in pairs if is_credential(name, value)]
 
     @property
     def connects_to(self) -> str | None:
@@ -80,55 +89,71 @@ class Entry:
         ours = program == "ecl-sidecar" and len(rest) == 2 and rest[0] == "connect"
         return rest[1] if ours and not self.url else None
 
+
+def _as_texts(value: Any, shape: type) -> Any:
+    """A number or boolean inside a list or table becomes text, as clients make it."""
+
+    def text(item: Any) -> str:
+        if not isinstance(item, str | int | float):
+            raise ValueError(f"must be {_SHAPES[shape]}")
+        if isinstance(item, str) and re.search("[\0\ud800-\udfff]", item):
+            raise ValueError("holds a character that no program can be given")
+        return item if isinstance(item, str) else json.dumps(item)
+
+    if not isinstance(value, shape):
+        raise ValueError(f"must be {_SHAPES[shape]}")
+    if isinstance(value, dict):
+        return {text(name): text(item) for name, item in value.items() if item is not None}
+    return [*map(text, value)] if isinstance(value, list) else text(value)
+
+
+class ServerEntry(msgspec.Struct, frozen=True):
+    """One server in one config."""
+
+    path: Path
+    client: Client
+    key: Key
+    definition: Definition
+    original: dict[str, Any]
+    """The members that `wrap` may replace, exactly as written, for `unwrap` to restore."""
+    project: Path | None
+    disabled: bool
+
     @property
-    def wrapped(self) -> bool:
-        return self.connects_to is not None
+    def name(self) -> str:
+        return self.key[-1]
+
+    @property
+    def title(self) -> str:
+        scope = f", project {brief(self.key[1], 200)}" if self.key[0] == "projects" else ""
+        return visible(f"{brief(self.name)} ({self.client.name}, {self.path}{scope})")
 
 
-def config_files(user: User, folders: Iterable[Path] | None = None) -> dict[Path, Client]:
-    """The user's own, and those of these projects or else the current folder, each named once."""
-    projects = [Path.cwd()] if folders is None else list(folders)
-    dialects = [*clients.BY_OPTION.values(), clients.VS_CODE_PORTABLE]
-
-    def search() -> list[tuple[str, int]]:
-        files = clients.usual_files(user.home, user.environment)
-        for folder in projects:
-            files |= clients.project_files(folder)
-        found: dict[str, tuple[str, int]] = {}
-        for path, client in files.items():
-            if os.path.lexists(path):
-                found.setdefault(os.path.realpath(path), (str(path), dialects.index(client)))
-        return list(found.values())
-
-    return {Path(path): dialects[number] for path, number in user.does(search)}
+def replaceable_members(members: Any) -> dict[str, Any]:
+    pairs = members.items() if isinstance(members, dict) else ()
+    return {name: value for name, value in pairs if name in (*MOVED_MEMBERS, *TRANSPORT_MEMBERS)}
 
 
-def entries_of(user: User, files: dict[Path, Client]) -> list[Entry]:
-    entries: list[Entry] = []
-    for path, client in files.items():
-        try:
-            entries += _entries(Document(path, user.read(path), client.toml), client, user.home)
-        except Problem as problem:
-            entries.append(Entry(path, client, problem=problem))
-    return entries
-
-
-def _entries(document: Document, client: Client, home: Path) -> Iterator[Entry]:
-    path, data = document.path, document.data
+def parse_entries(document: Document, client: Client, home: Path) -> Iterator[ServerEntry]:
+    """Yields every entry that can be read before it raises for a table that cannot."""
+    path, data, malformed = document.path, document.data, None
     project = clients.project_of(path, client)
     scopes: dict[Key, Path | None] = {(): None if project == home else project}
     if client == clients.CLAUDE_CODE and isinstance(data.get("projects"), dict):
         scopes |= {("projects", folder): Path(folder) for folder in data["projects"]}
     for scope, project in scopes.items():
         lists = at(data, (*scope, "disabledMcpServers")), at(data, ("mcp", "excluded"))
-        off = {str(name) for each in lists if isinstance(each, list) for name in each}
+        excluded = {str(name) for each in lists if isinstance(each, list) for name in each}
         for table in ((*scope, *each) for each in clients.SERVER_TABLES):
-            servers = at(data, table) or {}
-            if not isinstance(servers, dict):
-                cause = f"{path}: `{table[-1]}` does not hold servers by name."
-                yield Entry(path, client, problem=Problem(cause, "Correct it."))
+            if not isinstance(servers := at(data, table) or {}, dict):
+                malformed = table[-1]
                 continue
             for name, value in servers.items():
                 members = value if isinstance(value, dict) else {}
-                disabled = members.get("disabled") is True or members.get("enabled") is False
-                yield Entry(path, client, (*table, name), members, project, disabled or name in off)
+                off = members.get("disabled") is True or members.get("enabled") is False
+                definition = Definition.parse(members)
+                original = {} if definition.defect else replaceable_members(members)
+                key, disabled = (*table, name), off or name in excluded
+                yield ServerEntry(path, client, key, definition, original, project, disabled)
+    if malformed:
+        raise Problem(f"{path}: `{malformed}` does not hold servers by name.", "Correct it.")

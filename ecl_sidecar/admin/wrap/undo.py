@@ -1,4 +1,4 @@
-"""What `unwrap` needs. It holds secrets, so it is encrypted and only the owner can open it."""
+"""The undo log: what `unwrap` needs to reverse `wrap`. It holds secrets, so it is encrypted."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,18 +7,19 @@ from typing import Any, Literal
 import msgspec
 
 from ecl_sidecar.admin.wrap import clients
-from ecl_sidecar.admin.wrap.documents import Document, Key, at, shared_start
+from ecl_sidecar.admin.wrap.documents import Document, Key, at, common_prefix_length
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.encryption import seal, unseal
 from ecl_sidecar.keystore.secrets import Secrets
+from ecl_sidecar.text import brief, visible
 
 _FILE = "wrapped.sealed"
 _LABEL = b"ecl-sidecar wrapped entries\n"
 
 
-class Rewrite(msgspec.Struct, frozen=True):
+class WrappedEntry(msgspec.Struct, frozen=True):
     """One entry that was made to run `connect`."""
 
     path: str
@@ -31,20 +32,25 @@ class Rewrite(msgspec.Struct, frozen=True):
     new_text: str
 
     @property
-    def dialect(self) -> clients.Client:
-        """At least enough of one to find the entries."""
+    def title(self) -> str:
+        project_and_name = " / ".join(self.key[1::2][:-1] + self.key[-1:])
+        return visible(f"{brief(project_and_name, 200)} ({self.path})")
+
+    @property
+    def client(self) -> clients.Client:
+        """The log does not store the client, but any with the same syntax finds the entries."""
         usual = clients.CODEX if self.toml else clients.CLAUDE_CODE
         named = clients.client_of(Path(self.path))
         return named if named and named.toml == self.toml else usual
 
     def undone(self, document: Document, key: Key) -> Document:
-        """To the very character if that part of the file is as it was left."""
+        """The document with this entry restored, exactly so if its lines are still unchanged."""
         for text in self._candidates(document.text):
             try:
                 after = Document(document.path, text, self.toml)
             except Problem:
                 continue
-            if document.becomes(after, key, {*self.put, *self.taken}, self.taken):
+            if document.differs_only_by(after, key, {*self.put, *self.taken}, self.taken):
                 return after
         added = at(document.data, key).get("env") or {}
         taken = self.taken | ({"env": (self.taken.get("env") or {}) | added} if added else {})
@@ -58,23 +64,25 @@ class Rewrite(msgspec.Struct, frozen=True):
             yield text[:start] + self.old_text + text[start + len(self.new_text) :]
 
 
-def difference(old: str, new: str) -> tuple[str, str]:
-    """The lines that differ, after one that does not."""
+def changed_lines(old: str, new: str) -> tuple[str, str]:
+    """The old and the new form of the lines that differ, after one line of context."""
     before, after = old.splitlines(keepends=True), new.splitlines(keepends=True)
-    start = max(0, shared_start(before, after) - 1)
+    start = max(0, common_prefix_length(before, after) - 1)
     before, after = before[start:], after[start:]
-    same = shared_start(before[:0:-1], after[:0:-1])
+    same = common_prefix_length(before[:0:-1], after[:0:-1])
     return "".join(before[: len(before) - same]), "".join(after[: len(after) - same])
 
 
-class Added(msgspec.Struct, frozen=True):
-    """What came into the gateway with a server."""
+class AddedServer(msgspec.Struct, frozen=True):
+    """The secrets and disclosures that `wrap` added with a server."""
 
     secrets: dict[str, str]
     disclosures: list[str]
 
 
 class MovedLine(msgspec.Struct, frozen=True):
+    """A line of an `envFile` whose secret went to the broker."""
+
     path: str
     server: str
     name: str
@@ -95,13 +103,13 @@ class Blank(msgspec.Struct, frozen=True):
 
 class Ledger(msgspec.Struct):
     format: Literal[1] = 1
-    rewrites: list[Rewrite] = []
-    servers: dict[str, Added] = {}
+    rewrites: list[WrappedEntry] = []
+    servers: dict[str, AddedServer] = {}
     lines: list[MovedLine] = []
     blanks: list[Blank] = []
 
     def configs(self) -> dict[Path, clients.Client]:
-        return {Path(each.path): each.dialect for each in self.rewrites}
+        return {Path(each.path): each.client for each in self.rewrites}
 
     def env_files(self) -> list[Path]:
         return [Path(each.path) for each in self.lines]

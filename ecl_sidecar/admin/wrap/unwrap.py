@@ -1,4 +1,4 @@
-"""Putting wrapped entries back, and taking out of the gateway what came with them."""
+"""Reversing `wrap`: restoring the entries, and removing the servers that it added."""
 
 import contextlib
 from collections.abc import Iterable
@@ -7,39 +7,41 @@ from pathlib import Path
 
 from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.admin.wrap import undo
+from ecl_sidecar.admin.wrap.configs import find_configs, known_projects, scan_configs
 from ecl_sidecar.admin.wrap.documents import Document, Key, at
-from ecl_sidecar.admin.wrap.entries import Entry, entries_of
+from ecl_sidecar.admin.wrap.entries import Definition
+from ecl_sidecar.admin.wrap.env_files import restore_line
 from ecl_sidecar.admin.wrap.migration import drop_disclosures
-from ecl_sidecar.admin.wrap.projects import known_configs
 from ecl_sidecar.admin.wrap.user import User
-from ecl_sidecar.admin.wrap.variables import with_line_back
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import Secrets
 
 
-class Unwrapping:
+class Rollback:
+    """One run of `unwrap`. The undo log is saved after each step, so a run can be repeated."""
+
     def __init__(self, review: Review, user: User) -> None:
         self.ledger = undo.read_ledger(review.instance)
         self._review, self._instance, self._user = review, review.instance, user
         self._restored: set[str] = set()
         self._files = self.ledger.configs()
 
-    def restore(self, rewrite: undo.Rewrite) -> bool:
-        """False if the entry is gone, or the user has made it something else."""
-        path, found = Path(rewrite.path), False
+    def restore(self, rewrite: undo.WrappedEntry) -> bool:
+        """Returns False if the entry is gone, or no longer connects to its server."""
+        path = Path(rewrite.path)
 
         def change(text: str) -> str:
-            nonlocal found
             document = Document(path, text, rewrite.toml)
-            if key := self._key_now(rewrite, document):
-                found = True
-                return rewrite.undone(document, key).text
-            entry = at(document.data, rewrite.key)
-            found = isinstance(entry, dict) and entry == entry | rewrite.taken
-            return text
+            key = self._current_key(rewrite, document)
+            return rewrite.undone(document, key).text if key else text
 
-        if self._user.exists(path):
-            self._user.edit(path, change)
+        def is_restored() -> bool:
+            entry = at(Document(path, self._user.read(path), rewrite.toml).data, rewrite.key)
+            return isinstance(entry, dict) and entry == entry | rewrite.taken
+
+        found = self._user.exists(path) and (
+            self._user.rewrite(path, change) or self._user.run(is_restored, bool)
+        )
         if found:
             self._restored.add(rewrite.server)
         # Until its server is removed, an entry that comes back can still be restored.
@@ -49,16 +51,15 @@ class Unwrapping:
             undo.write_ledger(self._instance, self.ledger)
         return found
 
-    def _key_now(self, rewrite: undo.Rewrite, document: Document) -> Key | None:
-        """The user may have renamed the entry."""
+    def _current_key(self, rewrite: undo.WrappedEntry, document: Document) -> Key | None:
+        """Where the entry is now, since the user may have renamed it."""
         table = rewrite.key[:-1]
         entries = at(document.data, table)
         others = {each.key for each in self.ledger.rewrites if each.path == rewrite.path}
         keys = [
             (*table, name)
             for name, members in (entries.items() if isinstance(entries, dict) else ())
-            if isinstance(members, dict)
-            and Entry(document.path, rewrite.dialect, members=members).connects_to == rewrite.server
+            if isinstance(members, dict) and Definition.parse(members).connects_to == rewrite.server
         ]
         if rewrite.key in keys:
             return rewrite.key
@@ -74,7 +75,7 @@ class Unwrapping:
                     f"{path} is gone, so {moved.name} has nowhere to go back to.",
                     "Make that file, even empty, and run `unwrap` again.",
                 )
-            self._user.edit(path, partial(with_line_back, name=moved.name, line=moved.line))
+            self._user.rewrite(path, partial(restore_line, name=moved.name, line=moved.line))
             self.ledger.lines.remove(moved)
 
     def fill_blanks(self) -> None:
@@ -82,14 +83,15 @@ class Unwrapping:
         wrapped = {each.server for each in self.ledger.rewrites} - self._restored
         for blank in [each for each in self.ledger.blanks if each.server not in wrapped]:
             if self._user.exists(path := Path(blank.path)):
-                self._user.edit(path, blank.filled)
+                self._user.rewrite(path, blank.filled)
             self.ledger.blanks.remove(blank)
             undo.write_ledger(self._instance, self.ledger)
 
     def unused_servers(self, all_added: bool) -> list[str]:
-        """Those that no entry now reaches, of the restored ones or of all that `wrap` added."""
-        entries = entries_of(self._user, known_configs(self._user) | self._files)
-        used = {each.connects_to for each in entries} | {e.server for e in self.ledger.rewrites}
+        """Of the restored servers, or of all that `wrap` added, those that no entry uses."""
+        configs = find_configs(self._user, known_projects(self._user)) | self._files
+        used = {each.definition.connects_to for each in scan_configs(self._user, configs).entries}
+        used |= {each.server for each in self.ledger.rewrites}
         added = (name for name in self.ledger.servers if all_added or name in self._restored)
         return sorted(name for name in added if name not in used)
 

@@ -1,4 +1,4 @@
-"""The agent's account, whose files are only ever read and written with its own rights."""
+"""The agent's account, whose files are only ever read, parsed and written with its own rights."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ecl_sidecar import linux
 from ecl_sidecar.admin.access import as_account
@@ -19,8 +19,12 @@ from ecl_sidecar.instance import Account
 MAX_BYTES = 64 << 20
 _TRIES = 5
 
+T = TypeVar("T")
+
 
 class User:
+    """The account that the agent runs under. Each method does its work in a child without root."""
+
     def __init__(self, account: Account) -> None:
         self.account = account
         own = os.geteuid() == account.uid
@@ -28,22 +32,20 @@ class User:
         self.environment: Mapping[str, str] = (
             os.environ if own else {"HOME": str(self.home), "USER": account.name}
         )
-        """Never root's own: a config could name any variable in it."""
+        """Never root's environment, because a config could name any variable in it."""
+
+    def run(self, work: Callable[[], T], result_type: type[T]) -> T:
+        try:
+            return as_account(self.account, work, result_type)
+        except OSError as error:  # this process is the user, so there was no child
+            place = error.filename or "the file"
+            raise Problem(f"{self.account.name} cannot use {place}: {error.strerror}.") from None
 
     def does(self, work: Callable[[], Any]) -> Any:
-        def attempt() -> Any:
-            try:
-                return work()
-            except OSError as error:
-                place = error.filename or "the file"
-                raise Problem(
-                    f"{self.account.name} cannot use {place}: {error.strerror}."
-                ) from None
-
-        return as_account(self.account, attempt)
+        return self.run(work, Any)
 
     def read(self, path: Path) -> str:
-        """With its byte-order mark and line endings."""
+        """The text, with its byte-order mark and line endings."""
 
         def work() -> str:
             try:
@@ -52,13 +54,32 @@ class User:
                 cause = f"{path} is not UTF-8 (byte {error.start})."
                 raise Problem(cause, "Save it as UTF-8.") from None
 
-        return str(self.does(work))
+        return self.run(work, str)
 
     def can_write(self, path: Path) -> bool:
-        return bool(self.does(lambda: os.access(path, os.W_OK)))
+        return self.run(lambda: os.access(path, os.W_OK), bool)
 
     def exists(self, path: Path) -> bool:
-        return bool(self.does(path.exists))
+        return self.run(path.exists, bool)
+
+    def rewrite(
+        self,
+        path: Path,
+        change: Callable[[str], str],
+        before_write: Callable[[str, str], None] = lambda old, new: None,
+    ) -> bool:
+        """Returns whether the file changed. Starts again if another program writes it meanwhile.
+
+        `change` runs as the user. `before_write` runs in this process, with the old and new text.
+        """
+        for _ in range(_TRIES):
+            old = self.read(path)
+            if (new := self.run(partial(change, old), str)) == old:
+                return False
+            before_write(old, new)
+            if self.run(partial(_replace, path, old.encode(), new.encode()), bool):
+                return True
+        raise Problem(f"{path} keeps changing.", "Close the program that writes it, and try again.")
 
     def edit(self, path: Path, change: Callable[[str], str]) -> None:
         """Starts afresh whenever another program has changed the file meanwhile."""
@@ -112,7 +133,7 @@ def _swap(path: Path, was: os.stat_result, old: bytes, new: bytes) -> bool:
             os.fsync(file.fileno())
             if content_of(path) != old:
                 return False
-            # An exchange keeps what it displaces, so an edit made since that look is not lost.
+            # An exchange keeps what it displaces, so an edit made since that check is not lost.
             if not linux.exchange(file.name, str(path)):
                 os.replace(file.name, path)
             elif content_of(Path(file.name)) != old:

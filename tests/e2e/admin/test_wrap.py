@@ -306,7 +306,7 @@ def with_env_file(desk, *names):
 
 def test_a_run_killed_before_it_empties_an_env_file_is_finished(desk):
     file, config = with_env_file(desk, "a")
-    kill = "import os, ecl_sidecar.cli.wrap as w; w._empty_env_files = lambda *_: os._exit(9)\n"
+    kill = "import os, ecl_sidecar.cli.wrap as w; w._move_env_lines = lambda *_: os._exit(9)\n"
     script = [sys.executable, "-c", f"{kill}from ecl_sidecar.cli.main import main; main()"]
     with desk.start("wrap", "--yes", program=[*script, *desk.gateway.command[1:]]) as process:
         assert process.communicate()[0] and process.returncode == 9

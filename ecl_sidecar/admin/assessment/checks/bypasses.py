@@ -13,9 +13,8 @@ from ecl_sidecar.admin.assessment.checks.claim import disclosed, to_disclose
 from ecl_sidecar.admin.assessment.checks.privileges import processes_of
 from ecl_sidecar.admin.assessment.subject import Faults, Subject, Unchecked
 from ecl_sidecar.admin.packages.loaded_code import RUNNER
-from ecl_sidecar.admin.wrap.clients import Client
-from ecl_sidecar.admin.wrap.entries import Entry, config_files, entries_of
-from ecl_sidecar.admin.wrap.projects import known_projects
+from ecl_sidecar.admin.wrap.configs import Configs, find_configs, known_projects, scan_configs
+from ecl_sidecar.admin.wrap.entries import Definition, ServerEntry
 from ecl_sidecar.admin.wrap.secret_copies import copies
 from ecl_sidecar.admin.wrap.undo import read_ledger
 from ecl_sidecar.admin.wrap.user import User
@@ -35,12 +34,12 @@ def direct_path(name: str) -> str:
     return f"direct:{name}"
 
 
-def _entries(subject: Subject) -> Iterator[Entry]:
+def _entries(subject: Subject) -> Iterator[ServerEntry]:
     """Ends in `Unchecked` if a config could not be read."""
-    entries = entries_of(User(subject.agent), _configs(subject))
-    yield from (entry for entry in entries if not entry.problem)
-    if unread := [str(entry.problem) for entry in entries if entry.problem]:
-        raise Unchecked(" ".join(unread))
+    scan = scan_configs(User(subject.agent), _configs(subject))
+    yield from scan.entries
+    if scan.errors:
+        raise Unchecked(" ".join(scan.errors))
 
 
 def _projects(subject: Subject) -> list[Path]:
@@ -49,19 +48,19 @@ def _projects(subject: Subject) -> list[Path]:
     return [Path.cwd(), *shared, *known_projects(User(subject.agent))]
 
 
-def _configs(subject: Subject) -> dict[Path, Client]:
+def _configs(subject: Subject) -> Configs:
     """With those that were named to `wrap`, wherever they are."""
     user = User(subject.agent)
     named = read_ledger(subject.instance).configs().items()
     still_there = {path: client for path, client in named if user.exists(path)}
-    return still_there | config_files(user, _projects(subject))
+    return still_there | find_configs(user, _projects(subject))
 
 
 def configs_are_wrapped(subject: Subject) -> Faults:
     """A disabled entry counts, since the agent can switch it on."""
     for entry in _entries(subject):
-        path, where = direct_path(entry.name), f"{entry.path} ({entry.client})"
-        if not (_leads_here(subject, entry) or disclosed(subject.claim, path)):
+        path, where = direct_path(entry.name), f"{entry.path} ({entry.client.name})"
+        if not (_leads_here(subject, entry.definition) or disclosed(subject.claim, path)):
             wrap = subject.instance.command("wrap", str(entry.path))
             yield Problem(
                 f"{where} reaches {brief(entry.name)} without this gateway.",
@@ -69,12 +68,12 @@ def configs_are_wrapped(subject: Subject) -> Faults:
             )
 
 
-def _leads_here(subject: Subject, entry: Entry) -> bool:
+def _leads_here(subject: Subject, entry: Definition) -> bool:
     """`connect` to another gateway, such as a trial, is a way round this one."""
     words = [part for word in entry.args for part in word.split("=", 1)]
     home = dict(pairwise(words)).get("--home") or entry.env.get("ECL_SIDECAR_HOME")
     layout = Layout.under(home) if home else Layout.of_system(subject.agent.name)
-    return entry.wrapped and layout.config == subject.instance.layout.config
+    return entry.connects_to is not None and layout.config == subject.instance.layout.config
 
 
 def configs_hold_no_secret(subject: Subject) -> Faults:
@@ -90,9 +89,10 @@ def configs_hold_no_secret(subject: Subject) -> Faults:
     served = _served(subject)
     served |= {_host(each.url): name for name, each in subject.claim.servers.items() if each.url}
     for entry in _entries(subject):
-        reaches = _host(entry.url) if entry.url else what_runs([entry.command, *entry.args])
-        if server := entry.connects_to or served.get(reaches or ""):
-            for name in entry.credentials():
+        url, command = entry.definition.url, [entry.definition.command, *entry.definition.args]
+        reaches = _host(url) if url else what_runs(command)
+        if server := entry.definition.connects_to or served.get(reaches or ""):
+            for name in entry.definition.credential_names():
                 yield Problem(
                     f"{entry.path} gives the agent {brief(name)}, a secret of {brief(server)}.",
                     "Delete it there, and revoke it unless it is the one in the broker.",

@@ -1,0 +1,94 @@
+"""Finding a user's agent configs, in the home folder and in projects, and scanning them."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+
+from ecl_sidecar.admin.wrap import clients
+from ecl_sidecar.admin.wrap.clients import Client
+from ecl_sidecar.admin.wrap.documents import Document
+from ecl_sidecar.admin.wrap.entries import ServerEntry, parse_entries
+from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.errors import Problem
+
+Configs = dict[Path, Client]
+
+_EDITOR_WORKSPACES = ".config/*/User/workspaceStorage/*/workspace.json"
+
+
+class ConfigScan(msgspec.Struct):
+    """The entries of some configs, and an error for each config that could not be read whole."""
+
+    entries: list[ServerEntry] = []
+    errors: list[str] = []
+
+
+def scan_configs(user: User, configs: Configs) -> ConfigScan:
+    def scan() -> ConfigScan:
+        found = ConfigScan()
+        for path, client in configs.items():
+            try:
+                document = Document(path, user.read(path), client.toml)
+                found.entries.extend(parse_entries(document, client, user.home))
+            except Problem as problem:
+                found.errors.append(str(problem))
+        return found
+
+    return user.run(scan, ConfigScan)
+
+
+def find_configs(user: User, projects: Iterable[Path] = ()) -> Configs:
+    """The user's own, and those of the current folder and these projects, each file once."""
+
+    def search() -> list[tuple[Path, Client]]:
+        configs = clients.usual_files(user.home, user.environment)
+        for folder in folders:
+            configs |= clients.project_files(folder)
+        found: dict[str, tuple[Path, Client]] = {}
+        for path, client in configs.items():
+            if os.path.lexists(path):
+                found.setdefault(os.path.realpath(path), (path, client))
+        return list(found.values())
+
+    folders = [Path.cwd(), *projects]
+    return dict(user.run(search, list[tuple[Path, Client]]))
+
+
+def choose_configs(user: User, named: Iterable[str], client: Client | None) -> Configs:
+    """The files named on the command line, or else the usual ones of one client or of all."""
+    usual, chosen = find_configs(user), {}
+    for path in (Path(os.path.abspath(each)) for each in named):
+        if not (owner := client or usual.get(path) or clients.client_of(path)):
+            raise Problem(
+                f"The name of {path} does not say whose config it is.",
+                "Say so with --client, since each client writes variables in its own way.",
+            )
+        chosen[path] = owner
+    return chosen or {p: each for p, each in usual.items() if each.name == (client or each).name}
+
+
+def known_projects(user: User) -> list[Path]:
+    """The folders that the user's clients have been used in."""
+
+    def search() -> list[Path]:
+        named = dict.fromkeys(_listed_projects(user))
+        return [Path(each) for each in named if os.path.isabs(each) and os.path.isdir(each)]
+
+    return user.run(search, list[Path])
+
+
+def _listed_projects(user: User) -> Iterator[str]:
+    """Claude Code and Codex list them in their configs. An editor keeps a file for each."""
+    usual = clients.usual_files(user.home, user.environment)
+    files = {path: each.toml for path, each in usual.items()}
+    for path, toml in (files | dict.fromkeys(user.home.glob(_EDITOR_WORKSPACES), False)).items():
+        with contextlib.suppress(Problem):  # `scan_configs` reports a bad config
+            data = Document(path, user.read(path), toml).data
+            if isinstance(projects := data.get("projects"), dict):
+                yield from filter(str.isprintable, projects)
+            if (folder := str(data.get("folder"))).startswith("file:///") and folder.isascii():
+                yield unquote(folder.removeprefix("file://"))

@@ -1,0 +1,80 @@
+"""What `wrap` prints: its plan, its failures and its result."""
+
+import shlex
+
+import click
+
+from ecl_sidecar.admin.wrap import secret_copies
+from ecl_sidecar.admin.wrap.entries import ServerEntry
+from ecl_sidecar.admin.wrap.migration import Migration, ServerPlan
+from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.variables import unresolved
+from ecl_sidecar.cli.common import warn
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.text import visible, visible_lines
+
+
+def print_plan(
+    instance: Instance, migration: Migration, plan: ServerPlan, keep_env_files: bool
+) -> None:
+    server, rows = plan.server, [("from", each.entry.title) for each in plan.conversions]
+    if plan.is_new:
+        package = f"npm {server.npm}" if server.npm else server.pypi and f"PyPI {server.pypi}"
+        rows.append(("installs", f"{package}, locked" if package else ""))
+        rows += [("runs", shlex.join(server.command)), ("program", server.program or "")]
+        rows += [("args", shlex.join(server.args)), ("url", server.url or "")]
+        rows += [("header", f"{name}: {value}") for name, value in server.headers.items()]
+        rows += [("env", f"{name}={value}") for name, value in server.env.items()]
+        for variable, value in plan.secrets.items():
+            source = "moves to the broker"
+            if unresolved(value):
+                stored = migration.is_stored(plan.name, variable)
+                source = "is the one already stored" if stored else "will be asked for"
+            rows.append(("secret", f"{variable} {source}"))
+        rows += [("share", each) for each in server.share] + [("code", e) for e in server.code]
+        rows.append(("network", "" if server.url else ", ".join(server.hosts) or server.network))
+        rows.append(("grant", server.grant or ""))
+        if (home := instance.server_homes / plan.name).exists():
+            rows.append(("note", f"It gets the files that an earlier server left in {home}."))
+    for each in plan.conversions:
+        rows += [("note", note) for note in each.notes if plan.is_new]
+        if each.env_lines and not keep_env_files:
+            names = ", ".join(line.name for line in each.env_lines)
+            rows.append(("note", f"{names} will be taken out of {each.env_file}."))
+    click.secho(f"\n{plan.name}" + ("" if plan.is_new else " (already in the gateway)"), bold=True)
+    for label, text in dict.fromkeys(rows):
+        if text:
+            click.echo(f"  {label:8}  {visible(text)}")
+
+
+def print_failures(migration: Migration) -> bool:
+    """Prints those since the last call, and returns whether there were any."""
+    failures, migration.failures = migration.failures, []
+    for entry, failure in failures:
+        click.echo(f"\nNot wrapped: {entry.title}", err=True)
+        click.echo(f"  {visible(f'{failure.cause} {failure.fix}'.strip())}", err=True)
+        if failure.detail:
+            click.echo(f"  It said:\n{visible_lines(failure.detail, '  | ')}", err=True)
+    return bool(failures)
+
+
+def print_wrapped(instance: Instance, user: User, entries: list[ServerEntry]) -> None:
+    for entry in entries:
+        click.echo(f"Wrapped {entry.title}.")
+    for path in dict.fromkeys(each.path for each in entries):
+        if repository := secret_copies.repository_of(user, path):
+            warn(
+                f"{path} is in the repository {repository}. It now names this machine's gateway,"
+                " and any secret that was committed is still in the history."
+            )
+    if entries:
+        names = ", ".join(dict.fromkeys(each.client.name for each in entries))
+        click.echo(visible(f"Restart {names}. To undo this, run `{instance.command('unwrap')}`."))
+
+
+def print_copies(found: dict[str, list[str]]) -> bool:
+    if found:
+        warn("The agent can still read these copies. Delete them, or replace the secrets:")
+    for path, labels in found.items():
+        warn(f"  {path}: {', '.join(labels)}")
+    return bool(found)
