@@ -14,6 +14,7 @@ from ecl_sidecar.cli.main import commands
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import Archive, Item
+from ecl_sidecar.evidence.summary import read_summary
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore import keys
 from ecl_sidecar.paths import Layout
@@ -67,7 +68,7 @@ def items_of(home):
     query = "SELECT summary, zstd FROM entries JOIN bodies USING (position) ORDER BY position"
     with database(home) as db:
         rows = db.execute(query).fetchall()
-    return [Item(json.loads(summary), zstandard.decompress(zstd)) for summary, zstd in rows]
+    return [Item(read_summary(summary), zstandard.decompress(zstd)) for summary, zstd in rows]
 
 
 def append(home, items):

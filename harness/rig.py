@@ -24,6 +24,7 @@ from unittest import mock
 
 import anyio
 import anyio.from_thread
+import msgspec
 
 from ecl_sidecar.admin.install.init import create_instance
 from ecl_sidecar.admin.review.launch_plan import plan_launch
@@ -31,11 +32,12 @@ from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.claim.lock import write_lock
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.control.handlers import Desk
+from ecl_sidecar.control.handlers import Operator, handle
 from ecl_sidecar.ecl.canonical import canonical, digest, verbatim
 from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.ecl.verification import verify_exchange
-from ecl_sidecar.evidence.entries import RECORD_VERSION, Trail
+from ecl_sidecar.evidence.entries import RECORD_VERSION, History
+from ecl_sidecar.evidence.queries import Stored
 from ecl_sidecar.files import lock_folder
 from ecl_sidecar.gateway import launcher
 from ecl_sidecar.gateway.connection import Connection
@@ -154,7 +156,7 @@ class Evidence(NamedTuple):
     """One archived exchange, which has passed the schemas and the verifier."""
 
     summary: dict
-    trail: Trail
+    trail: History
     record: dict
     report: object
 
@@ -273,9 +275,10 @@ class Rig:
                 self.ask("answer", each["id"], "approve", shown, each["shown_at"])
         return response.result()
 
-    def ask(self, request, *arguments):
-        """One of the operator's requests, which are the methods of `Desk`."""
-        return self.portal.call(getattr(Desk(self.gateway, "root", True), request), *arguments)
+    def ask(self, tag, *arguments, by="root"):
+        """A request of the operator's API, and its reply as JSON. An entry stays a `Stored`."""
+        reply = self.portal.call(handle, self.gateway, Operator(by, True), tag, arguments)
+        return reply if isinstance(reply, Stored) else json.loads(msgspec.json.encode(reply))
 
     def maintain(self):
         self.portal.call(self.gateway.store.maintain)
@@ -289,7 +292,7 @@ class Rig:
         return self.evidence()[-1]
 
     def _checked(self, row, body):
-        trail = Trail.of(row["id"], body)
+        trail = History.of(row["id"], body)
         record, bundle = trail.record(), trail.bundle()
         if record["schema_version"] == RECORD_VERSION:
             schemas.check_record(record)

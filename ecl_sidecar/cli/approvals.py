@@ -8,7 +8,7 @@ import termios
 import time
 import tty
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
 
 import click
 
@@ -21,17 +21,19 @@ from ecl_sidecar.cli.common import (
     warn,
 )
 from ecl_sidecar.cli.request_view import show_request
-from ecl_sidecar.control.client import Line, Stopped, line_if_running, line_to
+from ecl_sidecar.control import messages as api
+from ecl_sidecar.control.client import Client, Stopped, client_if_running, open_client
 from ecl_sidecar.decision.verdict import GRANT_ASKS
-from ecl_sidecar.ecl.canonical import Json, digest
+from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.queries import only_match
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.text import brief, visible
+from ecl_sidecar.text import visible
 
 _LOOK_SECONDS = 0.25
 _READING_SECONDS = 0.5
 """A key pressed sooner than this after a request appears was meant for something else."""
-_STANDING_SECONDS = 900
+_TOOL_SECONDS = 900
 _KEYS = "[a]pprove, [r]eject, {}[s]kip, [q]uit"
 _TOOL_KEY = "approve this [t]ool for 15 minutes, "
 
@@ -41,8 +43,8 @@ _TOOL_KEY = "approve this [t]ool for 15 minutes, "
 @on_instance
 def pending(instance: Instance, as_json: bool) -> None:
     """List the calls that wait for approval, with their arguments."""
-    with line_to(instance) as line:
-        waiting = line.ask("pending", [])
+    with open_client(instance) as client:
+        waiting = client.request(api.ShowPending([]))
     if as_json:
         print_json(waiting)
     elif not waiting:
@@ -52,26 +54,25 @@ def pending(instance: Instance, as_json: bool) -> None:
             show_request(request)
 
 
-def _answer(line: Line, request: Json, operation: str) -> None:
-    shown = digest(request["text"].encode())["value"]
-    line.ask("answer", request["id"], operation, shown, request["shown_at"])
+def _answer(
+    client: Client, request: api.PendingView, operation: Literal["approve", "reject"]
+) -> None:
+    shown = digest(request.text.encode())["value"]
+    client.request(api.AnswerPending(request.id, operation, shown, request.shown_at))
     click.echo("Approved." if operation == "approve" else "Rejected.")
 
 
-def _stand(line: Line, server: str, tool: str, seconds: int) -> None:
-    until = line.ask("stand", server, tool, seconds)
+def _approve_for(client: Client, server: str, tool: str, seconds: int) -> None:
+    until = client.request(api.ApproveFor(server, tool, seconds))
     ending = f"is approved until {local_time(until)}" if seconds else "needs approval again"
     click.echo(visible(f"{server} / {tool} {ending}."))
 
 
-def _show_one(line: Line, prefix: str) -> Json:
-    named = [each for each in line.ask("waiting") if prefix and each.startswith(prefix)]
-    found: list[Json] = line.ask("pending", named) if len(named) == 1 else []
-    if not found:
-        raise Problem(
-            f"{'More than one' if named[1:] else 'No'} waiting call has the id {brief(prefix)}.",
-            "`ecl-sidecar pending` lists those that still wait.",
-        )
+def _show_one(client: Client, prefix: str) -> api.PendingView:
+    fix = "`ecl-sidecar pending` lists those that still wait."
+    identifier = only_match(client.request(api.ListPendingIds()), prefix, "waiting call", fix)
+    if not (found := client.request(api.ShowPending([identifier]))):
+        raise Problem("That call no longer waits.", fix)
     show_request(found[0])
     return found[0]
 
@@ -90,13 +91,13 @@ def approve(
         raise click.BadParameter("write a time such as 90s, 30m, 2h or 1d.", param_hint="--for")
     if bool(identifier) == bool(tool) or (tool and not time_):
         raise click.UsageError("Give an ID, or --tool SERVER TOOL with --for TIME.")
-    with line_to(instance) as line:
+    with open_client(instance) as client:
         if identifier:
-            request = _show_one(line, identifier.lower())
-            _answer(line, request, "approve")
-            tool = request["server"], request["tool"]
+            request = _show_one(client, identifier.lower())
+            _answer(client, request, "approve")
+            tool = request.server, request.tool
         if tool and seconds is not None:
-            _stand(line, *tool, seconds)
+            _approve_for(client, *tool, seconds)
 
 
 @click.command()
@@ -104,8 +105,8 @@ def approve(
 @on_instance
 def reject(instance: Instance, identifier: str) -> None:
     """Refuse the waiting call ID."""
-    with line_to(instance) as line:
-        _answer(line, _show_one(line, identifier.lower()), "reject")
+    with open_client(instance) as client:
+        _answer(client, _show_one(client, identifier.lower()), "reject")
 
 
 @click.command()
@@ -119,49 +120,49 @@ def watch(instance: Instance) -> None:
     running = True
     with _single_keys(), contextlib.suppress(KeyboardInterrupt):
         while True:
-            waiting = _ask(instance, "waiting")
+            waiting = _poll(instance, api.ListPendingIds())
             if running != (running := waiting is not None):
                 warn(f"The gateway is {'running' if running else 'not running. Waiting for it'}.")
             seen = [each for each in waiting or () if each in seen]
             if new := [each for each in waiting or () if each not in seen][:1]:
-                for request in _ask(instance, "pending", new) or ():
+                for request in _poll(instance, api.ShowPending(new)) or ():
                     seen += new
-                    _put(instance, request)
+                    _prompt(instance, request)
             else:
                 _key(_LOOK_SECONDS)
 
 
-def _ask(instance: Instance, request: str, *arguments: object) -> list[Any] | None:
+def _poll(instance: Instance, request: api.OperatorRequest[api.Reply]) -> api.Reply | None:
     """None while no gateway runs, so that `watch` outlasts a restart."""
-    with contextlib.suppress(Stopped), line_if_running(instance) as line:
-        return line.ask(request, *arguments) if line else None
+    with contextlib.suppress(Stopped), client_if_running(instance) as client:
+        return client.request(request) if client else None
     return None
 
 
-def _put(instance: Instance, request: Json) -> None:
+def _prompt(instance: Instance, request: api.PendingView) -> None:
     click.echo("\a")
     show_request(request)
     termios.tcdrain(0)
     time.sleep(_READING_SECONDS)
     termios.tcflush(0, termios.TCIFLUSH)
-    # An approval for a time stands in only for the gateway's own grant.
-    can_stand = request["grant"] == "ask" and request["why"] == GRANT_ASKS
+    # A timed approval answers only the gateway's own grant.
+    offers_tool = request.grant == "ask" and request.why == GRANT_ASKS
     # Long arguments can push the first line off the screen, so this one repeats it.
-    about = visible(f"{request['id'][:8]}  {request['server']}: {request['tool']}")
-    click.secho(f"{about}\n{_KEYS.format(_TOOL_KEY if can_stand else '')}", bold=True)
+    about = visible(f"{request.id[:8]}  {request.server}: {request.tool}")
+    click.secho(f"{about}\n{_KEYS.format(_TOOL_KEY if offers_tool else '')}", bold=True)
     while (key := _key(_LOOK_SECONDS)) != "s":
-        if key in ("a", "r") or (key == "t" and can_stand):
+        if key in ("a", "r") or (key == "t" and offers_tool):
             try:
-                with line_to(instance) as line:
-                    _answer(line, request, "reject" if key == "r" else "approve")
+                with open_client(instance) as client:
+                    _answer(client, request, "reject" if key == "r" else "approve")
                     if key == "t":
-                        _stand(line, request["server"], request["tool"], _STANDING_SECONDS)
+                        _approve_for(client, request.server, request.tool, _TOOL_SECONDS)
             except Problem as problem:
                 warn(str(problem))
             return None
-        if request["id"] not in (_ask(instance, "waiting") or ()):
+        if request.id not in (_poll(instance, api.ListPendingIds()) or ()):
             return click.echo("It no longer waits.")
-    return click.echo(f"Skipped. `approve {request['id'][:8]}` can still let it through.")
+    return click.echo(f"Skipped. `approve {request.id[:8]}` can still let it through.")
 
 
 def _key(seconds: float) -> str:

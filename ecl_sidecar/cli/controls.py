@@ -3,8 +3,10 @@
 import click
 
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json, print_table
-from ecl_sidecar.control.client import line_to
+from ecl_sidecar.control import messages as api
+from ecl_sidecar.control.client import open_client
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.entries import History
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import json_for_terminal
 
@@ -16,8 +18,8 @@ _identifier = click.argument("identifier", metavar="ID", type=str.lower)
 @on_instance
 def halt(instance: Instance, reason: tuple[str, ...]) -> None:
     """Stop every call that has not yet been written to a server, until `resume`."""
-    with line_to(instance) as line:
-        line.ask("halt", " ".join(reason))
+    with open_client(instance) as client:
+        client.request(api.HaltCalls(" ".join(reason)))
     click.echo(f"Halted. To lift it: {instance.command('resume')}")
 
 
@@ -25,8 +27,8 @@ def halt(instance: Instance, reason: tuple[str, ...]) -> None:
 @on_instance
 def resume(instance: Instance) -> None:
     """Lift a halt."""
-    with line_to(instance) as line:
-        line.ask("resume")
+    with open_client(instance) as client:
+        client.request(api.ResumeCalls())
     click.echo("Resumed.")
 
 
@@ -35,8 +37,8 @@ def resume(instance: Instance) -> None:
 @on_instance
 def acknowledge(instance: Instance, identifier: str) -> None:
     """Record that you looked into the unknown outcome of ID. That call may then be repeated."""
-    with line_to(instance) as line:
-        line.ask("acknowledge", identifier)
+    with open_client(instance) as client:
+        client.request(api.AcknowledgeUnknown(identifier))
     click.echo("Acknowledged.")
 
 
@@ -50,13 +52,12 @@ def quarantine() -> None:
 @on_instance
 def list_(instance: Instance, as_json: bool) -> None:
     """List the results that are neither released nor dismissed."""
-    with line_to(instance) as line:
-        held = sorted(line.ask("status")["quarantined"], key=lambda each: each["at"])
+    with open_client(instance) as client:
+        held = sorted(client.request(api.GetStatus()).quarantined, key=lambda each: each.at)
     if as_json:
         return print_json(held)
     rows = [
-        (each["id"][:8], local_time(each["at"]), each["server"], each["tool"], str(each["bytes"]))
-        for each in held
+        (each.id[:8], local_time(each.at), each.server, each.tool, str(each.bytes)) for each in held
     ]
     return print_table([("ID", "TIME", "SERVER", "TOOL", "BYTES"), *rows])
 
@@ -66,11 +67,13 @@ def list_(instance: Instance, as_json: bool) -> None:
 @on_instance
 def show(instance: Instance, identifier: str) -> None:
     """Print a result, with hidden and control characters made visible."""
-    with line_to(instance) as line:
-        trail = line.trail(identifier)
-    if "quarantined" not in trail.note:
-        raise Problem(f"{trail.id} has no quarantined result.", "`quarantine list` shows those.")
-    click.echo(json_for_terminal(trail.note["quarantined"].encode()))
+    with open_client(instance) as client:
+        stored = client.request(api.FindEntry(identifier))
+    if (body := stored.body()) is None:
+        raise Problem(f"The content of {stored.id} was pruned.", "`log` still has its outcome.")
+    if (result := History.of(stored.id, body).note.quarantined) is None:
+        raise Problem(f"{stored.id} has no quarantined result.", "`quarantine list` shows those.")
+    click.echo(json_for_terminal(result.encode()))
 
 
 @quarantine.command()
@@ -78,8 +81,9 @@ def show(instance: Instance, identifier: str) -> None:
 @on_instance
 def release(instance: Instance, identifier: str) -> None:
     """Let the agent fetch a result."""
-    with line_to(instance) as line:
-        click.echo(f"Released. The agent can now fetch {line.ask('let_out', identifier, True)}.")
+    with open_client(instance) as client:
+        released = client.request(api.EndQuarantine(identifier, release=True))
+    click.echo(f"Released. The agent can now fetch {released}.")
 
 
 @quarantine.command()
@@ -87,6 +91,6 @@ def release(instance: Instance, identifier: str) -> None:
 @on_instance
 def dismiss(instance: Instance, identifier: str) -> None:
     """Take a result off the list without releasing it."""
-    with line_to(instance) as line:
-        line.ask("let_out", identifier, False)
+    with open_client(instance) as client:
+        client.request(api.EndQuarantine(identifier, release=False))
     click.echo("Dismissed.")

@@ -6,11 +6,13 @@ import time
 from typing import Any
 
 import click
+import msgspec
 
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json
 from ecl_sidecar.cli.filters import filter_options
-from ecl_sidecar.control.client import Stopped, line_if_running, line_to
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.control.client import Stopped, client_if_running, open_client
+from ecl_sidecar.evidence.queries import Filter
+from ecl_sidecar.evidence.summary import LogRow, Summary
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import brief, visible
 
@@ -34,38 +36,42 @@ def log(instance: Instance, last: int | None, follow: bool, as_json: bool, **wan
     """List calls and control changes: ids and outcomes, never arguments or results."""
     if last is None:
         last = 0 if wanted["since"] else 50
-    with line_to(instance) as line:
-        rows = line.summaries(wanted, last or _EVERYTHING)
+    with open_client(instance) as client:
+        rows = client.summaries(Filter(**wanted, last=last or _EVERYTHING))
     if as_json and not follow:
         return print_json(rows)
     if not (rows or follow):
         click.echo("Nothing matches.", err=True)
     while True:
         if rows:
-            click.echo("\n".join(map(json.dumps if as_json else line_of, rows)))
-            wanted["after"] = rows[-1]["position"]
+            click.echo("\n".join(map(_as_json if as_json else _as_text, rows)))
+            wanted["after"] = rows[-1].position
         if not follow:
             return None
         time.sleep(_FOLLOW_SECONDS)
         rows = []
         # It outlasts a restart of the launcher, and never starts one of its own.
-        with line_if_running(instance) as running, contextlib.suppress(Stopped):
-            rows = running.summaries(wanted, _EVERYTHING) if running else []
+        with client_if_running(instance) as running, contextlib.suppress(Stopped):
+            rows = running.summaries(Filter(**wanted, last=_EVERYTHING)) if running else []
 
 
-def outcome_of(row: Json) -> str:
+def outcome_of(row: Summary) -> str:
     """A write that has a read-back is done only if that matched."""
-    return str(row.get("read_back", row["outcome"]))
+    return row.read_back or row.outcome
 
 
-def line_of(row: Json) -> str:
+def _as_json(row: LogRow) -> str:
+    return json.dumps(msgspec.to_builtins(row))
+
+
+def _as_text(row: LogRow) -> str:
     outcome = outcome_of(row)
-    colour = _COLOURS.get(outcome, "red") if row["kind"] == "call" else "cyan"
-    subject = " / ".join(filter(None, (row.get("server"), row.get("tool") or row.get("method"))))
-    if row.get("tool") and row.get("method", "").startswith("tasks/"):
-        subject += f" ({row['method']})"
-    why = row["why"] + (" LOOK: it may have run." if row.get("needs_a_look") else "")
-    parts = [local_time(row["at"]), row["id"][:8], click.style(f"{brief(outcome):12}", fg=colour)]
+    colour = _COLOURS.get(outcome, "red") if row.kind == "call" else "cyan"
+    subject = " / ".join(filter(None, (row.server, row.tool or row.method)))
+    if row.tool and (row.method or "").startswith("tasks/"):
+        subject += f" ({row.method})"
+    why = row.why + (" LOOK: it may have run." if row.needs_a_look else "")
+    parts = [local_time(row.at), row.id[:8], click.style(f"{brief(outcome):12}", fg=colour)]
     return "  ".join(
         [*parts, f"{brief(subject):24}", visible(why)] if subject else [*parts, visible(why)]
     )

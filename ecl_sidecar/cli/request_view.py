@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import click
 import msgspec
 
+from ecl_sidecar.control.messages import PendingView
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.text import visible
 
@@ -15,19 +16,20 @@ _ROWS_BELOW = 6
 """For the heading of an outline, and the prompt."""
 
 
-def show_request(request: Json) -> None:
+def show_request(request: PendingView) -> None:
     """All of its text, which the answer binds, and then an outline if that ran off the screen."""
     if not sys.stdout.isatty():
-        return click.echo(request["text"])
+        return click.echo(request.text)
     columns, height = shutil.get_terminal_size()
     width, room = max(columns - len(_INDENT), 20), max(height - _ROWS_BELOW, 3)
-    title, *lines = request["text"].split("\n")
+    title, *lines = request.text.split("\n")
     # Left to the terminal, a wrapped argument could start a row and pose as the product's own.
     rows = [row for line in lines for row in _wrapped(line.removeprefix(_INDENT), width)]
     click.echo(f"\n{_INDENT}".join([title, *rows]))
     if len(rows) > room:
         click.secho(f"That is {len(rows):,} rows: scroll up for them all. In short:", fg="yellow")
-        click.echo("\n".join(_INDENT + row for row in _outline(request["params"], width, room)))
+        outline = _outline(msgspec.json.decode(request.params), width, room)
+        click.echo("\n".join(_INDENT + row for row in outline))
     return None
 
 

@@ -69,21 +69,22 @@ def connect(name: str, home: str | None) -> None:
 @on_instance
 def recover(instance: Instance, as_json: bool) -> None:
     """Settle the journals that a crash left. `serve` does the same when it starts."""
-    from ecl_sidecar.control.client import sole_line_to
+    from ecl_sidecar.control.client import exclusive_client
+    from ecl_sidecar.control.messages import GetStatus
     from ecl_sidecar.errors import Problem
 
-    with sole_line_to(instance) as line:
-        status = line.ask("status")
-    if status["archive_problem"]:
-        cause = f"Recovery could not finish: {status['archive_problem']}."
+    with exclusive_client(instance) as client:
+        status = client.request(GetStatus())
+    if status.archive_problem:
+        cause = f"Recovery could not finish: {status.archive_problem}."
         raise Problem(cause, "Make room on the disk, then run it again.")
-    settled, damaged = status["recovered"], status["damaged"]
+    settled, damaged = status.recovered, status.damaged
     if as_json:
         print_json({"settled": settled, "damaged": damaged})
     else:
         for each in settled:
-            click.echo(f"{each['id'][:8]}  {each['outcome']}")
-        for each in damaged:
-            warn(f"{each['journal']} is damaged, and kept: {each['reason']}.")
+            click.echo(f"{each.id[:8]}  {each.outcome}")
+        for one in damaged:
+            warn(f"{one.journal} is damaged, and kept: {one.reason}.")
         click.echo(f"Journals settled: {len(settled)}. Damaged: {len(damaged)}.")
     sys.exit(bool(damaged))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import click
+import msgspec
 
 from ecl_sidecar.admin.review.pins import rules_news
 from ecl_sidecar.admin.review.workflow import lock_in_force
@@ -16,8 +17,8 @@ from ecl_sidecar.cli.common import (
     print_table,
     warn,
 )
-from ecl_sidecar.control.client import line_to
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.control import messages as api
+from ecl_sidecar.control.client import open_client
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 
@@ -30,22 +31,22 @@ _MOST_LISTED = 10
 @on_instance
 def status(instance: Instance, as_json: bool) -> None:
     """Show the servers, and whatever needs a person."""
-    with line_to(instance) as line:
-        state = line.ask("status")
-    state["attention"] = [*_of_the_claim(instance), *_attention(instance, state)]
+    with open_client(instance) as client:
+        state = client.request(api.GetStatus())
+    attention = [*_of_the_claim(instance), *_attention(instance, state)]
     if as_json:
-        return print_json(state)
-    running = "running" if state["serving"] else "not running"
+        return print_json(msgspec.structs.asdict(state) | {"attention": attention})
+    running = "running" if state.serving else "not running"
     click.echo(
-        f"The gateway for {instance.agent.name} is {running}. Lock version {state['lock_version']}."
+        f"The gateway for {instance.agent.name} is {running}. Lock version {state.lock_version}."
     )
     if instance.same_account:
         warn("It is a trial: everything runs under one account.")
     rows = [
-        [each["name"], each["account"] or "-"]
-        + [str(each["grants"].count(grant)) for grant in ("allow", "ask", "deny")]
-        + [str(each["connections"])]
-        for each in state["servers"]
+        [each.name, each.account or "-"]
+        + [str(each.grants.count(grant)) for grant in ("allow", "ask", "deny")]
+        + [str(each.connections)]
+        for each in state.servers
     ]
     if rows:
         print_table([("SERVER", "ACCOUNT", "ALLOW", "ASK", "DENY", "CONNECTIONS"), *rows])
@@ -53,7 +54,7 @@ def status(instance: Instance, as_json: bool) -> None:
         click.echo(
             f"It has no servers. Add one: {instance.command('add', 'NAME', '--', 'COMMAND')}"
         )
-    for text in state["attention"]:
+    for text in attention:
         warn(text)
     return None
 
@@ -72,35 +73,35 @@ def _of_the_claim(instance: Instance) -> Iterator[str]:
         yield f"The claim has edits that are not in force. Run `{instance.command('review')}`."
 
 
-def _attention(instance: Instance, state: Json) -> Iterator[str]:
+def _attention(instance: Instance, state: api.Status) -> Iterator[str]:
     run = instance.command
-    if halt := state["halted"]:
-        yield f"Halted by {halt['by']} at {local_time(halt['at'])}. To lift it: `{run('resume')}`."
-    if state["lock_problem"]:
-        yield f"Every call is refused. {state['lock_problem']}"
-    for each in state["servers"]:
-        if each["problem"]:
-            yield f"{each['name']}: {each['problem']} Run `{run('review', each['name'])}`."
-    if state["pending"]:
-        yield f"Calls waiting for approval: {state['pending']}. Run `{run('watch')}`."
-    for each in state["standing"]:
-        yield f"{each['server']} / {each['tool']} is approved until {local_time(each['until'])}."
-    for each in state["unknown"][-_MOST_LISTED:]:
-        short = each["id"][:8]
+    if halt := state.halted:
+        yield f"Halted by {halt.by} at {local_time(halt.at)}. To lift it: `{run('resume')}`."
+    if state.lock_problem:
+        yield f"Every call is refused. {state.lock_problem}"
+    for server in state.servers:
+        if server.problem:
+            yield f"{server.name}: {server.problem} Run `{run('review', server.name)}`."
+    if state.pending:
+        yield f"Calls waiting for approval: {state.pending}. Run `{run('watch')}`."
+    for approval in state.standing:
+        yield f"{approval.server} / {approval.tool} is approved until {local_time(approval.until)}."
+    for each in state.unknown[-_MOST_LISTED:]:
+        short = each.id[:8]
         yield (
-            f"The outcome of {short} ({each['server']} / {each['tool']}) is unknown."
+            f"The outcome of {short} ({each.server} / {each.tool}) is unknown."
             f" Find out what it did, then run `{run('acknowledge', short)}`."
         )
-    if len(state["unknown"]) > _MOST_LISTED:
+    if len(state.unknown) > _MOST_LISTED:
         yield f"More outcomes are unknown. Run `{run('log', '--outcome', 'unknown')}`."
-    if state["quarantined"]:
-        yield f"Results held: {len(state['quarantined'])}. Run `{run('quarantine', 'list')}`."
-    for each in state["damaged"]:
-        yield f"The journal {each['journal']} is damaged, and kept: {each['reason']}."
-    if state["archive_problem"]:
-        yield f"The archive cannot be written: {state['archive_problem']}."
-    free = state["free_bytes"]
-    if free < _LOW_BYTES or free < min(state["disk_bytes"] * _LOW_SHARE, _PLENTY_BYTES):
+    if state.quarantined:
+        yield f"Results held: {len(state.quarantined)}. Run `{run('quarantine', 'list')}`."
+    for damaged in state.damaged:
+        yield f"The journal {damaged.journal} is damaged, and kept: {damaged.reason}."
+    if state.archive_problem:
+        yield f"The archive cannot be written: {state.archive_problem}."
+    free = state.free_bytes
+    if free < _LOW_BYTES or free < min(state.disk_bytes * _LOW_SHARE, _PLENTY_BYTES):
         yield (
             f"Only {free // MIB:,} MiB is free for evidence, and calls stop when it runs out."
             " Make room, or set `evidence.keep_days` in the claim."

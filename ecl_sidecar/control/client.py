@@ -1,4 +1,4 @@
-"""The operator's line to the launcher. If none is running, one is started that takes no calls."""
+"""The commands' client of the operator's API. If no launcher runs, it starts one for itself."""
 
 import contextlib
 import os
@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.control import messages as api
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.entries import Trail
-from ecl_sidecar.evidence.queries import FIRST, PAGE_ROWS, Ends, Stored
+from ecl_sidecar.evidence.queries import FIRST, PAGE_ROWS, Ends, Filter, Stored
+from ecl_sidecar.evidence.summary import LogRow
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress, person
 from ecl_sidecar.spawner.main import evidence_mutex, serve_one_operator
@@ -21,64 +21,65 @@ class Stopped(Problem):
     """The launcher ended while a request waited."""
 
 
-class _Reply(msgspec.Struct):
-    value: msgspec.Raw = msgspec.Raw(b"null")
-    cause: str = ""
-    fix: str = ""
+class Client:
+    """One connection to the launcher."""
 
-
-class Line:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._replies = connection.makefile("rb", 1 << 18)
 
-    def ask(self, request: str, *arguments: object, kind: Any = Any) -> Any:
-        """Calls that method of `gateway.desk.Desk`, and reads its answer as `kind`."""
-        message = {"do": request, "arguments": arguments, "by": person()}
+    def request(self, request: api.OperatorRequest[api.Reply]) -> api.Reply:
+        """Raises the `Problem` that the launcher replies with."""
         try:
-            self._connection.sendall(msgspec.json.encode(message) + b"\n")
-            reply = msgspec.json.decode(self._replies.readline(), type=_Reply)
+            tag, *arguments = msgspec.to_builtins(request)
+            line = msgspec.json.encode(api.RequestLine(tag, arguments, person()))
+            self._connection.sendall(line + b"\n")
+            reply = msgspec.json.decode(self._replies.readline(), type=api.ReplyLine)
         except (OSError, msgspec.DecodeError):
             raise Stopped("The gateway stopped before it answered.", "Try again.") from None
         except UnicodeEncodeError:
             raise Problem("An argument is not UTF-8 text.", "Type it again.") from None
         if reply.cause:
             raise Problem(reply.cause, reply.fix)
-        return msgspec.json.decode(reply.value, type=kind)
-
-    def ends(self) -> Ends:
-        ends: Ends = self.ask("ends", kind=Ends)
-        return ends
+        try:
+            value: api.Reply = msgspec.json.decode(reply.value, type=request.reply_type())
+        except msgspec.ValidationError:
+            raise api.other_release() from None
+        return value
 
     def entries(self, ends: Ends) -> Iterator[Stored]:
         """The archive in the order of its chain, up to where it ended then."""
         after = FIRST
-        while after < ends.last and (page := self.ask("page", after, kind=list[Stored])):
+        while after < ends.last and (page := self.request(api.GetPage(after))):
             yield from (each for each in page if each.position <= ends.last)
             after = page[-1].position
 
-    def summaries(self, wanted: Json, last: int) -> list[Json]:
+    def summaries(self, wanted: Filter) -> list[LogRow]:
         """Oldest first. They are asked for in pages, so that the launcher stays small."""
-        pages: list[list[Json]] = []
-        while last > 0:
-            pages.append(page := self.ask("log", wanted | {"last": min(last, PAGE_ROWS)}))
+        pages: list[list[LogRow]] = []
+        while wanted.last > 0:
+            one_page = msgspec.structs.replace(wanted, last=min(wanted.last, PAGE_ROWS))
+            pages.append(page := self.request(api.ListLog(one_page)))
             if len(page) < PAGE_ROWS:
                 break
-            last, wanted = last - PAGE_ROWS, wanted | {"before": page[0]["position"]}
+            left = wanted.last - PAGE_ROWS
+            wanted = msgspec.structs.replace(wanted, last=left, before=page[0].position)
         return [row for page in reversed(pages) for row in page]
 
-    def trail(self, prefix: str) -> Trail:
-        stored: Stored = self.ask("find", prefix, kind=Stored)
-        if (body := stored.body()) is None:
-            raise Problem(f"The content of {stored.id} was pruned.", "`log` still has its outcome.")
-        return Trail.of(stored.id, body)
+    def ask(self, tag: str, *arguments: Any, kind: Any = None) -> Any:
+        if tag == "page":
+            return self.request(api.GetPage(*arguments))
+        return msgspec.to_builtins(self.request(api.GetStatus()))
+
+    def ends(self) -> Ends:
+        return self.request(api.GetEnds())
 
     def close(self) -> None:
         self._replies.close()
         self._connection.close()
 
 
-def _to_running(instance: Instance) -> socket.socket | None:
+def _connect(instance: Instance) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
         with SocketAddress(instance.layout.run, OPERATOR_SOCKET) as address:
@@ -92,16 +93,16 @@ def _to_running(instance: Instance) -> socket.socket | None:
 
 
 @contextlib.contextmanager
-def line_to(instance: Instance) -> Iterator[Line]:
+def open_client(instance: Instance) -> Iterator[Client]:
     """Keep it briefly: while no launcher runs, `serve` waits for it to end."""
     with contextlib.ExitStack() as stack:
-        if (connection := _to_running(instance)) is None:
+        if (connection := _connect(instance)) is None:
             instance.require_owner("use the evidence while the gateway is stopped")
             with contextlib.ExitStack() as turn:
                 turn.enter_context(evidence_mutex(instance))
-                if (connection := _to_running(instance)) is None:
+                if (connection := _connect(instance)) is None:
                     connection = stack.enter_context(_own_launcher(instance, turn.pop_all()))
-        yield stack.enter_context(contextlib.closing(Line(connection)))
+        yield stack.enter_context(contextlib.closing(Client(connection)))
 
 
 def record_change(instance: Instance) -> str | None:
@@ -111,31 +112,31 @@ def record_change(instance: Instance) -> str | None:
     whatever is in force as soon as it can.
     """
     try:
-        with line_to(instance) as line:
-            trouble: str | None = line.ask("status")["archive_problem"]
+        with open_client(instance) as client:
+            trouble = client.request(api.GetStatus()).archive_problem
     except Problem as problem:
         return problem.cause
     return trouble and f"The archive cannot be written: {trouble}."
 
 
 @contextlib.contextmanager
-def line_if_running(instance: Instance) -> Iterator[Line | None]:
-    if (connection := _to_running(instance)) is None:
+def client_if_running(instance: Instance) -> Iterator[Client | None]:
+    if (connection := _connect(instance)) is None:
         yield None
     else:
-        with contextlib.closing(Line(connection)) as line:
-            yield line
+        with contextlib.closing(Client(connection)) as client:
+            yield client
 
 
 @contextlib.contextmanager
-def sole_line_to(instance: Instance) -> Iterator[Line]:
+def exclusive_client(instance: Instance) -> Iterator[Client]:
     """For `recover`, which must stop if a gateway holds the evidence (MG1-016)."""
     instance.require_owner("recover the evidence")
     with (
         _own_launcher(instance, evidence_mutex(instance)) as connection,
-        contextlib.closing(Line(connection)) as line,
+        contextlib.closing(Client(connection)) as client,
     ):
-        yield line
+        yield client
 
 
 @contextlib.contextmanager
@@ -149,3 +150,7 @@ def _own_launcher(
         finally:
             connection.close()
             os.waitpid(pid, 0)
+
+
+Line = Client
+line_to = open_client

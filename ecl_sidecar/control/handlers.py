@@ -1,217 +1,257 @@
-"""What the operator's commands can ask of the launcher. Each public method is one request."""
+"""What the launcher does for each request of the operator's API. `HANDLERS` is the whole API."""
 
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
 import anyio.to_thread
 import msgspec
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.register import operator_uri
-from ecl_sidecar.decision.approvals import Operation, Pending, reviewed_as, signed_answer
-from ecl_sidecar.ecl.canonical import Json, digest, verbatim
+from ecl_sidecar.control import messages as api
+from ecl_sidecar.decision.approvals import Pending, reviewed_as, signed_answer
+from ecl_sidecar.ecl.canonical import digest, verbatim
 from ecl_sidecar.ecl.strict_json import count_values
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence import state
 from ecl_sidecar.evidence.archive import Item
-from ecl_sidecar.evidence.queries import Ends, Filter, Stored
-from ecl_sidecar.evidence.summary import HALT, QUARANTINED, RELEASED, STANDING, UNCERTAIN, control
+from ecl_sidecar.evidence.queries import Ends, Stored, only_match
+from ecl_sidecar.evidence.summary import LogRow, Summary, control_summary
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.pipeline.authorize import in_force
 from ecl_sidecar.text import brief, json_for_terminal, visible
 
-MOST_STANDING_SECONDS = 7 * 86_400
+_LONGEST_APPROVAL_SECONDS = 7 * 86_400
 _MOST_LINES = 10_000
 """Past this the values share one line, since deep indents would multiply their size."""
+_SEE_STATUS = "`status` lists them."
 
 
-class Desk:
-    """For one connection, whose other end the kernel says is `operator`."""
+class Operator(NamedTuple):
+    """Who asks, on the kernel's word, and whether the launcher that they reached takes calls."""
 
-    def __init__(self, gateway: Gateway, operator: str, serving: bool) -> None:
-        self._gateway, self._operator, self._serving = gateway, operator, serving
-        self._store, self._clock = gateway.store, gateway.clock
+    name: str
+    serving: bool
 
-    async def status(self) -> Json:
-        gateway, store, now = self._gateway, self._store, self._clock.wall()
-        policy = gateway.policies.current()
-        await store.maintain()
-        free, size = store.space()
-        standing = self._state(STANDING).values()
-        return {
-            "serving": self._serving,
-            "lock_version": policy.lock.version,
-            "lock_problem": policy.problem and str(policy.problem),
-            "halted": store.state.get(HALT),
-            "servers": [
-                {
-                    "name": name,
-                    "account": server.launch.account and server.launch.account.name,
-                    "grants": [tool.controls.grant for tool in server.tools.values()],
-                    "connections": sum(each.server == name for each in gateway.sessions),
-                    "problem": gateway.server_news.get(name) or None,
-                }
-                for name, server in policy.lock.servers.items()
-            ],
-            "pending": len(gateway.approvals.waiting(now)),
-            "standing": [
-                each
-                for each in standing
-                if (tool := self._tool(each["server"], each["tool"])) and in_force(each, *tool, now)
-            ],
-            "unknown": list(self._state(UNCERTAIN).values()),
-            "quarantined": list(self._state(QUARANTINED).values()),
-            "damaged": store.recovery.damaged if store.recovery else [],
-            "recovered": store.recovery.settled if store.recovery else [],
-            "archive_problem": store.trouble,
-            "free_bytes": free,
-            "disk_bytes": size,
-        }
 
-    async def log(self, wanted: Json) -> list[Json]:
-        await self._store.maintain()
-        query = msgspec.convert(wanted, Filter)
-        rows = await anyio.to_thread.run_sync(self._store.queries.summaries, query)
-        unseen = {each["id"] for each in self._state(UNCERTAIN).values()}
-        return [row | {"needs_a_look": True} if row["id"] in unseen else row for row in rows]
+async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.Status:
+    store, now, policy = gateway.store, gateway.clock.wall(), gateway.policies.current()
+    await store.maintain()
+    free_bytes, disk_bytes = store.space()
+    return api.Status(
+        serving=operator.serving,
+        lock_version=policy.lock.version,
+        lock_problem=str(policy.problem) if policy.problem else None,
+        halted=store.state.halt,
+        servers=[
+            api.ServerStatus(
+                name=name,
+                account=server.launch.account.name if server.launch.account else None,
+                grants=[tool.controls.grant for tool in server.tools.values()],
+                connections=sum(each.server == name for each in gateway.sessions),
+                problem=gateway.server_news.get(name) or None,
+            )
+            for name, server in policy.lock.servers.items()
+        ],
+        pending=len(gateway.approvals.waiting(now)),
+        standing=[
+            each
+            for each in store.state.timed_approvals.values()
+            if (tool := _tool(gateway, each.server, each.tool)) and in_force(each, *tool, now)
+        ],
+        unknown=list(store.state.unknown_outcomes.values()),
+        quarantined=list(store.state.quarantined.values()),
+        damaged=store.recovery.damaged if store.recovery else [],
+        recovered=store.recovery.settled if store.recovery else [],
+        archive_problem=store.problem,
+        free_bytes=free_bytes,
+        disk_bytes=disk_bytes,
+    )
 
-    async def find(self, prefix: str) -> Stored:
-        await self._store.maintain()
-        return await anyio.to_thread.run_sync(self._store.queries.find, prefix)
 
-    async def ends(self) -> Ends:
-        self._gateway.pruner.make_way()
-        self._gateway.policies.current()
-        await self._store.maintain()
-        return await anyio.to_thread.run_sync(self._store.queries.ends)
+async def list_log(gateway: Gateway, _: Operator, request: api.ListLog) -> list[LogRow]:
+    await gateway.store.maintain()
+    rows = await anyio.to_thread.run_sync(gateway.store.queries.summaries, request.wanted)
+    unknown = {each.id for each in gateway.store.state.unknown_outcomes.values()}
+    for row in rows:
+        row.needs_a_look = row.id in unknown
+    return rows
 
-    async def page(self, after: int) -> list[Stored]:
-        self._gateway.pruner.make_way()
-        return await anyio.to_thread.run_sync(self._store.queries.page, after)
 
-    async def waiting(self) -> list[str]:
-        return [each.id for each in self._gateway.approvals.waiting(self._clock.wall())]
+async def find_entry(gateway: Gateway, _: Operator, request: api.FindEntry) -> Stored:
+    await gateway.store.maintain()
+    return await anyio.to_thread.run_sync(gateway.store.queries.find, request.prefix)
 
-    async def pending(self, wanted: list[str]) -> list[Json]:
-        """The requests with these ids, or else all. A long one takes seconds to lay out."""
-        now = self._clock.wall()
-        return [
-            await anyio.to_thread.run_sync(_shown, each, now)
-            for each in self._gateway.approvals.waiting(now)
-            if each.id in wanted or not wanted
-        ]
 
-    async def answer(self, prefix: str, operation: Operation, shown: str, shown_at: int) -> None:
-        """`shown` is the digest of the text that the operator saw."""
-        gateway = self._gateway
-        found = gateway.approvals.find(prefix, self._clock.wall())
-        text = (await anyio.to_thread.run_sync(_shown, found, shown_at))["text"]
-        now = self._clock.wall()
-        pending, policy = gateway.approvals.find(found.id, now), gateway.policies.current()
-        if pending is not found or shown != digest(text.encode())["value"]:
-            raise Problem("That is not the request that was shown.", "Look at it again.")
-        signed = signed_answer(
-            policy.approver,
-            pending,
-            operation,
-            operator=operator_uri(gateway.instance, self._operator),
-            authority={"uri": policy.point.policy["id"], "digest": policy.point.policy["digest"]},
-            shown=text,
-            shown_at=shown_at,
-            at=now,
-            expires_at=now + policy.limits.approval_seconds * SECOND,
+async def get_ends(gateway: Gateway, _: Operator, request: api.GetEnds) -> Ends:
+    gateway.store.note_reader()
+    gateway.policies.current()  # so that a new lock or trust policy is in the chain
+    await gateway.store.maintain()
+    return await anyio.to_thread.run_sync(gateway.store.queries.ends)
+
+
+async def get_page(gateway: Gateway, _: Operator, request: api.GetPage) -> list[Stored]:
+    gateway.store.note_reader()
+    return await anyio.to_thread.run_sync(gateway.store.queries.page, request.after)
+
+
+async def pending_ids(gateway: Gateway, _: Operator, request: api.ListPendingIds) -> list[str]:
+    return [each.id for each in gateway.approvals.waiting(gateway.clock.wall())]
+
+
+async def show_pending(
+    gateway: Gateway, _: Operator, request: api.ShowPending
+) -> list[api.PendingView]:
+    now = gateway.clock.wall()
+    return [
+        await anyio.to_thread.run_sync(_view, each, now)
+        for each in gateway.approvals.waiting(now)
+        if each.id in request.ids or not request.ids
+    ]
+
+
+async def answer_pending(gateway: Gateway, operator: Operator, request: api.AnswerPending) -> None:
+    """The answer is signed, then archived, and only then given to the waiting call."""
+    found = gateway.approvals.find(request.prefix, gateway.clock.wall())
+    view = await anyio.to_thread.run_sync(_view, found, request.shown_at)
+    now = gateway.clock.wall()
+    pending, policy = gateway.approvals.find(found.id, now), gateway.policies.current()
+    if pending is not found or request.shown_digest != digest(view.text.encode())["value"]:
+        raise Problem("That is not the request that was shown.", "Look at it again.")
+    signed = signed_answer(
+        policy.approver,
+        pending,
+        request.operation,
+        operator=operator_uri(gateway.instance, operator.name),
+        authority={"uri": policy.point.policy["id"], "digest": policy.point.policy["digest"]},
+        shown=view.text,
+        shown_at=request.shown_at,
+        at=now,
+        expires_at=now + policy.limits.approval_seconds * SECOND,
+    )
+    outcome = "approved" if request.operation == "approve" else "rejected"
+    summary = _summary(gateway, operator, outcome, f"{outcome} {pending.id[:8]}.")
+    summary.related, summary.server, summary.tool = pending.id, view.server, view.tool
+    pending.answering = True
+    try:
+        await _record(gateway, summary, {"shown": view.text, "event": signed.envelope()})
+    finally:
+        pending.answering = False
+    gateway.approvals.settle(pending, signed)
+
+
+async def approve_for(gateway: Gateway, operator: Operator, request: api.ApproveFor) -> str:
+    server, tool, seconds = request.server, request.tool, request.seconds
+    if (found := _tool(gateway, server, tool)) is None:
+        raise Problem(f"{brief(server)} has no reviewed tool {brief(tool)}.", "Check the names.")
+    locked, mapped = found
+    if seconds and (grant := mapped.controls.grant) != "ask":
+        raise Problem(
+            f"The grant of {brief(tool)} is `{grant}`, so that would have no effect.",
+            "A timed approval applies only to a tool whose grant is `ask`.",
         )
-        about = {"server": pending.about["server"], "tool": pending.about["mapping"]["tool"]}
-        outcome = "approved" if operation == "approve" else "rejected"
-        body = {"shown": text, "event": signed.envelope()}
-        pending.answering = True
-        try:
-            why = f"{self._operator} {outcome} {pending.id[:8]}."
-            await self._record(outcome, why, body, related=pending.id, **about)
-        finally:
-            pending.answering = False
-        gateway.approvals.settle(pending, signed)
-
-    async def stand(self, server: str, tool: str, seconds: int) -> str:
-        """Approves a tool for a time, and returns its end. No time at all ends one now."""
-        if (found := self._tool(server, tool)) is None:
-            raise Problem(
-                f"{brief(server)} has no reviewed tool {brief(tool)}.", "Check the names."
-            )
-        locked, mapped = found
-        if seconds and (grant := mapped.controls.grant) != "ask":
-            raise Problem(
-                f"The grant of {brief(tool)} is `{grant}`, so that would have no effect.",
-                "An approval for a time stands in only for the grant `ask`.",
-            )
-        if not 0 <= seconds <= MOST_STANDING_SECONDS:
-            raise Problem("A tool can be approved for up to 7 days.", "For longer, grant `allow`.")
-        until = timestamp(self._clock.wall() + seconds * SECOND)
-        about = {"server": server, "tool": tool}
-        standing = about | {"until": until, "by": self._operator}
-        standing["reviewed_as"] = reviewed_as(locked, mapped)
-        sets = {STANDING + mapped.mapping.mapping_id: standing if seconds else None}
-        did = f"approved the tool until {until[:19]}Z" if seconds else "ended the tool's approval"
-        await self._record("standing", f"{self._operator} {did}.", standing, sets=sets, **about)
-        return until
-
-    async def halt(self, reason: str) -> None:
-        """It takes hold before it is recorded, so a full disk cannot keep calls going."""
-        halt = {"by": self._operator, "at": timestamp(self._clock.wall()), "reason": reason[:400]}
-        why = f"{self._operator} halted all calls. {reason[:400]}".strip()
-        self._store.queue(self._item("halted", why, halt, sets={HALT: halt}))
-        self._gateway.approvals.withdraw_all()  # DCMP2-057
-        await self._store.maintain()
-        if self._store.trouble:
-            raise Problem(
-                f"Calls are halted, but that is not yet on disk: {self._store.trouble}.",
-                "Make room before the gateway restarts.",
-            )
-
-    async def resume(self) -> None:
-        if HALT not in self._store.state:
-            raise Problem("The gateway is not halted.")
-        await self._record("resumed", f"{self._operator} lifted the halt.", {}, sets={HALT: None})
-
-    async def acknowledge(self, prefix: str) -> None:
-        """A person has looked into an unknown outcome."""
-        name, about = self._one(UNCERTAIN, prefix, "unknown outcome")
-        why = f"{self._operator} looked into {about['id'][:8]}."
-        await self._record("acknowledged", why, about, related=about["id"], sets={name: None})
-
-    async def let_out(self, prefix: str, release: bool) -> str:
-        """Releases a quarantined result to the agent, or dismisses it. Returns its id."""
-        name, about = self._one(QUARANTINED, prefix, "quarantined result")
-        sets = {name: None, RELEASED + about["id"]: about if release else None}
-        outcome = "released" if release else "dismissed"
-        why = f"{self._operator} {outcome} the result of {about['id'][:8]}."
-        await self._record(outcome, why, about, related=about["id"], sets=sets)
-        return str(about["id"])
-
-    def _tool(self, server: str, tool: str) -> tuple[LockedServer, Mapped] | None:
-        locked = self._gateway.policies.current().lock.servers.get(server)
-        mapped = locked.find(tool) if locked else None
-        return (locked, mapped) if locked and mapped else None
-
-    def _state(self, kind: str) -> dict[str, Json]:
-        return {name: value for name, value in self._store.state.items() if name.startswith(kind)}
-
-    def _one(self, kind: str, prefix: str, what: str) -> tuple[str, Json]:
-        found = [each for each in self._state(kind).items() if each[1]["id"].startswith(prefix)]
-        if len(found) != 1 or not prefix:
-            count = "More than one" if found else "No"
-            raise Problem(f"{count} {what} has the id {brief(prefix)}.", "`status` lists them.")
-        return found[0]
-
-    def _item(self, outcome: str, why: str, body: Json, **more: Any) -> Item:
-        line = control(outcome, why, self._clock.wall(), by=self._operator, **more)
-        return Item(line, verbatim(body))
-
-    async def _record(self, outcome: str, why: str, body: Json, **more: Any) -> None:
-        await self._store.record(self._item(outcome, why, body, **more))
+    if not 0 <= seconds <= _LONGEST_APPROVAL_SECONDS:
+        raise Problem("A tool can be approved for up to 7 days.", "For longer, grant `allow`.")
+    until = timestamp(gateway.clock.wall() + seconds * SECOND)
+    approval = state.TimedApproval(server, tool, until, operator.name, reviewed_as(locked, mapped))
+    did = f"approved the tool until {until[:19]}Z." if seconds else "ended the tool's approval."
+    summary = _summary(gateway, operator, "standing", did)
+    summary.server, summary.tool = server, tool
+    mapping_id = mapped.mapping.mapping_id
+    summary.sets = state.set_timed_approval(mapping_id, approval if seconds else None)
+    await _record(gateway, summary, approval)
+    return until
 
 
-def _shown(pending: Pending, now: int) -> Json:
-    """`text` is what a terminal shows, and what the signed answer binds by digest."""
+async def halt(gateway: Gateway, operator: Operator, request: api.HaltCalls) -> None:
+    """It takes hold before it is recorded, so a full disk cannot keep calls going."""
+    halted = state.Halt(operator.name, timestamp(gateway.clock.wall()), request.reason[:400])
+    summary = _summary(gateway, operator, "halted", f"halted all calls. {halted.reason}".strip())
+    summary.sets = state.set_halt(halted)
+    gateway.store.queue(Item(summary, msgspec.json.encode(halted)))
+    gateway.approvals.withdraw_all()  # DCMP2-057
+    await gateway.store.maintain()
+    if gateway.store.problem:
+        raise Problem(
+            f"Calls are halted, but that is not yet on disk: {gateway.store.problem}.",
+            "Make room before the gateway restarts.",
+        )
+
+
+async def resume(gateway: Gateway, operator: Operator, _: api.ResumeCalls) -> None:
+    if not gateway.store.state.halt:
+        raise Problem("The gateway is not halted.")
+    summary = _summary(gateway, operator, "resumed", "lifted the halt.")
+    summary.sets = state.set_halt(None)
+    await _record(gateway, summary, {})
+
+
+async def acknowledge(
+    gateway: Gateway, operator: Operator, request: api.AcknowledgeUnknown
+) -> None:
+    unknown = gateway.store.state.unknown_outcomes
+    fingerprints = {each.id: fingerprint for fingerprint, each in unknown.items()}
+    found = only_match(fingerprints, request.prefix, "unknown outcome", _SEE_STATUS)
+    summary = _summary(gateway, operator, "acknowledged", f"looked into {found[:8]}.")
+    summary.related, summary.sets = found, state.set_unknown_outcome(fingerprints[found], None)
+    await _record(gateway, summary, unknown[fingerprints[found]])
+
+
+async def end_quarantine(gateway: Gateway, operator: Operator, request: api.EndQuarantine) -> str:
+    results = gateway.store.state.quarantined
+    result = results[only_match(results, request.prefix, "quarantined result", _SEE_STATUS)]
+    outcome = "released" if request.release else "dismissed"
+    summary = _summary(gateway, operator, outcome, f"{outcome} the result of {result.id[:8]}.")
+    summary.related, summary.sets = result.id, state.end_quarantine(result, release=request.release)
+    await _record(gateway, summary, result)
+    return result.id
+
+
+HANDLERS: dict[type[Any], Callable[[Gateway, Operator, Any], Awaitable[object]]] = {
+    api.GetStatus: status,
+    api.ListLog: list_log,
+    api.FindEntry: find_entry,
+    api.GetEnds: get_ends,
+    api.GetPage: get_page,
+    api.ListPendingIds: pending_ids,
+    api.ShowPending: show_pending,
+    api.AnswerPending: answer_pending,
+    api.ApproveFor: approve_for,
+    api.HaltCalls: halt,
+    api.ResumeCalls: resume,
+    api.AcknowledgeUnknown: acknowledge,
+    api.EndQuarantine: end_quarantine,
+}
+_BY_TAG = {kind.__struct_config__.tag: kind for kind in HANDLERS}
+
+
+async def handle(gateway: Gateway, operator: Operator, tag: str, arguments: list[Any]) -> object:
+    """Checks one request against the table, and returns its reply. Raises `Problem`."""
+    try:
+        request = msgspec.convert([tag, *arguments], _BY_TAG[tag])
+    except (KeyError, msgspec.ValidationError):
+        raise api.other_release() from None
+    return await HANDLERS[type(request)](gateway, operator, request)
+
+
+def _tool(gateway: Gateway, server: str, tool: str) -> tuple[LockedServer, Mapped] | None:
+    locked = gateway.policies.current().lock.servers.get(server)
+    mapped = locked.find(tool) if locked else None
+    return (locked, mapped) if locked and mapped else None
+
+
+def _summary(gateway: Gateway, operator: Operator, outcome: str, did: str) -> Summary:
+    summary = control_summary(outcome, f"{operator.name} {did}", gateway.clock.wall())
+    summary.by = operator.name
+    return summary
+
+
+async def _record(gateway: Gateway, summary: Summary, body: object) -> None:
+    await gateway.store.record(Item(summary, msgspec.json.encode(body)))
+
+
+def _view(pending: Pending, now: int) -> api.PendingView:
     about, tool = pending.about, pending.about["mapping"]["tool"]
     params = about["params"]
     if about["method"] == "tools/call" and params.keys() <= {"name", "arguments"}:
@@ -221,14 +261,14 @@ def _shown(pending: Pending, now: int) -> Json:
     data, indent = verbatim(params), "    "
     few = count_values(data) <= _MOST_LINES
     body = json_for_terminal(data, indent) if few else indent + visible(data.decode())
-    return {
-        "id": pending.id,
-        "server": about["server"],
-        "tool": tool,
-        "grant": about["grant"],
-        "why": about["why"],
-        "params": msgspec.Raw(verbatim(about["params"])),
-        "expires_at": timestamp(pending.deadline),
-        "text": f"{visible(title)}\n{body}",
-        "shown_at": now,
-    }
+    return api.PendingView(
+        id=pending.id,
+        server=about["server"],
+        tool=tool,
+        grant=about["grant"],
+        why=about["why"],
+        params=msgspec.Raw(verbatim(about["params"])),
+        expires_at=timestamp(pending.deadline),
+        text=f"{visible(title)}\n{body}",
+        shown_at=now,
+    )

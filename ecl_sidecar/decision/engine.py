@@ -37,6 +37,7 @@ from ecl_sidecar.ecl.messages import binding_of, decision_response
 from ecl_sidecar.ecl.signing import Signed, Signer
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.evidence.state import TimedApproval
 
 _OWN_TASK_METHODS = ("tasks/get", "tasks/cancel")
 
@@ -58,7 +59,7 @@ class Circumstances(NamedTuple):
     """A halt or a limit that holds for this call."""
     unknown_outcome: bool = False
     """The same call had an unknown outcome."""
-    timed_approval: Json | None = None
+    timed_approval: TimedApproval | None = None
     """An approval of the tool for a time, which is in force."""
     answer: Signed | None = None
     """The operator's answer to the challenge that this request continues."""
@@ -134,7 +135,7 @@ class DecisionPoint:
         if controls.grant == "allow":
             return Verdict("admit", POLICY, "the grant is `allow`")
         if known.timed_approval:
-            until = known.timed_approval["until"]
+            until = known.timed_approval.until
             return Verdict("admit", POLICY, f"the tool is approved until {until}")
         return Verdict("challenge", POLICY, GRANT_ASKS, GRANT)
 
@@ -179,7 +180,11 @@ class DecisionPoint:
         return signer.sign(response)
 
     def _basis(self, action: Json, mapping_id: str, known: Circumstances, verdict: Verdict) -> Json:
-        state = [known.stop and known.stop.detail, known.unknown_outcome, known.timed_approval]
+        state = [
+            known.stop and known.stop.detail,
+            known.unknown_outcome,
+            msgspec.to_builtins(known.timed_approval),
+        ]
         answer = known.answer
         references: dict[DecisionInput, Json | None] = {
             GRANT: self._grants.get(mapping_id),

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import orjson
 import zstandard
 
@@ -24,11 +25,11 @@ from ecl_sidecar.evidence.chain import (
     next_link,
     sign_head,
     signed_head,
-    subject_of,
 )
 from ecl_sidecar.evidence.disk import give_way
 from ecl_sidecar.evidence.queries import stored_state
-from ecl_sidecar.evidence.summary import control
+from ecl_sidecar.evidence.state import Changes
+from ecl_sidecar.evidence.summary import Summary, control_summary
 from ecl_sidecar.files import flush_folder
 
 FORMAT = 1
@@ -66,19 +67,14 @@ COMMIT;
 
 
 class Item(NamedTuple):
-    """An exchange, whose body is its journal's lines, or a control change, whose body is JSON.
+    """An exchange, whose body is its journal's lines, or a control change, whose body is JSON."""
 
-    The summary is what `log` shows: `id`, `kind`, `at`, `outcome`, `why` and, where they apply,
-    `server`, `method`, `tool`, `code`, `ms` and `by`. Under `sets` it may change the state that
-    outlives a restart: each name gets a value, or goes if that is null.
-    """
-
-    summary: Json
+    summary: Summary
     body: bytes
 
 
 class Archive:
-    """The one writer. Its methods block, and one thread at a time may call them."""
+    """The archive's one writer. Its methods block, and one thread at a time may call them."""
 
     def __init__(self, evidence: Path) -> None:
         self.path = evidence / FILE_NAME
@@ -133,7 +129,7 @@ class Archive:
         """Within a transaction. An item that is already there is left as it is (MG1-016)."""
         by_id: dict[str, Item] = {}
         for item in items:
-            by_id.setdefault(item.summary["id"], item)
+            by_id.setdefault(item.summary.id, item)
         query = "SELECT id FROM entries WHERE id IN (SELECT value FROM json_each(?))"
         for (known,) in self._db.execute(query, (verbatim(list(by_id)).decode(),)).fetchall():
             del by_id[known]
@@ -147,32 +143,34 @@ class Archive:
             if signed != sign_head(signer, signed["head"]):
                 # Signing on from a head that is not ours would vouch for whatever it covers.
                 why = f"The chain goes on from entry {length} under the key in use."
-                items.insert(0, Item(control(HANDOVER, why, at, previous_head=signed), b"{}"))
+                handover = control_summary(HANDOVER, why, at)
+                handover.previous_head = signed
+                items.insert(0, Item(handover, b"{}"))
         for start in range(0, len(items), _ROWS_AT_ONCE):
             link = self._insert(length + start, link, items[start : start + _ROWS_AT_ONCE])
         head = verbatim(signed_head(signer, length + len(items), link, at)).decode()
         self._db.execute("INSERT OR REPLACE INTO head VALUES (1, ?)", (head,))
 
     def _insert(self, length: int, link: bytes, items: Sequence[Item]) -> bytes:
-        """In few statements, since each one takes the interpreter from the calls several times."""
+        """Uses few statements, because each one contends with the calls for the interpreter."""
         entries, bodies = [], []
         number_of = functools.cache(self._subject)
         for position, (summary, body) in enumerate(items, length + 1):
-            text, body_digest = verbatim(summary), hashlib.sha256(body).digest()
-            link, at = next_link(link, text, body_digest), summary["at"]
-            subject = number_of(subject_of(summary))
-            entries.append((position, summary["id"], text.decode(), body_digest, link, at, subject))
-            prunable_at = at if is_prunable(summary["kind"], summary["outcome"]) else None
+            text, body_digest = msgspec.json.encode(summary), hashlib.sha256(body).digest()
+            link, at = next_link(link, text, body_digest), summary.at
+            subject = number_of(summary.subject)
+            entries.append((position, summary.id, text.decode(), body_digest, link, at, subject))
+            prunable_at = at if is_prunable(summary.kind, summary.outcome) else None
             bodies.append((position, prunable_at, self._compressor.compress(body)))
-            self._set(summary.get("sets", {}))
+            self._apply(summary.sets)
             give_way()
         for table, rows in (("entries", entries), ("bodies", bodies)):
             places = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
             self._db.execute(f"INSERT INTO {table} VALUES {places}", list(chain(*rows)))
         return link
 
-    def _set(self, state: Json) -> None:
-        for name, value in state.items():
+    def _apply(self, changes: Changes) -> None:
+        for name, value in changes.items():
             self._db.execute("DELETE FROM state WHERE name = ?", (name,))
             if value is not None:
                 text = verbatim(value).decode()
@@ -216,7 +214,7 @@ class Archive:
         )
         return bool(self._db.execute(query, (identifier,)).fetchall())
 
-    def empty_log(self) -> bool:
+    def truncate_wal(self) -> bool:
         """The write-ahead log may still hold what was overwritten. False if a reader needs it."""
         return not self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
 

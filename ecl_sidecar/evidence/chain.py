@@ -1,13 +1,14 @@
 """The receipt chain: each entry of the archive is bound to all before it, under a signed head."""
 
 import hashlib
-from typing import Annotated, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.signing import Signer
-from ecl_sidecar.ecl.timestamps import instant, timestamp
+from ecl_sidecar.ecl.timestamps import timestamp
+from ecl_sidecar.evidence.summary import Summary as Summary
+from ecl_sidecar.evidence.summary import Time as Time
+from ecl_sidecar.evidence.summary import read_summary as read_summary
 
 HEAD_TYPE = "application/vnd.ecl-sidecar.chain-head+json"
 START = bytes(32)
@@ -20,31 +21,6 @@ TRUST_POLICY = "trust-policy"
 """The outcome of an entry whose body is a version of the policy, in canonical form."""
 NEVER_PRUNED = (TRUST_POLICY, "review", HANDOVER, PRUNED)
 
-Time = Annotated[str, msgspec.Meta(pattern=r"^[0-9-]{10}T[0-9:]{8}\.[0-9]{6}Z\Z")]
-
-
-class Summary(msgspec.Struct, frozen=True, gc=False):
-    """The members of a summary that a reader of the chain relies on."""
-
-    id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-z-]{1,64}\Z")]
-    kind: str
-    at: Time
-    outcome: str
-    why: str = ""
-    server: str | None = None
-    method: str | None = None
-    tool: str | None = None
-    read_back: str | None = None
-    sets: dict[str, Json | None] = {}
-    previous_head: Json | None = None
-
-    def __post_init__(self) -> None:
-        instant(self.at)
-
-
-read_summary = msgspec.json.Decoder(Summary).decode
-"""Raises ValueError."""
-
 
 class Entry(NamedTuple):
     position: int
@@ -56,12 +32,6 @@ class Entry(NamedTuple):
 
 def has_its_body(entry: Entry) -> bool:
     return entry.body is not None and hashlib.sha256(entry.body).digest() == entry.body_digest
-
-
-def subject_of(summary: Json) -> tuple[str, ...]:
-    """What the archive files an entry under, so that a filter need not read every entry."""
-    names = ("kind", "server", "tool", "outcome", "read_back")
-    return tuple(summary.get(name) or "" for name in names)
 
 
 def is_prunable(kind: str, outcome: str) -> bool:

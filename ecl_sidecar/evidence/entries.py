@@ -4,12 +4,15 @@ An entry is one line of JSON. It holds members of the exchange record, signed ob
 role that each plays, and a note for the log. Nothing is held twice.
 """
 
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar
 
-import orjson
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
 
 from ecl_sidecar.ecl.canonical import Json, canonical, digest, verbatim
 from ecl_sidecar.ecl.signing import Signed
+from ecl_sidecar.evidence.state import Changes, UnknownOutcome, set_unknown_outcome
+from ecl_sidecar.evidence.summary import Summary
 
 FORMAT = 1
 OPENING = "open"
@@ -19,32 +22,158 @@ OWN_RECORD_VERSION = "ecl_sidecar_exchange_v1"
 
 _MAX_ENCODED = 1_398_104
 _CONTENT = ("call", "tool_definition", "server_response", "returned")
-_OPENING_ROLES = ("decision_request", "unasked")
-_RECORD_ROLES = ("decision_request", "prepared", "released", "terminal")
 
-Roles = list[tuple[str, Signed]]
+Role = Literal[
+    "decision_request",
+    "unasked",  # the request of a call that was refused before any decision
+    "decision_response",
+    "consumed",
+    "prepared",
+    "proof",
+    "observation",
+    "released",
+    "read_back",
+    "terminal",
+    "earlier",  # belongs to an earlier attempt
+]
+Roles = list[tuple[Role, Signed]]
+_OPENING_ROLES: tuple[Role, ...] = ("decision_request", "unasked")
+_RECORD_ROLES: tuple[Role, ...] = ("decision_request", "prepared", "released", "terminal")
+
+Members = TypeVar("Members")
 
 
 class Damaged(Exception):
     """A journal from which nothing may be settled (MG1-016)."""
 
 
-def entry(exchange: str, number: int, kind: str, record: Json, signed: Roles, note: Json) -> bytes:
-    """The number comes last, so that the remains of a torn line still say which line it was."""
-    objects = [
-        {"role": role, "payload": orjson.Fragment(each.data), "signatures": each.signatures}
-        for role, each in signed
-    ]
-    line = {
-        "format": FORMAT,
-        "exchange": exchange,
-        "kind": kind if number else OPENING,
-        "note": note,
-        "record": record,
-        "signed": objects,
-        "number": number,
-    }
-    return verbatim(line) + b"\n"
+class Forwarded(Struct, omit_defaults=True):
+    forwarded_at: str
+    forward_completed_at: str | None = None
+
+
+class NoDecision(Struct, omit_defaults=True):
+    status: Literal["unavailable", "invalid"]
+    error: str | None = None
+
+
+class Recovered(Struct):
+    recovered_at: str
+    classification: Literal["outcome-recorded", "outcome-unknown", "not-released"]
+
+
+class RecordMembers(Struct, omit_defaults=True):
+    """The members of the exchange record that one entry sets, other than signed objects.
+
+    Those of type `Any` are MCP content as MG1-012 holds it. Where a member can be UNSET, None
+    removes what an earlier entry set.
+    """
+
+    mcp_revision: str | None = None
+    received_at: str | None = None
+    call: Any = None
+    server: Json | None = None
+    mapping: Json | UnsetType | None = UNSET
+    tool_definition: Any = UNSET
+    decision: NoDecision | None = None
+    release_guard_milliseconds: int | None = None
+    prior_uses: int | None = None
+    obligation_discharge: Json | None = None
+    recovery: Recovered | None = None
+    forwarded: Forwarded | None = None
+    server_response: Any = None
+    returned: Any = None
+    returned_at: str | None = None
+
+
+class Note(Struct, omit_defaults=True):
+    """What an entry says beside the record: the parts of the summary, and private data."""
+
+    at: str | None = None
+    method: str | None = None
+    server: str | None = None
+    connection: str | None = None
+    related: str | None = None
+    tool: str | None = None
+    fingerprint: str | None = None
+    outcome: str | None = None
+    why: str | None = None
+    code: int | None = None
+    ms: int | None = None
+    read_back: str | None = None
+    unpublishable: bool | None = None
+    unknown_outcome: bool | None = msgspec.field(default=None, name="uncertain")
+    sets: Changes | None = None
+    digest_salt: str | None = None
+    quarantined: str | None = None
+    recovered: bool | None = None
+    writes: list[str] | None = None
+
+    def updated(self, later: "Note") -> "Note":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(later), strict=True)
+        return Note(*[old if new is None else new for old, new in pairs])
+
+    def summary(self, exchange_id: str) -> Summary:
+        """Of an exchange that has ended. Raises ValueError if the note is incomplete."""
+        at, outcome, why = self.at, self.outcome, self.why
+        if at is None or outcome is None or why is None or None in (self.server, self.method):
+            raise ValueError("the note is incomplete")
+        sets = self.sets or {}
+        if self.unknown_outcome:
+            if self.fingerprint is None:
+                raise ValueError("the note has no fingerprint")
+            unknown = UnknownOutcome(exchange_id, at, self.server, self.method, self.tool)
+            sets = sets | set_unknown_outcome(self.fingerprint, unknown)
+        return Summary(
+            id=exchange_id,
+            kind="call",
+            at=at,
+            server=self.server,
+            method=self.method,
+            outcome=outcome,
+            why=why,
+            tool=self.tool,
+            code=self.code,
+            ms=self.ms,
+            connection=self.connection,
+            related=self.related,
+            read_back=self.read_back,
+            recovered=bool(self.recovered),
+            sets=sets,
+        )
+
+
+class _SignedObject(Struct):
+    role: Role
+    payload: msgspec.Raw
+    signatures: list[Json]
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class _Entry(_Versioned, Generic[Members]):
+    exchange: str
+    kind: str
+    note: Note
+    record: Members
+    signed: list[_SignedObject]
+    number: int
+    """Last, so that the remains of a torn line still say which line it was."""
+
+
+_encode = msgspec.json.Encoder(enc_hook=lambda held: msgspec.Raw(verbatim(held))).encode
+# The record's members are read in their stored order, which an export must repeat byte for byte.
+_decode = msgspec.json.Decoder(_Entry[Json]).decode
+
+
+def entry_line(
+    exchange_id: str, number: int, kind: str, record: RecordMembers, signed: Roles, note: Note
+) -> bytes:
+    objects = [_SignedObject(role, msgspec.Raw(one.data), one.signatures) for role, one in signed]
+    kind = kind if number else OPENING
+    return _encode(_Entry(FORMAT, exchange_id, kind, note, record, objects, number)) + b"\n"
 
 
 def whole_lines(data: bytes) -> list[bytes]:
@@ -61,48 +190,54 @@ def whole_lines(data: bytes) -> list[bytes]:
     return [line + b"\n" for line in lines]
 
 
-class Trail:
-    def __init__(self, exchange: str, lines: list[bytes]) -> None:
-        self.id = exchange
+class History:
+    """One exchange, read back from its entries. Raises `Damaged`."""
+
+    def __init__(self, exchange_id: str, lines: list[bytes]) -> None:
+        self.id = exchange_id
         self.kinds: list[str] = []
-        self.note: Json = {}
+        self.note = Note()
         self._members: Json = {}
         self._signed: Roles = []
         for line in lines:
             self.add(line)
 
     @classmethod
-    def of(cls, exchange: str, body: bytes) -> "Trail":
+    def of(cls, exchange_id: str, body: bytes) -> "History":
         """From the lines as the archive holds them."""
-        return cls(exchange, whole_lines(body))
+        return cls(exchange_id, whole_lines(body))
 
     def add(self, line: bytes) -> None:
         number = len(self.kinds)
         try:
-            read = orjson.loads(line)
-            if read["format"] != FORMAT:
+            if msgspec.json.decode(line, type=_Versioned).format != FORMAT:
                 raise Damaged("it is in the format of a later release")
-            if number == 0 and read["kind"] != OPENING:
+            entry = _decode(line)
+            if number == 0 and entry.kind != OPENING:
                 raise Damaged("it does not start with the entry that opens an exchange")
-            if read["exchange"] != self.id or (number and read["kind"] == OPENING):
+            if entry.exchange != self.id or (number and entry.kind == OPENING):
                 raise Damaged("it holds entries of another exchange")
-            if read["number"] != number:
+            if entry.number != number:
                 raise Damaged(f"entry {number} is missing")
-            for each in read["signed"]:
-                if each["role"] in _OPENING_ROLES:  # a record shows only the last attempt
+            for each in entry.signed:
+                if each.role in _OPENING_ROLES:  # a record shows only the last attempt
                     self._signed = [("earlier", signed) for _, signed in self._signed]
-                self._signed.append((each["role"], _signed(each)))
-            self._members |= read["record"]
-            self.note |= read["note"]
-            self.kinds.append(read["kind"])
-        except (ValueError, KeyError, TypeError):
+                self._signed.append((each.role, _signed(each)))
+        except (ValueError, TypeError, RecursionError):
             raise Damaged(f"entry {number} cannot be read") from None
+        self._members |= entry.record
+        self.note = self.note.updated(entry.note)
+        self.kinds.append(entry.kind)
 
-    def signed(self, *roles: str) -> Signed | None:
+    def members(self) -> RecordMembers:
+        return msgspec.convert(self._members, RecordMembers)
+
+    def signed(self, *roles: Role) -> Signed | None:
         """The last object in any of these roles."""
         return next((each for role, each in reversed(self._signed) if role in roles), None)
 
     def record(self) -> Json:
+        """The exchange record, as the document that is exported and verified (MG1-012)."""
         record = {name: value for name, value in self._members.items() if value is not None}
         for role in _RECORD_ROLES:
             if each := self.signed(role):
@@ -121,7 +256,7 @@ class Trail:
             return len(held) == 1 and len(held.get("rfc8785", "")) > _MAX_ENCODED
 
         return (
-            not self.note.get("unpublishable")
+            not self.note.unpublishable
             and ("returned" in record or "recovery" in record)
             and not any(too_large(record[name]) for name in _CONTENT if name in record)
         )
@@ -134,8 +269,11 @@ class Trail:
         return parts
 
 
-def _signed(held: Json) -> Signed:
-    if not isinstance(held["payload"], dict):
-        raise TypeError
-    data = canonical(held["payload"])
-    return Signed(held["payload"], data, digest(data), held["signatures"])
+def _signed(held: _SignedObject) -> Signed:
+    payload = msgspec.json.decode(held.payload, type=Json)
+    data = canonical(payload)
+    return Signed(payload, data, digest(data), held.signatures)
+
+
+Trail = History
+entry: Any = entry_line

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ import zstandard
 
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.chain import Entry, Summary, has_its_body, read_summary, subject_of
+from ecl_sidecar.evidence.chain import Entry, has_its_body
+from ecl_sidecar.evidence.summary import LogRow, Summary, read_summary
 from ecl_sidecar.text import brief
 
 PAGE_BYTES = 1 << 20
@@ -82,14 +83,14 @@ class Stored(msgspec.Struct, frozen=True, array_like=True):
 
     def is_filed(self) -> bool:
         try:
-            summary = orjson.loads(self.summary)
-            return (summary["id"], summary["at"], *subject_of(summary)) == (self.id, *self.filed)
-        except (ValueError, KeyError, TypeError):
+            summary = read_summary(self.summary)
+            return (summary.id, summary.at, *summary.subject) == (self.id, *self.filed)
+        except (ValueError, RecursionError):
             return False
 
 
 class Queries(NamedTuple):
-    """Each method blocks, and opens its own connection."""
+    """Read-only queries of the archive. Each method blocks, and opens its own connection."""
 
     path: Path
 
@@ -104,7 +105,7 @@ class Queries(NamedTuple):
         except sqlite3.Error as error:
             raise Problem(f"The archive cannot be read: {error}.", "Check its disk.") from None
 
-    def summaries(self, wanted: Filter) -> list[Json]:
+    def summaries(self, wanted: Filter) -> list[LogRow]:
         """The last entries that match, oldest first."""
         values = msgspec.structs.asdict(wanted)
 
@@ -137,13 +138,13 @@ class Queries(NamedTuple):
                 f" ({chosen} ORDER BY position DESC LIMIT :last) ORDER BY position",
                 values,
             )
-            return [{"position": at} | checked_summary(at, text) for at, text in rows]
+            return [_log_row(position, text) for position, text in rows]
 
     def find(self, prefix: str) -> Stored:
         """The one entry whose id starts so."""
         found = self._stored("id >= ? AND id < ? LIMIT 2", prefix, prefix + "~")
         if len(found) == 1:
-            checked_summary(found[0].position, found[0].summary)
+            _log_row(found[0].position, found[0].summary)
             return found[0]
         if found:
             raise Problem(f"More than one id starts with `{brief(prefix)}`.", "Give more of it.")
@@ -184,18 +185,30 @@ def stored_state(db: sqlite3.Connection) -> dict[str, Json]:
         rows = db.execute("SELECT name, value FROM state")
         return {name: msgspec.json.decode(value, type=Json) for name, value in rows}
     except (ValueError, RecursionError, sqlite3.DatabaseError):
-        raise Problem(
-            "The halts and approvals in the archive are damaged.", "Restore it from a backup."
-        ) from None
+        raise damaged_state() from None
 
 
-def checked_summary(position: int, text: str) -> Json:
+def damaged_state() -> Problem:
+    cause = "The halts and approvals in the archive are damaged."
+    return Problem(cause, "Restore it from a backup.")
+
+
+def only_match(ids: Iterable[str], prefix: str, what: str, fix: str) -> str:
+    """The one id that starts with what the operator typed."""
+    found = [each for each in ids if prefix and each.startswith(prefix)]
+    if len(found) != 1:
+        count = "More than one" if found else "No"
+        raise Problem(f"{count} {what} has the id {brief(prefix)}.", fix)
+    return found[0]
+
+
+def _log_row(position: int, text: str) -> LogRow:
     try:
-        read_summary(text)
-        summary: Json = {"why": ""} | orjson.loads(text)
+        row = msgspec.json.decode(text, type=LogRow)
     except (ValueError, RecursionError):
         raise Problem(f"Entry {position} of the archive is damaged.", _VERIFY) from None
-    return summary
+    row.position = position
+    return row
 
 
 def _head(db: sqlite3.Connection) -> Json | None:

@@ -10,14 +10,16 @@ import anyio
 import anyio.to_thread
 
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.signing import Signer
+from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import FILE_NAME, Archive, Item
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.journal import Journal, Journals
-from ecl_sidecar.evidence.queries import Queries
-from ecl_sidecar.evidence.recovery import Report, recover
+from ecl_sidecar.evidence.queries import Queries, damaged_state
+from ecl_sidecar.evidence.recovery import RecoveryReport, recover
+from ecl_sidecar.evidence.state import ControlState
+from ecl_sidecar.evidence.summary import Summary
 
 RESERVE_BYTES = 4 << 20
 """Left free for the exchanges under way to end in, and for their archiving."""
@@ -27,6 +29,7 @@ BLANKS = 3 * _BATCH
 """Enough for the calls that come while a batch is being archived."""
 _BACKLOG, _BACKLOG_BYTES = 1024, 128 << 20
 _INLINE_BYTES = 4 << 20
+READER_SECONDS = 60
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,7 +46,11 @@ def _unavailable(journal: Journal, error: Exception) -> Unavailable:
 
 
 class Store:
-    """`lock` is the descriptor that `lock_folder` gave. Call `maintain` once, then run `keep`."""
+    """The one owner of the evidence folder, and of the control state that it records.
+
+    `lock` is the descriptor that `lock_folder` gave. Call `maintain` once, then run
+    `archive_forever`.
+    """
 
     def __init__(
         self,
@@ -61,15 +68,16 @@ class Store:
         self.signer = signer
         self.journals = Journals(disk, folder, blanks)
         self.queries = Queries(folder / FILE_NAME)
-        self.state: dict[str, Json] = {}
+        self.state = ControlState()
         try:
-            self.state = self._archive.state()
+            self.state = self._stored_state()
         except (Problem, OSError):
-            if not self._lack():  # which may pass, so the gateway starts and refuses calls
+            if not self._disk_problem():  # a full disk may clear, so start and refuse calls
                 raise
-        self.recovery: Report | None = None
-        self.trouble: str | None = None
-        self._open = self._backlog_bytes = 0
+        self.recovery: RecoveryReport | None = None
+        self.problem: str | None = None
+        """Why the archive cannot be written."""
+        self._open = self._backlog_bytes = self._read_until = 0
         self._finished: list[tuple[Item, Journal | None]] = []
         self._writer = anyio.Lock(fast_acquire=True)
         self._has_work, self._batch_full = anyio.Event(), anyio.Event()
@@ -82,7 +90,7 @@ class Store:
     def space(self) -> tuple[int, int]:
         return self._disk.space(self._lock)
 
-    def _lack(self) -> str | None:
+    def _disk_problem(self) -> str | None:
         if self._disk.is_read_only(self._lock):
             return "its disk is read-only"
         return "its disk is full" if self.space()[0] < RESERVE_BYTES else None
@@ -111,7 +119,7 @@ class Store:
                 await anyio.to_thread.run_sync(journal.flush)  # writing or creating it is slow too
             elif self._open > 1:
                 await journal.flush_soon()
-            else:  # no other call could use the wait, and this way is the shortest
+            else:  # with no other call to run meanwhile, blocking is quickest
                 journal.flush()
         except Exception as error:
             raise _unavailable(journal, error) from error
@@ -119,28 +127,28 @@ class Store:
     def _check_room(self) -> None:
         if self.space()[0] < RESERVE_BYTES:
             raise Unavailable("its disk is full")
-        if self.recovery is None or (self.trouble and self._behind()):
-            raise Unavailable(self._lack() or "its archive cannot be written")
+        if self.recovery is None or (self.problem and self._is_backlogged()):
+            raise Unavailable(self._disk_problem() or "its archive cannot be written")
 
-    def _behind(self) -> bool:
+    def _is_backlogged(self) -> bool:
         return len(self._finished) > _BACKLOG or self._backlog_bytes > _BACKLOG_BYTES
 
-    async def wait_out_skew(self) -> None:
+    async def wait_for_backlog(self) -> None:
         """Holds a new call back while the archive is far behind."""
-        if self._behind() and not self.trouble:
+        if self._is_backlogged() and not self.problem:
             await self.maintain()
 
-    def finish(self, journal: Journal, summary: Json) -> None:
+    def finish(self, journal: Journal, summary: Summary) -> None:
         """The archive gets the lines from memory, whether or not the journal could take them."""
         self._open -= 1
-        if journal.owns_file or not (self.trouble and self._behind()):
+        if journal.owns_file or not (self.problem and self._is_backlogged()):
             self.queue(Item(summary, b"".join(journal.lines)), journal)
         else:
             log.error("exchange %s was refused, and there is no room to record it", journal.id)
 
     def queue(self, item: Item, journal: Journal | None = None) -> None:
         """Applies what the item sets at once, and archives it soon."""
-        self._apply(item.summary)
+        self.state.apply(item.summary.sets)
         self._finished.append((item, journal))
         self._backlog_bytes += len(item.body)
         self._has_work.set()
@@ -152,7 +160,7 @@ class Store:
         await self.maintain()  # so that the chain has things in the order they happened
         await self.write(lambda archive: archive.add([item], self.signer, self._clock.wall()))
         for each in (item, *(later for later, _ in self._finished)):  # such as a halt meanwhile
-            self._apply(each.summary)
+            self.state.apply(each.summary.sets)
 
     async def write(self, change: Callable[[Archive], T]) -> T:
         """Runs something that writes the archive, off the event loop."""
@@ -163,12 +171,20 @@ class Store:
             fix = "Make room on the disk that holds the evidence, then try again."
             raise Problem(f"The archive cannot be written: {error}.", fix) from error
 
-    def _apply(self, summary: Json) -> None:
-        for name, value in summary.get("sets", {}).items():
-            if value is None:
-                self.state.pop(name, None)
-            else:
-                self.state[name] = value
+    def _stored_state(self) -> ControlState:
+        state = ControlState()
+        try:
+            state.apply(dict(self._archive.state()))
+        except ValueError:
+            raise damaged_state() from None
+        return state
+
+    def note_reader(self) -> None:
+        """Holds pruning back, since a reader would miss a body pruned after the head it took."""
+        self._read_until = self._clock.monotonic() + READER_SECONDS * SECOND
+
+    def has_reader(self) -> bool:
+        return self._clock.monotonic() < self._read_until
 
     async def maintain(self) -> None:
         """Recovers if that is still to do, archives what has finished, and readies journals."""
@@ -179,28 +195,28 @@ class Store:
                         await self._recover()
                     await self._archive_finished()
                 except Exception as error:
-                    trouble = self._lack() or str(error) or type(error).__name__
-                    if self.trouble is None:
-                        log.error("the archive cannot be written: %s", trouble)
-                    self.trouble = trouble
+                    problem = self._disk_problem() or str(error) or type(error).__name__
+                    if self.problem is None:
+                        log.error("the archive cannot be written: %s", problem)
+                    self.problem = problem
                     self._has_work.set()
                 else:
-                    if self.trouble:
+                    if self.problem:
                         log.warning("the archive can be written again")
-                    self.trouble = None
+                    self.problem = None
 
     async def _recover(self) -> None:
         report = await anyio.to_thread.run_sync(
             recover, self.journals, self._archive, self.signer, self._clock
         )
-        self.state = self._archive.state()
+        self.state = self._stored_state()
         for item, _ in self._finished:
-            self._apply(item.summary)
+            self.state.apply(item.summary.sets)
         self.recovery = report
         for each in report.settled:
-            log.warning("exchange %s was recovered as %s", each["id"], each["outcome"])
-        for each in report.damaged:
-            log.error("%s is damaged, and kept: %s", each["journal"], each["reason"])
+            log.warning("exchange %s was recovered as %s", each.id, each.outcome)
+        for damaged in report.damaged:
+            log.error("%s is damaged, and kept: %s", damaged.journal, damaged.reason)
 
     async def _archive_finished(self) -> None:
         batch = self._finished[:]
@@ -218,11 +234,11 @@ class Store:
         if self._opened:
             self._opened.close()
 
-    async def keep(self) -> None:
+    async def archive_forever(self) -> None:
         """Archives in batches until cancelled, and sleeps when there is nothing to do."""
         while True:
             await self._has_work.wait()
-            if self.trouble:
+            if self.problem:
                 await anyio.sleep(_RETRY_SECONDS)
             elif len(self._finished) < _BATCH:
                 self._batch_full = anyio.Event()

@@ -1,34 +1,60 @@
 """The line that the log keeps of an exchange or a control change: ids and outcomes, no bodies."""
 
+from typing import Annotated
+
+import msgspec
+
 from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.ecl.timestamps import timestamp
+from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.evidence.journal import new_id
+from ecl_sidecar.evidence.state import Changes
 
-UNCERTAIN = "uncertain:"
-"""With a call's fingerprint, names an unknown outcome that a person should look at."""
+Time = Annotated[str, msgspec.Meta(pattern=r"^[0-9-]{10}T[0-9:]{8}\.[0-9]{6}Z\Z")]
+
+
+class Summary(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """One entry of the chain, less its body. `kind` is `call` or `control`."""
+
+    id: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-z-]{1,64}\Z")]
+    kind: str
+    at: Time
+    server: str | None = None
+    method: str | None = None
+    outcome: str
+    why: str = ""
+    tool: str | None = None
+    code: int | None = None
+    ms: int | None = None
+    by: str | None = None
+    connection: str | None = None
+    related: str | None = None
+    read_back: str | None = None
+    recovered: bool = False
+    sets: Changes = {}
+    previous_head: Json | None = None
+
+    def __post_init__(self) -> None:
+        instant(self.at)
+
+    @property
+    def subject(self) -> tuple[str, ...]:
+        """What the archive files it under, so that a filter need not read every entry."""
+        return self.kind, self.server or "", self.tool or "", self.outcome, self.read_back or ""
+
+
+class LogRow(Summary, kw_only=True):
+    """A summary as `log` lists it."""
+
+    position: int = 0
+    needs_a_look: bool = False
+
+
+read_summary = msgspec.json.Decoder(Summary).decode
+"""Raises ValueError."""
+
+
+def control_summary(outcome: str, why: str, at: int) -> Summary:
+    return Summary(id=new_id(), kind="control", at=timestamp(at), outcome=outcome, why=why)
+
+
 QUARANTINED = "quarantined:"
-"""With an exchange's id, names a result that the operator has not yet released or dismissed."""
-RELEASED = "released:"
-STANDING = "standing:"
-"""With a mapping's id, names an approval of that tool for a time."""
-HALT = "halt"
-
-_REQUIRED = ("at", "server", "method", "outcome", "why")
-_OPTIONAL = ("tool", "code", "ms", "by", "connection", "related", "read_back", "recovered")
-
-
-def summary(exchange: str, note: Json) -> Json:
-    """From the notes of an exchange's entries."""
-    line = {"id": exchange, "kind": "call"} | {name: note[name] for name in _REQUIRED}
-    line |= {name: note[name] for name in _OPTIONAL if name in note}
-    sets = dict(note.get("sets", {}))
-    if note.get("uncertain"):
-        about = {name: line.get(name) for name in ("id", "at", "server", "method", "tool")}
-        sets[UNCERTAIN + note["fingerprint"]] = about
-    return line | {"sets": sets} if sets else line
-
-
-def control(outcome: str, why: str, at: int, **more: object) -> Json:
-    """`more` may give `by`, `server`, `tool`, `related`, `sets`, and an `id` that never repeats."""
-    line = {"id": new_id(), "kind": "control", "at": timestamp(at), "outcome": outcome, "why": why}
-    return line | more

@@ -1,11 +1,12 @@
 """The gateway's own read-only tools. Whom they answer for comes from the socket alone."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
+import msgspec
 import orjson
 
 from ecl_sidecar.claim.builtin_tools import FETCH_TOOL
@@ -13,9 +14,9 @@ from ecl_sidecar.claim.lock import Mapped
 from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.canonical import Content, Json, content, parse, verbatim
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.entries import Trail
+from ecl_sidecar.evidence.entries import History
 from ecl_sidecar.evidence.queries import Filter
-from ecl_sidecar.evidence.summary import HALT, RELEASED
+from ecl_sidecar.evidence.summary import Summary, read_summary
 from ecl_sidecar.gateway.budgets import rate_limits
 from ecl_sidecar.gateway.context import Gateway, Session
 from ecl_sidecar.output.stage import tool_result
@@ -25,16 +26,37 @@ from ecl_sidecar.wire import rpc
 
 _QUERY_SECONDS = 2
 _ROWS_SEARCHED = 10_000
-# Not `why`, which names rules, nor `by`, which names people.
-_METADATA = ("id", "at", "server", "method", "tool", "outcome", "code", "ms", "read_back")
 
 T = TypeVar("T")
 
 
+class _CallMetadata(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What an agent may know of a summary: not `why`, which names rules, nor `by`."""
+
+    id: str
+    at: str
+    server: str | None = None
+    method: str | None = None
+    tool: str | None = None
+    outcome: str
+    code: int | None = None
+    ms: int | None = None
+    read_back: str | None = None
+
+
 class Builtin:
+    """Stands where a server would, for one call that the pipeline has admitted."""
+
     def __init__(self, gateway: Gateway, session: Session, policy: Policy) -> None:
         self._gateway, self._session, self._policy = gateway, session, policy
         self._store = gateway.store
+        self._tools: dict[str, Callable[..., Awaitable[Json]]] = {
+            FETCH_TOOL: self._fetch_released,
+            "session_get": self._session_get,
+            "exchange_get": self._exchange_get,
+            "evidence_query": self._evidence_query,
+            "budget_get": self._budget_get,
+        }
 
     @staticmethod
     def definition(mapped: Mapped) -> Content:
@@ -56,12 +78,7 @@ class Builtin:
         result = tool_result("The gateway's archive took too long to answer.", failed=True)
         try:
             with anyio.move_on_after(_QUERY_SECONDS):
-                if name == FETCH_TOOL:
-                    result = await self._released(**arguments)
-                else:
-                    data = await getattr(self, f"_{name}")(**arguments)
-                    result = tool_result(verbatim(data).decode(), failed=False)
-                    result["structuredContent"] = data
+                result = await self._tools[name](**arguments)
         except Problem as problem:
             result = tool_result(problem.cause, failed=True)
         reply = Reply(call["id"])
@@ -75,31 +92,33 @@ class Builtin:
 
     async def _session_get(self) -> Json:
         session = self._session
-        return {
-            "connection": session.id,
-            "since": session.since,
-            "account": self._gateway.instance.agent.name,
-            "calls": session.calls,
-            "halted": HALT in self._store.state,
-            "lock_version": self._policy.lock.version,
-            "servers": list(self._policy.lock.servers),
-        }
+        return _structured(
+            {
+                "connection": session.id,
+                "since": session.since,
+                "account": self._gateway.instance.agent.name,
+                "calls": session.calls,
+                "halted": self._store.state.halt is not None,
+                "lock_version": self._policy.lock.version,
+                "servers": list(self._policy.lock.servers),
+            }
+        )
 
     async def _exchange_get(self, id: str) -> Json:
         stored = await self._from_archive(lambda: self._store.queries.find(id))
-        if (summary := orjson.loads(stored.summary))["kind"] != "call":
+        if (summary := read_summary(stored.summary)).kind != "call":
             raise Problem("That id is not a call's.")
-        return _metadata(summary)
+        return _structured(_metadata(summary))
 
     async def _evidence_query(self, limit: int = 20, **wanted: Any) -> Json:
         queries = self._store.queries
 
-        def search() -> list[Json]:
+        def search() -> Sequence[Summary]:
             length = rpc.member(queries.head(), "head", "length") or 0
             after = max(0, length - _ROWS_SEARCHED)
             return queries.summaries(Filter(kind="call", last=limit, after=after, **wanted))
 
-        return {"calls": [_metadata(row) for row in await self._from_archive(search)]}
+        return _structured({"calls": [_metadata(row) for row in await self._from_archive(search)]})
 
     async def _budget_get(self) -> Json:
         policy, now = self._policy, self._gateway.clock.monotonic()
@@ -113,22 +132,30 @@ class Builtin:
         ]
         cap = policy.limits.calls_per_connection
         left = cap and max(0, cap - self._session.calls)
-        return {"rates": rates, "calls_left_on_this_connection": left}
+        return _structured({"rates": rates, "calls_left_on_this_connection": left})
 
-    async def _released(self, quarantine_id: str) -> Json:
-        released = self._store.state.get(RELEASED + quarantine_id)
-        if released is None or released["server"] != self._session.server:
+    async def _fetch_released(self, quarantine_id: str) -> Json:
+        released = self._store.state.released.get(quarantine_id)
+        if released is None or released.server != self._session.server:
             raise Problem("The user has not released a result of this server under that id.")
         stored = await self._from_archive(lambda: self._store.queries.find(quarantine_id))
-        if (body := stored.body()) is None:
+        body = stored.body()
+        note = History.of(quarantine_id, body).note if body else None
+        if note is None or note.quarantined is None:
             raise Problem("That result is no longer kept.")
-        trail = Trail.of(quarantine_id, body)
-        response = parse(trail.note["quarantined"].encode())
+        response = parse(note.quarantined.encode())
         result: Json = response.get("result", {})
-        if trail.note["method"] == "tools/call" and result.get("resultType") == "complete":
+        if note.method == "tools/call" and result.get("resultType") == "complete":
             return result
         return tool_result(verbatim(result or response["error"]).decode(), "error" in response)
 
 
-def _metadata(summary: Json) -> Json:
-    return {name: summary[name] for name in _METADATA if name in summary}
+def _structured(data: Json) -> Json:
+    return tool_result(verbatim(data).decode(), failed=False) | {"structuredContent": data}
+
+
+def _metadata(summary: Summary) -> Json:
+    allowed: Json = msgspec.to_builtins(
+        msgspec.convert(summary, _CallMetadata, from_attributes=True)
+    )
+    return allowed

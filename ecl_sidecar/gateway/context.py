@@ -16,7 +16,7 @@ from ecl_sidecar.ecl.canonical import Json, canonical, digest
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.store import Store
-from ecl_sidecar.evidence.summary import control
+from ecl_sidecar.evidence.summary import control_summary
 from ecl_sidecar.gateway.pipeline.bind import Task
 from ecl_sidecar.gateway.pruner import Pruner
 from ecl_sidecar.gateway.token_bucket import Allowance
@@ -93,6 +93,8 @@ def _policy_entries(policy: Policy, now: int) -> list[Item]:
     return items
 
 
-def _change(outcome: str, why: str, at: int, document: Json, **more: str) -> Item:
+def _change(outcome: str, why: str, at: int, document: Json, by: str | None = None) -> Item:
     body = canonical(document)
-    return Item(control(outcome, why, at, id=digest(body)["value"][:24], **more), body)
+    summary = control_summary(outcome, why, at)
+    summary.id, summary.by = digest(body)["value"][:24], by
+    return Item(summary, body)

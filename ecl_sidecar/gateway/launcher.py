@@ -1,4 +1,4 @@
-"""The unprivileged process that reads every message: its start, its loop and its orderly stop."""
+"""The launcher, the unprivileged process that reads every message: its start and its stop."""
 
 import functools
 import gc
@@ -13,15 +13,16 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.control.listener import serve_operator
 from ecl_sidecar.decision.policy import Policies
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.aio import ConcurrentDisk
 from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.store import BLANKS, Store
-from ecl_sidecar.evidence.summary import control
+from ecl_sidecar.evidence.summary import control_summary
 from ecl_sidecar.gateway.context import Gateway
-from ecl_sidecar.gateway.listeners import AgentDoor, attend_operator
+from ecl_sidecar.gateway.listener import AgentListener
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.connector import connector
 from ecl_sidecar.upstream.stdio import fetch_secrets
@@ -41,10 +42,10 @@ class Listeners(NamedTuple):
 
 
 def run(
-    instance: Instance, lock: int, spawner: socket.socket, doors: Listeners | socket.socket
+    instance: Instance, lock: int, spawner: socket.socket, sockets: Listeners | socket.socket
 ) -> int:
     """`lock` is the evidence folder's. Given one operator's connection, it serves only that."""
-    serving = isinstance(doors, Listeners)
+    serving = isinstance(sockets, Listeners)
     level = logging.INFO if serving else logging.CRITICAL
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
     logging.getLogger("ecl_sidecar").setLevel(level)
@@ -53,12 +54,12 @@ def run(
         disk, blanks = (ConcurrentDisk(), BLANKS) if serving else (Disk(), 0)
         gateway = await open_gateway(instance, lock, spawner, disk, Clock(), blanks)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(gateway.store.keep)
-            if isinstance(doors, Listeners):
-                tasks.start_soon(gateway.pruner.keep)
-                await _Service(gateway, doors, tasks).until_stopped()
+            tasks.start_soon(gateway.store.archive_forever)
+            if isinstance(sockets, Listeners):
+                tasks.start_soon(gateway.pruner.prune_forever)
+                await _Service(gateway, sockets, tasks).until_stopped()
             else:
-                await attend_operator(gateway, doors, serving=False)
+                await serve_operator(gateway, sockets, serving=False)
             tasks.cancel_scope.cancel()
         await gateway.store.close()
         gateway.policies.current().point.close()
@@ -81,24 +82,28 @@ async def open_gateway(
     secrets = functools.partial(fetch_secrets, spawner)
 
     def refused(server: str, why: str) -> None:
-        store.queue(Item(control("egress-refused", why, clock.wall(), server=server), b"{}"))
+        summary = control_summary("egress-refused", why, clock.wall())
+        summary.server = server
+        store.queue(Item(summary, b"{}"))
 
     return Gateway(instance, policies, store, clock, connector(instance, spawner, refused), secrets)
 
 
 class _Service:
+    """Accepts connections on both sockets until a signal comes, and then drains them."""
+
     def __init__(self, gateway: Gateway, listeners: Listeners, tasks: TaskGroup) -> None:
         self._gateway, self._listeners, self._tasks = gateway, listeners, tasks
-        self._agents = AgentDoor(gateway)
+        self._agents = AgentListener(gateway)
 
     async def until_stopped(self) -> None:
         listeners, gateway = self._listeners, self._gateway
-        operator = functools.partial(attend_operator, gateway, serving=True)
+        operator = functools.partial(serve_operator, gateway, serving=True)
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             self._tasks.start_soon(self._accept, listeners.operator, operator)
             self._tasks.start_soon(gateway.policies.watch)
             async with anyio.create_task_group() as taking:
-                taking.start_soon(self._accept, listeners.agent, self._agents.admit)
+                taking.start_soon(self._accept, listeners.agent, self._agents.accept)
                 if listeners.idle_seconds:
                     taking.start_soon(self._stop_when_idle, listeners.idle_seconds)
                 gc.freeze()  # what is loaded by now never needs collecting

@@ -8,32 +8,26 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.policy import Policies
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.retention import pruned_before, pruning, remove_settled
-from ecl_sidecar.evidence.store import Store
+from ecl_sidecar.evidence.retention import pruning, remove_settled
+from ecl_sidecar.evidence.store import READER_SECONDS, Store
 
 _DAY = 86_400 * SECOND
-_PAUSE_SECONDS, _READER_SECONDS = 3600, 60
+_PAUSE_SECONDS = 3600
 
 log = logging.getLogger(__name__)
 
 
 class Pruner:
+    """The background task that removes old content from the archive."""
+
     def __init__(self, policies: Policies, store: Store, clock: Clock) -> None:
         self._policies, self._store, self._clock = policies, store, clock
         self._changed = anyio.Event()
-        self._read_until = 0
 
     def look_again(self) -> None:
         self._changed.set()
 
-    def make_way(self) -> None:
-        """A reader of the chain would miss a body whose pruning lies past the head it took."""
-        self._read_until = self._clock.monotonic() + _READER_SECONDS * SECOND
-
-    def _has_reader(self) -> bool:
-        return self._clock.monotonic() < self._read_until
-
-    async def keep(self) -> None:
+    async def prune_forever(self) -> None:
         """Looks once an hour, and whenever the lock changes, until cancelled."""
         while True:
             days = self._policies.current().lock.claim.evidence.keep_days
@@ -43,7 +37,7 @@ class Pruner:
             except Problem as problem:
                 log.error("nothing could be pruned: %s", problem.cause)
                 done = False
-            with anyio.move_on_after(_PAUSE_SECONDS if done else _READER_SECONDS):
+            with anyio.move_on_after(_PAUSE_SECONDS if done else READER_SECONDS):
                 await self._changed.wait()
 
     async def prune(self, days: int) -> bool:
@@ -53,14 +47,14 @@ class Pruner:
         await store.maintain()
         oldest = await store.write(lambda archive: archive.oldest_prunable())
         if oldest is not None and oldest < before:
-            if self._has_reader():
+            if store.has_reader():
                 return False
             await store.record(pruning(before, days, store.state, now))
-            if self._has_reader():  # it took the head just before that entry
+            if store.has_reader():  # it took the head just before that entry
                 return False
             while await store.write(lambda archive: archive.drop_bodies(before)):
                 pass
-        if not pruned_before(store.state):
+        if not store.state.pruned_before:
             return True
         await store.write(lambda archive: remove_settled(archive, store.journals.settled))
-        return await store.write(lambda archive: archive.empty_log())
+        return await store.write(lambda archive: archive.truncate_wal())

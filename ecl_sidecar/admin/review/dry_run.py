@@ -6,14 +6,16 @@ from typing import NamedTuple
 from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.claim.lock import Lock
 from ecl_sidecar.claim.survey import Survey
-from ecl_sidecar.control.client import Line
+from ecl_sidecar.control.client import Client
+from ecl_sidecar.control.messages import GetPage
 from ecl_sidecar.decision.restrictions import LOCAL, Restrictions
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.messages import binding_of
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.entries import Trail
-from ecl_sidecar.evidence.queries import Stored
+from ecl_sidecar.evidence.entries import History
+from ecl_sidecar.evidence.queries import Filter, Stored
+from ecl_sidecar.evidence.summary import LogRow
 from ecl_sidecar.instance import Instance
 
 
@@ -50,11 +52,11 @@ def both_locks(instance: Instance) -> tuple[Lock, Lock]:
     return review.before, review.proposal()
 
 
-async def replay(line: Line, before: Lock, draft: Lock, wanted: Json, last: int) -> Replay:
+async def replay(client: Client, before: Lock, draft: Lock, wanted: Filter) -> Replay:
     old, new = Restrictions(before), Restrictions(draft)
     changes, replayed, skipped = [], 0, 0
     try:
-        for summary, request in _requests(line, wanted, last):
+        for summary, request in _requests(client, wanted):
             _, binding = (request and binding_of(request)) or ("", {})
             if request is None or binding["method"].startswith("tasks/"):
                 skipped += 1
@@ -64,7 +66,7 @@ async def replay(line: Line, before: Lock, draft: Lock, wanted: Json, last: int)
                 await _outcome(each, binding["mapping_id"], request) for each in (old, new)
             ]
             if was.grant != will.grant:
-                about = {name: summary.get(name) for name in ("id", "at", "server")}
+                about = {"id": summary.id, "at": summary.at, "server": summary.server}
                 about["tool"] = binding["tool"]
                 changes.append(about | {"now": was.grant, "draft": will.grant, "why": will.why})
     finally:
@@ -73,15 +75,13 @@ async def replay(line: Line, before: Lock, draft: Lock, wanted: Json, last: int)
     return Replay(changes, replayed, skipped)
 
 
-def _requests(line: Line, wanted: Json, last: int) -> Iterator[tuple[Json, Json | None]]:
+def _requests(client: Client, wanted: Filter) -> Iterator[tuple[LogRow, Json | None]]:
     page: dict[int, Stored] = {}
-    for summary in line.summaries(wanted | {"kind": "call"}, last):
-        if (position := summary["position"]) not in page:
-            page = {
-                each.position: each for each in line.ask("page", position - 1, kind=list[Stored])
-            }
+    for summary in client.summaries(wanted):
+        if (position := summary.position) not in page:
+            page = {each.position: each for each in client.request(GetPage(position - 1))}
         body = page[position].body() if position in page else None
-        request = Trail.of(summary["id"], body).signed("decision_request") if body else None
+        request = History.of(summary.id, body).signed("decision_request") if body else None
         yield summary, request.payload if request else None
 
 

@@ -10,7 +10,6 @@ from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import SECOND, instant
 from ecl_sidecar.evidence.store import Unavailable
-from ecl_sidecar.evidence.summary import HALT
 from ecl_sidecar.gateway.context import Gateway, Session
 from ecl_sidecar.gateway.pipeline.authorize import grounds, has_room
 from ecl_sidecar.gateway.pipeline.bind import Bound
@@ -54,7 +53,7 @@ async def ask_operator(
     except Unavailable as error:
         told = f"This call needs approval, and the request cannot be recorded ({error})."
         raise Refusal(Cause.CHALLENGED, told, "Tell the user.", reason) from None
-    if HALT in gateway.store.state or gateway.stopping or not has_room(gateway, exchange, bound):
+    if gateway.store.state.halt or gateway.stopping or not has_room(gateway, exchange, bound):
         return  # since the challenge
     now = gateway.clock.wall()
     if (pending := gateway.approvals.of_call(bound.fingerprint, now)) is None:

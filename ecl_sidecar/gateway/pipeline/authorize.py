@@ -19,8 +19,8 @@ from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.ecl.trust import DECISION_RESPONSE, TrustPolicy
+from ecl_sidecar.evidence.state import TimedApproval
 from ecl_sidecar.evidence.store import Unavailable
-from ecl_sidecar.evidence.summary import HALT, STANDING, UNCERTAIN
 from ecl_sidecar.gateway.context import Gateway, Session
 from ecl_sidecar.gateway.pipeline.bind import Bound
 from ecl_sidecar.gateway.pipeline.exchange import Exchange
@@ -64,13 +64,13 @@ async def decide(
     attempt = exchange.begin_attempt(request)
 
     state = gateway.store.state
-    standing = state.get(STANDING + bound.mapped.mapping.mapping_id)
+    standing = state.timed_approvals.get(bound.mapped.mapping.mapping_id)
     if standing and not in_force(standing, bound.server, bound.mapped, now):
         standing = None
     known = Circumstances(
         caller=session.caller,
         stop=_stop(gateway) or over_limit,
-        unknown_outcome=UNCERTAIN + bound.fingerprint in state,
+        unknown_outcome=bound.fingerprint in state.unknown_outcomes,
         timed_approval=standing,
         answer=answered.answer if answered else None,
     )
@@ -180,15 +180,15 @@ def has_room(gateway: Gateway, exchange: Exchange, bound: Bound) -> bool:
 
 
 def _stop(gateway: Gateway) -> Verdict | None:
-    if halt := gateway.store.state.get(HALT):
-        return deny(reasons.HALTED, f"{halt['by']} halted the gateway")
+    if halt := gateway.store.state.halt:
+        return deny(reasons.HALTED, f"{halt.by} halted the gateway")
     return deny(reasons.STOPPING, "the gateway is stopping") if gateway.stopping else None
 
 
-def in_force(standing: Json, server: LockedServer, mapped: Mapped, now: int) -> bool:
+def in_force(standing: TimedApproval, server: LockedServer, mapped: Mapped, now: int) -> bool:
     """An approval for a time is of the tool and the server as they were reviewed then."""
-    same: bool = standing["reviewed_as"] == reviewed_as(server, mapped)
-    return same and now < instant(standing["until"])
+    same: bool = standing.reviewed_as == reviewed_as(server, mapped)
+    return same and now < instant(standing.until)
 
 
 def rests_on(lock: Lock, trust: TrustPolicy, server: str) -> tuple[object, ...]:

@@ -12,7 +12,7 @@ from ecl_sidecar.ecl.record.responses import as_returned, terminal_state
 from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import timestamp
-from ecl_sidecar.evidence.summary import HALT, UNCERTAIN
+from ecl_sidecar.evidence.state import set_unknown_outcome
 from ecl_sidecar.gateway import budgets
 from ecl_sidecar.gateway.builtin_server import Builtin
 from ecl_sidecar.gateway.context import Gateway, Session
@@ -54,7 +54,7 @@ def unknown_server(gateway: Gateway, name: str) -> Refusal:
 
 async def govern(gateway: Gateway, session: Session, call: Call, related: str = "") -> Json:
     """The response for the agent. Its evidence is durable by then, if the disk allows."""
-    await gateway.store.wait_out_skew()
+    await gateway.store.wait_for_backlog()
     return await _Passage(gateway, session, call, related).run()
 
 
@@ -171,7 +171,7 @@ class _Passage:
         return peer
 
     def _veto(self) -> None:
-        if HALT in self._gateway.store.state:
+        if self._gateway.store.state.halt:
             raise unusable("The operator has halted all calls.", advice="Tell the user.")
         if why := self._call.withdrawn or (self._session.gone() and ABANDONED):
             raise unusable(why, advice="")
@@ -231,8 +231,8 @@ class _Passage:
         if reply.arrived:  # MG1-015
             observed["forward_completed_at"] = timestamp(exchange.clock.wall())
             exchange.record["forwarded"]["forward_completed_at"] = observed["forward_completed_at"]
-        if UNCERTAIN + bound.fingerprint in self._gateway.store.state:
-            exchange.note["sets"] = {UNCERTAIN + bound.fingerprint: None}
+        if bound.fingerprint in self._gateway.store.state.unknown_outcomes:
+            exchange.note["sets"] = set_unknown_outcome(bound.fingerprint, None)
         if reply.response is not None:
             try:
                 answer = content(await self._shaped(bound, attempt, reply.response))

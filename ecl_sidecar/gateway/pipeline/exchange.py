@@ -3,6 +3,8 @@
 import contextlib
 import logging
 
+import msgspec
+
 from ecl_sidecar.claim.register import EVIDENCE_PROFILE
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.policy import Policy
@@ -12,9 +14,9 @@ from ecl_sidecar.ecl.messages import METHOD_BINDING, decision_request, extension
 from ecl_sidecar.ecl.refusals import EXPIRED, Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import MILLISECOND, timestamp
-from ecl_sidecar.evidence.entries import Roles, entry
+from ecl_sidecar.evidence.entries import Note, RecordMembers, Role, Roles, entry_line
+from ecl_sidecar.evidence.state import QuarantinedResult, start_quarantine
 from ecl_sidecar.evidence.store import Store, Unavailable
-from ecl_sidecar.evidence.summary import QUARANTINED, summary
 from ecl_sidecar.gateway.pipeline.bind import RECORDED_METHODS
 from ecl_sidecar.gateway.request import Call
 from ecl_sidecar.instance import Instance
@@ -39,7 +41,7 @@ class Exchange:
         self.id = self._journal.id
         self._began, received = clock.monotonic(), timestamp(clock.wall())
         self._attempts = 0
-        self._noted: Json = {}
+        self._noted = Note()
         self._held: set[str] = set()
         self.attempt: Attempt | None = None
         self.terminal: Signed | None = None
@@ -82,13 +84,13 @@ class Exchange:
             validity_seconds=self.policy.limits.authorization_seconds,
         )
 
-    def begin_attempt(self, request: Json, role: str = "decision_request") -> Attempt:
+    def begin_attempt(self, request: Json, role: Role = "decision_request") -> Attempt:
         self.attempt = Attempt(self.policy.signer, self.policy.signer.sign(request))
         self.terminal = None
         self.add(role, self.attempt.request)
         return self.attempt
 
-    def add(self, role: str, signed: Signed) -> None:
+    def add(self, role: Role, signed: Signed) -> None:
         if signed.id not in self._held:
             self._held.add(signed.id)
             self.signed.append((role, signed))
@@ -104,7 +106,7 @@ class Exchange:
         self.note["quarantined"] = response.canonical.decode()
         about = about | {"id": self.id, "at": timestamp(self.clock.wall())}
         about |= {"digest": response.digest["value"], "bytes": len(response.canonical)}
-        self.note.setdefault("sets", {})[QUARANTINED + self.id] = about
+        self.note.setdefault("sets", {}).update(start_quarantine(QuarantinedResult(**about)))
 
     def check_can_open(self) -> None:
         """Raises `Unavailable`."""
@@ -113,8 +115,9 @@ class Exchange:
     async def commit(self, kind: str, *, or_forget: bool = False) -> None:
         """Raises `Unavailable`. The entry then goes with the next one, unless `or_forget`."""
         lines = self._journal.lines
-        lines.append(entry(self.id, len(lines), kind, self.record, self.signed, self.note))
-        self._noted |= self.note
+        note, record = msgspec.convert(self.note, Note), RecordMembers(**self.record)
+        lines.append(entry_line(self.id, len(lines), kind, record, self.signed, note))
+        self._noted = self._noted.updated(note)
         self.record, self.signed, self.note = {}, [], {}
         try:
             await self._store.flush(self._journal)
@@ -173,10 +176,10 @@ class Exchange:
         with contextlib.suppress(Unavailable):  # MG1-017: the answer goes back all the same
             await self.commit("terminal")
             journaled = True
-        line = summary(self.id, self._noted)
+        line = self._noted.summary(self.id)
         self._store.finish(self._journal, line)
-        if not (journaled or self._store.trouble):  # MG1-016: from memory, before the answer
+        if not (journaled or self._store.problem):  # MG1-016: from memory, before the answer
             await self._store.maintain()
-        if "code" in line:
-            log.info("exchange %s: %s (%d)", self.id, line["outcome"], line["code"])
+        if line.code:
+            log.info("exchange %s: %s (%d)", self.id, line.outcome, line.code)
         return response

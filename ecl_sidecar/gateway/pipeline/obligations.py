@@ -19,8 +19,8 @@ from ecl_sidecar.ecl.refusals import Refusal
 from ecl_sidecar.ecl.semantics import author, own_time
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
+from ecl_sidecar.evidence.entries import Role
 from ecl_sidecar.evidence.journal import new_id
-from ecl_sidecar.evidence.summary import HALT
 from ecl_sidecar.gateway.context import Gateway, Session
 from ecl_sidecar.gateway.pipeline import approval
 from ecl_sidecar.gateway.pipeline.authorize import ask_service
@@ -35,7 +35,7 @@ _KINDS = "https://externalcontrollayer.ai/ns/proof-kind/"
 
 class _Verifier(NamedTuple):
     purpose: str
-    role: str
+    role: Role
     kind: str
     told: str
     """What the agent learns of a failure."""
@@ -152,7 +152,7 @@ class Proofs:
         """The answer binds this request, so it cannot wait for a later call as a challenge can."""
         approvals, exchange = self._gateway.approvals, self._exchange
         weight, most = weight_of(exchange.call.line), exchange.policy.limits.pending_approvals
-        if HALT in self._gateway.store.state or self._gateway.stopping:
+        if self._gateway.store.state.halt or self._gateway.stopping:
             raise _bad("The gateway is halted or stopping.")
         if not approvals.has_room(weight, most, self._clock.wall()):
             raise _bad("No more calls can wait for approval (`pending_approvals`, or their size).")

@@ -6,11 +6,13 @@ import os
 
 import pytest
 import zstandard
+from msgspec.structs import replace
 
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.chain import START, next_link
 from ecl_sidecar.evidence.retention import pruning
-from ecl_sidecar.evidence.summary import control
+from ecl_sidecar.evidence.state import ControlState
+from ecl_sidecar.evidence.summary import control_summary
 from ecl_sidecar.files import lock_folder
 from harness.auditor import append, copy_of, database, items_of, rebuild, run, verify
 from harness.gateway import puppet
@@ -60,7 +62,7 @@ def test_an_untouched_archive_verifies_and_its_head_is_printed(home):
 
 def reviews(home):
     """Read from the file, since a command would start a launcher."""
-    return [json.loads(body) for summary, body in items_of(home) if summary["outcome"] == "review"]
+    return [json.loads(body) for summary, body in items_of(home) if summary.outcome == "review"]
 
 
 def test_each_review_is_in_the_chain_though_no_launcher_runs(deploy):
@@ -128,7 +130,7 @@ def test_a_change_is_found(home, change, findings):
 def test_an_entry_past_the_head_is_found(home):
     with database(home) as db:
         (head,) = db.execute("SELECT signed FROM head").fetchone()
-    append(home, [Item(control("resumed", "Nobody did.", 0), b"{}")])
+    append(home, [Item(control_summary("resumed", "Nobody did.", 0), b"{}")])
     with database(home) as db:
         db.execute("UPDATE head SET signed = ?", (head,))
     assert verify(home=home).findings == ["entry-not-signed"]
@@ -156,7 +158,8 @@ def test_the_gateway_does_not_sign_over_a_rewritten_chain(home):
 )
 def test_a_summary_must_agree_with_its_signed_body(home, edit):
     items = items_of(home)
-    items[FIRST_CALL - 1].summary.update(edit)
+    summary, body = items[FIRST_CALL - 1]
+    items[FIRST_CALL - 1] = Item(replace(summary, **edit), body)
     rebuild(home, items)
     found = verify(home=home)
     assert found.findings == ["summary-disagrees"]
@@ -184,7 +187,7 @@ def test_a_kept_head_exposes_an_archive_that_was_rolled_back(home):
 def test_a_pruning_excuses_no_later_entry(home):
     """Its cut-off lies in the future if the clock was once far ahead."""
     *items, last = items_of(home)
-    rebuild(home, [*items, pruning("2999-01-01T00:00:00.000000Z", 1, {}, 0), last])
+    rebuild(home, [*items, pruning("2999-01-01T00:00:00.000000Z", 1, ControlState(), 0), last])
     with database(home) as db:
         db.execute("DELETE FROM bodies WHERE position = ?", (FIRST_CALL,))
     assert verify(home=home).status == 0
@@ -202,7 +205,7 @@ def test_a_damaged_journal_leaves_the_evidence_incomplete(home, tmp_path, name):
 
 
 def test_a_damaged_archive_gets_a_message_and_drives_no_terminal(home, tmp_path, capfd):
-    name = items_of(home)[FIRST_CALL - 1].summary["id"]
+    name = items_of(home)[FIRST_CALL - 1].summary.id
     with database(home) as db:
         edit = "json_set(summary, '$.outcome', char(27) || ']0;x')"
         db.execute(f"UPDATE entries SET summary = {edit} WHERE position = 3")
@@ -225,7 +228,7 @@ def test_damaged_content_is_neither_shown_nor_exported(home, tmp_path):
     with database(home) as db:
         forged = zstandard.compress(body.replace(b'"one"', b'"two"'))
         db.execute("UPDATE bodies SET zstd = ? WHERE position = ?", (forged, FIRST_CALL))
-    assert "damaged" in run("show", summary["id"], home=home).err
+    assert "damaged" in run("show", summary.id, home=home).err
     assert "damaged" in run("export", tmp_path / "out", home=home).err
     assert verify(tmp_path / "out").findings == ["body-missing"]
     assert len(json.loads(run("log", "--json", home=home).out)) == 8

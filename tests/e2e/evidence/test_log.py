@@ -8,8 +8,8 @@ import pytest
 
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.evidence.archive import Item
-from ecl_sidecar.evidence.chain import read_summary
 from ecl_sidecar.evidence.queries import PAGE_ROWS, Filter, Queries
+from ecl_sidecar.evidence.summary import Summary, read_summary
 from harness.auditor import append, run
 from harness.gateway import puppet
 
@@ -30,7 +30,7 @@ def filled(tmp_path_factory):
         if row["outcome"] == "mismatch":
             row |= {"outcome": "succeeded", "read_back": "mismatch"}
         rows.append(row)
-    append(home, [Item(row, b"") for row in rows])
+    append(home, [Item(Summary(**row), b"") for row in rows])
     return home, rows
 
 
@@ -44,7 +44,7 @@ def test_a_query_gives_what_a_plain_search_gives(filled):
         wanted = Filter(**given, last=chance.choice([1, 50, 5000]), after=chance.choice([0, 900]))
         expected = [each.id for each in summaries[wanted.after :] if wanted.matches(each)]
         found = Queries(home / "evidence/archive.sqlite").summaries(wanted)
-        assert [row["id"] for row in found] == expected[-wanted.last :]
+        assert [row.id for row in found] == expected[-wanted.last :]
 
 
 def test_the_command_filters_and_pages(filled):

@@ -4,6 +4,7 @@ import secrets
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
 from ecl_sidecar.evidence.archive import Item
@@ -18,13 +19,13 @@ SERVERS = puppet(more='grant = "allow"\ntools.echo = "ask"\ntools.run.output = "
 def aged(item, days):
     """Its `received_at` is the one time in a body that a summary repeats, and is not signed."""
     summary, body = item
-    then = timestamp(instant(summary["at"]) - days * DAY)
-    for about in summary.get("sets", {}).values():
+    then = timestamp(instant(summary.at) - days * DAY)
+    for about in summary.sets.values():
         about["at"] = then
     body = body.replace(
-        b'"received_at":"%b' % summary["at"].encode(), b'"received_at":"%b' % then.encode()
+        b'"received_at":"%b' % summary.at.encode(), b'"received_at":"%b' % then.encode()
     )
-    return Item(summary | {"at": then}, body)
+    return Item(replace(summary, at=then), body)
 
 
 def stored_bodies(home):
@@ -51,7 +52,7 @@ def gateway(deploy):
     *old, new = items_of(gateway.home)
     rebuild(gateway.home, [*(aged(item, 10) for item in old), new])
     for summary, body in (old[-1], new):
-        (gateway.home / f"evidence/settled/{summary['id']}.journal").write_bytes(body)
+        (gateway.home / f"evidence/settled/{summary.id}.journal").write_bytes(body)
     return gateway
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 
-from ecl_sidecar.control.handlers import Desk
+from ecl_sidecar.control.handlers import Operator, handle
 from ecl_sidecar.errors import Problem
 from harness.client import code_of, eventually, text_of
 from harness.gateway import puppet
@@ -298,7 +298,8 @@ def test_a_halt_that_comes_while_a_resume_is_recorded_holds():
         halts = []
 
         async def write_and_halt(change, write=store.write):
-            halts.append(asyncio.create_task(Desk(rig.gateway, "bo", True).halt("second")))
+            halt = handle(rig.gateway, Operator("bo", True), "halt", ["second"])
+            halts.append(asyncio.create_task(halt))
             await write(change)
 
         with mock.patch.object(store, "write", write_and_halt):

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 
-from ecl_sidecar.control.handlers import Desk
 from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, WITNESS_OBLIGATION
 from ecl_sidecar.ecl.messages import extension
@@ -313,8 +312,7 @@ def test_matrix_a_crash_after_the_discharge(bench):
 def answer(rig, operation, operator="root"):
     (waiting,) = eventually(lambda: rig.ask("pending", []))
     shown = digest(waiting["text"].encode())["value"]
-    desk = Desk(rig.gateway, operator, True)
-    rig.portal.call(desk.answer, waiting["id"], operation, shown, waiting["shown_at"])
+    rig.ask("answer", waiting["id"], operation, shown, waiting["shown_at"], by=operator)
 
 
 def test_the_named_operator_alone_proves_an_approval(bench):

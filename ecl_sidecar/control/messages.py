@@ -1,0 +1,147 @@
+"""The operator's API: every request that a command can make of the launcher, and its reply.
+
+On the wire a request is `{"do": TAG, "arguments": [MEMBERS], "by": PERSON}`, one to a line. Tags
+and the order of members stay the same across releases, so that an upgrade can ask the launcher that
+is still running.
+"""
+
+from typing import Any, Generic, Literal, TypeVar, get_args
+
+from msgspec import Raw, Struct
+
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.queries import Ends, Filter, Stored
+from ecl_sidecar.evidence.recovery import DamagedJournal, SettledJournal
+from ecl_sidecar.evidence.state import Halt, QuarantinedResult, TimedApproval, UnknownOutcome
+from ecl_sidecar.evidence.summary import LogRow
+
+Reply = TypeVar("Reply")
+
+
+class RequestLine(Struct):
+    do: str
+    arguments: list[Any]
+    by: str
+    """Believed only from root, for whom it is the person behind `sudo`."""
+
+
+class ReplyLine(Struct, omit_defaults=True):
+    """A value, or else the cause and fix of a `Problem`."""
+
+    value: Raw = Raw(b"null")
+    cause: str = ""
+    fix: str = ""
+
+
+def other_release() -> Problem:
+    return Problem("The running gateway is of another release.", "Restart it.")
+
+
+class ServerStatus(Struct):
+    name: str
+    account: str | None
+    grants: list[str | None]
+    connections: int
+    problem: str | None
+
+
+class Status(Struct):
+    serving: bool
+    lock_version: int
+    lock_problem: str | None
+    halted: Halt | None
+    servers: list[ServerStatus]
+    pending: int
+    standing: list[TimedApproval]
+    unknown: list[UnknownOutcome]
+    quarantined: list[QuarantinedResult]
+    damaged: list[DamagedJournal]
+    recovered: list[SettledJournal]
+    archive_problem: str | None
+    free_bytes: int
+    disk_bytes: int
+
+
+class PendingView(Struct):
+    """A waiting call. `text` is what a terminal shows, and what the signed answer binds."""
+
+    id: str
+    server: str
+    tool: str
+    grant: str | None
+    why: str
+    params: Raw
+    expires_at: str
+    text: str
+    shown_at: int
+
+
+class OperatorRequest(Struct, Generic[Reply], array_like=True, forbid_unknown_fields=True):
+    """A request, whose type parameter is the type of its reply."""
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        return get_args(vars(cls)["__orig_bases__"][0])[0]
+
+
+class GetStatus(OperatorRequest[Status], tag="status"):
+    """Also takes up a new lock or trust policy, and archives whatever has finished."""
+
+
+class ListLog(OperatorRequest[list[LogRow]], tag="log"):
+    wanted: Filter
+
+
+class FindEntry(OperatorRequest[Stored], tag="find"):
+    prefix: str
+
+
+class GetEnds(OperatorRequest[Ends], tag="ends"):
+    """Begins a reading of the chain, which `GetPage` continues."""
+
+
+class GetPage(OperatorRequest[list[Stored]], tag="page"):
+    after: int
+
+
+class ListPendingIds(OperatorRequest[list[str]], tag="waiting"):
+    """Cheap enough to poll, whereas laying out a long call takes seconds."""
+
+
+class ShowPending(OperatorRequest[list[PendingView]], tag="pending"):
+    ids: list[str]
+    """Empty for all of them."""
+
+
+class AnswerPending(OperatorRequest[None], tag="answer"):
+    prefix: str
+    operation: Literal["approve", "reject"]
+    shown_digest: str
+    shown_at: int
+
+
+class ApproveFor(OperatorRequest[str], tag="stand"):
+    """Gives a tool a timed approval, and replies with its end. Zero seconds ends one now."""
+
+    server: str
+    tool: str
+    seconds: int
+
+
+class HaltCalls(OperatorRequest[None], tag="halt"):
+    reason: str
+
+
+class ResumeCalls(OperatorRequest[None], tag="resume"):
+    """Lifts the halt."""
+
+
+class AcknowledgeUnknown(OperatorRequest[None], tag="acknowledge"):
+    prefix: str
+
+
+class EndQuarantine(OperatorRequest[str], tag="let_out"):
+    """Releases a result to the agent, or dismisses it. Replies with its full id."""
+
+    prefix: str
+    release: bool
