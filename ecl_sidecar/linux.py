@@ -126,7 +126,7 @@ def watch_folder(folder: str) -> int:
     return events
 
 
-def exchange(one: str, other: str) -> bool:
+def swap_files(one: str, other: str) -> bool:
     """Swaps two files' names in one step. False where the system cannot."""
     try:
         _call("renameat2", _CWD, os.fsencode(one), _CWD, os.fsencode(other), 0x2)

@@ -10,7 +10,7 @@ import click
 
 from ecl_sidecar.admin.install import service, units
 from ecl_sidecar.admin.install.init import create_instance
-from ecl_sidecar.admin.wrap.undo import read_ledger
+from ecl_sidecar.admin.wrap.undo import UndoLog
 from ecl_sidecar.cli.common import chosen_home, chosen_instance, home_option, on_instance, warn
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
@@ -97,7 +97,7 @@ def uninstall(instance: Instance) -> None:
     click.echo(f"Its evidence stays in {instance.evidence}, and its claim in {instance.config}.")
     if was_installed and was_last:
         click.echo(f"It was the last, so {units.CODE_ROOT} and its `ecl-sidecar` are gone too.")
-    if read_ledger(instance).rewrites:
+    if UndoLog.load(instance).entries:
         warn(
             "Wrapped entries still lead to this gateway. To put them back, run `unwrap` as root"
             " from the installation that you installed from."

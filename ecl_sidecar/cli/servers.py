@@ -16,8 +16,8 @@ from ecl_sidecar.admin.review.launch_plan import hidden_path_hints
 from ecl_sidecar.admin.review.validation import plain_credentials
 from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.admin.sign_in import sign_in_to
-from ecl_sidecar.admin.wrap.undo import read_ledger
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.undo import UndoLog
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.editor import declare_server
 from ecl_sidecar.claim.model import Grant, Output, Scope, split_share
 from ecl_sidecar.cli import remote
@@ -152,7 +152,7 @@ def network_settings(text: str) -> dict[str, Any]:
 def share_setting(instance: Instance, text: str) -> str:
     folder, read_only = split_share(text)
     if folder.startswith("~/"):  # no shell expands the ~ in --share=~/folder
-        folder = f"{User(instance.agent).home}{folder[1:]}"
+        folder = f"{AgentUser(instance.agent).home}{folder[1:]}"
     return resolved(instance.agent, folder) + (":ro" if read_only else "")
 
 
@@ -175,7 +175,7 @@ def remove(instance: Instance, name: str) -> None:
     if (home := instance.server_homes / name).exists():
         click.echo(f"Its files are still in {home}.")
     with contextlib.suppress(Problem):
-        if any(each.server == name for each in read_ledger(instance).rewrites):
+        if any(each.server == name for each in UndoLog.load(instance).entries):
             undo = instance.command("unwrap", "--only", name)
             warn(f"It was wrapped. To put back its entries and their secrets, run `{undo}`.")
 

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from ecl_sidecar.admin.assessment.documents import CONFORMANCE_CLAIM, REGISTER, documents
-from ecl_sidecar.admin.assessment.report import Report, assess
-from ecl_sidecar.admin.assessment.requirements import UNCHECKED, Row
-from ecl_sidecar.admin.assessment.subject import Subject, Unchecked
+from ecl_sidecar.admin.assessment.report import Assessment, assess
+from ecl_sidecar.admin.assessment.requirements import NOT_CHECKABLE, RequirementResult
+from ecl_sidecar.admin.assessment.target import NotCheckable, Target
 from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
@@ -20,7 +20,7 @@ from ecl_sidecar.paths import person
 from ecl_sidecar.private_folder import PrivateFolder
 from ecl_sidecar.text import visible
 
-_COLOURS = {"pass": "green", "fail": "red", UNCHECKED: "yellow"}
+_COLOURS = {"pass": "green", "fail": "red", NOT_CHECKABLE: "yellow"}
 
 
 @click.command("verify-claim")
@@ -45,26 +45,26 @@ def verify_claim(
     if claim and folder:
         raise click.UsageError("--write describes a deployment, so leave out CLAIM.")
     if claim:
-        subject = Subject(claim, None, Clock().wall())
+        target = Target(claim, None, Clock().wall())
     else:
         instance = chosen_instance(home)
         instance.require_owner("probe this host; anyone can check a claim file by naming it")
-        subject = Subject(instance.claim_file, instance, Clock().wall())
-    report = assess(subject)
+        target = Target(instance.claim_file, instance, Clock().wall())
+    report = assess(target)
     if as_json:
         print_json(report)
     else:
         _print(report, verbose)
     if folder:
-        _write(folder, subject, report)
+        _write(folder, target, report)
     sys.exit(report.failed)
 
 
-def _write(path: Path, subject: Subject, report: Report) -> None:
+def _write(path: Path, target: Target, report: Assessment) -> None:
     try:
-        files = documents(subject.instance, subject.lock, report, person())
-    except Unchecked as why:
-        raise Problem(f"Nothing was written. {why}", subject.fix_by("review")) from None
+        files = documents(target.instance, target.lock, report, person())
+    except NotCheckable as why:
+        raise Problem(f"Nothing was written. {why}", target.fix_by_running("review")) from None
     with PrivateFolder.opened(path) as folder:
         for earlier in {CONFORMANCE_CLAIM, REGISTER} - files.keys():
             folder.remove(earlier)
@@ -95,7 +95,7 @@ def _print_tree(table: dict[str, Any], depth: int) -> None:
             _say(f"{key}: {value}", depth)
 
 
-def _print(report: Report, verbose: bool) -> None:
+def _print(report: Assessment, verbose: bool) -> None:
     """The rows come last, so that they are what stays on the screen."""
     alone = report.instance is None
     lock = f", version {report.lock_version} of its lock," if report.lock_version else ""
@@ -123,7 +123,7 @@ def _heading(text: str) -> None:
     click.secho(f"\n{text}", bold=True)
 
 
-def _print_summary(report: Report, verbose: bool, alone: bool) -> None:
+def _print_summary(report: Assessment, verbose: bool, alone: bool) -> None:
     counts = Counter[str](row.status for row in report.rows)
     click.echo(f"\n{', '.join(f'{counts[status]} {status}' for status in _COLOURS)}.")
     if not alone:
@@ -135,8 +135,8 @@ def _print_summary(report: Report, verbose: bool, alone: bool) -> None:
         click.echo("--verbose adds the declarations, each check, and what a pass does not show.")
 
 
-def _print_row(row: Row, verbose: bool, alone: bool) -> None:
-    status = click.style(row.status.ljust(len(UNCHECKED)), fg=_COLOURS[row.status])
+def _print_row(row: RequirementResult, verbose: bool, alone: bool) -> None:
+    status = click.style(row.status.ljust(len(NOT_CHECKABLE)), fg=_COLOURS[row.status])
     click.echo(f"{row.requirement}  {status}  {row.title}")
     for outcome in row.checks:
         if verbose:

@@ -15,10 +15,10 @@ from ecl_sidecar.admin.wrap import clients, configs
 from ecl_sidecar.admin.wrap.convert import Overrides
 from ecl_sidecar.admin.wrap.entries import ServerEntry
 from ecl_sidecar.admin.wrap.migration import Migration
-from ecl_sidecar.admin.wrap.scrub import Blanking
+from ecl_sidecar.admin.wrap.scrub import Scrubber
 from ecl_sidecar.admin.wrap.undo import WrappedEntry
 from ecl_sidecar.admin.wrap.unwrap import Rollback
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.model import Grant
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
@@ -116,7 +116,7 @@ def wrap(
     Gemini CLI, in the home folder and in the current one. An option that starts with NAME= holds
     for that server alone.
     """
-    user = User(instance.agent)
+    user = AgentUser(instance.agent)
     with (
         Review.opened(instance) as review,
         contextlib.closing(Migration(review, user)) as migration,
@@ -127,13 +127,16 @@ def wrap(
         for plan in migration.plans:
             print_plan(instance, migration, plan, keep_env_files)
         env_files = (each.env_file for plan in migration.plans for each in plan.conversions)
-        more = [*filter(None, env_files), *migration.ledger.env_files()]
+        more = [*filter(None, env_files), *migration.undo_log.env_files()]
         more += configs.find_configs(user, configs.known_projects(user))
-        blanking = Blanking(user, configs.find_configs(user) | chosen, more)
+
+        def scrubber() -> Scrubber:
+            return Scrubber(user, configs.find_configs(user) | chosen, more, migration.secrets())
+
         unmoved = not keep_env_files and _print_env_lines(migration, scan.entries)
-        if copies := blanking.preview(migration.secrets()):
-            click.echo("\nThe secrets will also be blanked in these records and comments:")
-            click.echo("\n".join(f"  {visible(path)}" for path in copies))
+        if copies := scrubber().preview():
+            click.echo("\nThe secrets will also be removed from these backups, logs and comments:")
+            click.echo("\n".join(f"  {visible(str(path))}" for path in copies))
         failed = print_failures(migration) or bool(scan.errors)
         if not (migration.plans or copies or unmoved):
             found = scan.entries or scan.errors
@@ -145,13 +148,13 @@ def wrap(
             failed |= print_failures(migration)
             if any(plan.is_new for plan in migration.plans):
                 conclude(review, yes)
-            migration.commit(blanking)
+            migration.commit(scrubber())
             failed |= print_failures(migration)
             if not keep_env_files:
                 failed |= not _move_env_lines(migration, scan.entries)
             print_wrapped(instance, user, migration.wrapped)
         if not dry_run:
-            failed |= print_copies(blanking.remaining(migration.secrets()))
+            failed |= print_copies(scrubber().remaining())
     sys.exit(1 if failed else 0)
 
 
@@ -231,10 +234,10 @@ def unwrap(
     """Put wrapped entries back as they were, secrets included, and drop their servers."""
     paths = set(map(os.path.abspath, files))
     with Review.opened(instance) as review:
-        rollback = Rollback(review, User(instance.agent))
+        rollback = Rollback(review, AgentUser(instance.agent))
         chosen = {
             each.title: each
-            for each in reversed(rollback.ledger.rewrites)
+            for each in reversed(rollback.undo_log.entries)
             if (not paths or each.path in paths)
             and (not only or {each.key[-1], each.server} & {*only})
         }
@@ -251,7 +254,7 @@ def unwrap(
             return
         _confirm("Undo the wrapping?", yes)
         restored = [_restore(rollback, title, each) for title, each in chosen.items()]
-        rollback.fill_blanks()
+        rollback.restore_scrubbed()
         unused = rollback.unused_servers(everything)
         if keep_servers:
             rollback.keep_servers(unused)

@@ -1,15 +1,17 @@
 """What `wrap` prints: its plan, its failures and its result."""
 
 import shlex
+from pathlib import Path
 
 import click
 
 from ecl_sidecar.admin.wrap import secret_copies
 from ecl_sidecar.admin.wrap.entries import ServerEntry
 from ecl_sidecar.admin.wrap.migration import Migration, ServerPlan
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import unresolved
 from ecl_sidecar.cli.common import warn
+from ecl_sidecar.credentials import maskable_parts, too_weak_to_mask
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import visible, visible_lines
 
@@ -30,6 +32,8 @@ def print_plan(
             if unresolved(value):
                 stored = migration.is_stored(plan.name, variable)
                 source = "is the one already stored" if stored else "will be asked for"
+            elif not maskable_parts(variable, value):
+                rows.append(("note", too_weak_to_mask(variable)))
             rows.append(("secret", f"{variable} {source}"))
         rows += [("share", each) for each in server.share] + [("code", e) for e in server.code]
         rows.append(("network", "" if server.url else ", ".join(server.hosts) or server.network))
@@ -58,11 +62,11 @@ def print_failures(migration: Migration) -> bool:
     return bool(failures)
 
 
-def print_wrapped(instance: Instance, user: User, entries: list[ServerEntry]) -> None:
+def print_wrapped(instance: Instance, user: AgentUser, entries: list[ServerEntry]) -> None:
     for entry in entries:
         click.echo(f"Wrapped {entry.title}.")
     for path in dict.fromkeys(each.path for each in entries):
-        if repository := secret_copies.repository_of(user, path):
+        for repository in secret_copies.repositories_of(user, path)[:1]:
             warn(
                 f"{path} is in the repository {repository}. It now names this machine's gateway,"
                 " and any secret that was committed is still in the history."
@@ -72,7 +76,7 @@ def print_wrapped(instance: Instance, user: User, entries: list[ServerEntry]) ->
         click.echo(visible(f"Restart {names}. To undo this, run `{instance.command('unwrap')}`."))
 
 
-def print_copies(found: dict[str, list[str]]) -> bool:
+def print_copies(found: dict[Path, list[str]]) -> bool:
     if found:
         warn("The agent can still read these copies. Delete them, or replace the secrets:")
     for path, labels in found.items():

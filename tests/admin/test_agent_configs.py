@@ -12,7 +12,7 @@ from ecl_sidecar.admin.wrap.configs import scan_configs
 from ecl_sidecar.admin.wrap.convert import Overrides, claim_table
 from ecl_sidecar.admin.wrap.convert import convert as convert_entry
 from ecl_sidecar.admin.wrap.documents import Document, at
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
 
@@ -24,7 +24,7 @@ CONNECT = {"command": "ecl-sidecar", "args": ["connect", "a"]}
 @pytest.fixture
 def convert(tmp_path):
     name = pwd.getpwuid(os.geteuid()).pw_name
-    user = User(Account(name=name, uid=os.geteuid(), gid=os.getegid()))
+    user = AgentUser(Account(name=name, uid=os.geteuid(), gid=os.getegid()))
 
     def convert(members, client=clients.CURSOR):
         (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": members}}))
@@ -142,12 +142,14 @@ def test_a_comment_with_a_secret_goes_with_its_member():
 
 
 @pytest.mark.parametrize(
-    ("value", "text", "blanked"),
+    ("value", "text", "found"),
     [
-        ('a"b/c 12', 'a\\"b/c 12 a%22b%2Fc%2012', "X X"),
-        ("postgres", '"postgres": {"DB": "postgres"}', '"postgres": {"DB": "X"}'),
-        ("bWU6aHVudGVyMg==", "https://me:hunter2@example.com", "https://X@example.com"),
+        ('a"b/c 12xQ7', 'a\\"b/c 12xQ7', True),
+        ('a"b/c 12xQ7', "a%22b%2Fc%2012xQ7", True),
+        ("postgres", "docker run postgres:16", False),
+        ("postgres", '{"DB_PASSWORD": "postgres"}', True),
+        ("bWU6aHVudGVyMg==", "https://me:hunter2@example.com", True),
     ],
 )
-def test_copies_of_a_secret_are_found_as_they_are_spelled(value, text, blanked):
-    assert secret_copies.replaced(text, "DB of a", value, lambda _: "X") == blanked
+def test_copies_of_a_secret_are_found_as_they_are_spelled(value, text, found):
+    assert secret_copies.Secret("a", "DB_PASSWORD", value).is_in(text) == found

@@ -121,8 +121,8 @@ def test_uninstall_says_that_wrapped_entries_remain(deploy, monkeypatch):
     monkeypatch.setattr(installing, "require_systemd", lambda _: None)
     words = [*gateway.command[1:], "uninstall"]
     assert "unwrap" not in CliRunner().invoke(commands, words, catch_exceptions=False).output
-    ledger = undo.Ledger(rewrites=[undo.WrappedEntry("/a", False, ("a",), "a", {}, {}, "", "")])
-    undo.write_ledger(Instance.open(Layout.under(str(gateway.home))), ledger)
+    undo_log = undo.UndoLog(entries=[undo.WrappedEntry("/a", False, ("a",), "a", {}, {}, "", "")])
+    undo_log.save(Instance.open(Layout.under(str(gateway.home))))
     assert "run `unwrap`" in CliRunner().invoke(commands, words, catch_exceptions=False).output
 
 

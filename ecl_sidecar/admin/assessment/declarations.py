@@ -34,7 +34,7 @@ _PINS = {
 
 
 def declarations(claim: Claim, lock: Lock | None) -> Json:
-    """Statements, not findings. Without a lock, what only a review learns is left out."""
+    """The claim's statements, which are not checked here. Those from a review need a lock."""
     reviewed = lock.servers if lock else {}
     limits, decision = claim.limits, claim.decision
     return {
@@ -96,12 +96,12 @@ def _server(server: Server, locked: LockedServer | None) -> Json:
     return about
 
 
-class Decision(msgspec.Struct):
+class DesignDecision(msgspec.Struct):
     topic: str
     text: str
 
 
-def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Decision]:
+def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[DesignDecision]:
     """Where the profile is silent. `controlled` is whether any output control is in use."""
     servers = lock.servers if lock else {}
     legacy = ", ".join(name for name, each in servers.items() if each.era == "legacy")
@@ -135,4 +135,4 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Dec
         "local-transport": any(not (each.url or each.scopes) for each in claim.servers.values())
         and "A local server is reached over pipes that the spawner made, in place of TLS.",
     }
-    return (Decision(topic, text) for topic, text in texts.items() if text)
+    return (DesignDecision(topic, text) for topic, text in texts.items() if text)

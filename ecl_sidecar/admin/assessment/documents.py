@@ -5,7 +5,7 @@ from importlib.metadata import version
 import msgspec
 import orjson
 
-from ecl_sidecar.admin.assessment.report import Report
+from ecl_sidecar.admin.assessment.report import Assessment
 from ecl_sidecar.claim.lock import Lock
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.claim.register import annex, operator_uri
@@ -38,8 +38,10 @@ _LIMITATIONS = (
 )
 
 
-def documents(instance: Instance, lock: Lock, report: Report, assessor: str) -> dict[str, bytes]:
-    """By file name. A deployment that failed a check gets no conformance claim."""
+def documents(
+    instance: Instance, lock: Lock, report: Assessment, assessor: str
+) -> dict[str, bytes]:
+    """Each file's content by its name. A deployment that fails gets no conformance claim."""
     assessment = msgspec.to_builtins(report)
     files: Json = {"assessment.json": assessment}
     diagram = _diagram(instance, lock).encode()
@@ -75,9 +77,9 @@ def _diagram(instance: Instance, lock: Lock) -> str:
 
 
 def _claim(
-    instance: Instance, register: Json, report: Report, diagram: bytes, assessor: str
+    instance: Instance, register: Json, report: Assessment, diagram: bytes, assessor: str
 ) -> Json:
-    """It gives no digest of a standard's text, since none was read here."""
+    """The conformance claim. It gives no digest of a standard's text, since none was read."""
     uri, open_paths = register["register_id"], register["negative_boundary_annex"]
     versioned = {"version": register["register_version"]}
     drawn = {"uri": f"{instance.urn}:boundary", "digest": digest(diagram)}

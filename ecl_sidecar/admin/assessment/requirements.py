@@ -1,4 +1,4 @@
-"""Each requirement of the profile with its checks, and how their outcomes make its row."""
+"""Each requirement of the profile with its checks, and how their results combine."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -14,23 +14,22 @@ from ecl_sidecar.admin.assessment.checks import (
     servers,
     storage,
 )
-from ecl_sidecar.admin.assessment.subject import Faults, Subject, Unchecked
+from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
 from ecl_sidecar.errors import Problem
 
 Status = Literal["pass", "fail", "not checkable here"]
-UNCHECKED: Status = "not checkable here"
+NOT_CHECKABLE: Status = "not checkable here"
 
 
 class Requirement(NamedTuple):
     title: str
-    beyond: str
-    """What no check of it shows."""
-    of_calls: bool = False
+    not_shown: str
+    per_call: bool = False
     """It says what happens during a call, so a deployment can fail it but not show it met."""
 
 
-def _of_calls(title: str) -> Requirement:
-    return Requirement(title, "It concerns each call. `verify` checks the evidence.", of_calls=True)
+def _per_call(title: str) -> Requirement:
+    return Requirement(title, "It concerns each call. `verify` checks the evidence.", per_call=True)
 
 
 _DECLARED = "That each call keeps to it, which `verify` checks in the evidence."
@@ -42,10 +41,10 @@ REQUIREMENTS = {
     ),
     2: Requirement("Each method on offer is mapped or listed", _DECLARED),
     3: Requirement("Each tool has a signed mapping", "That its action class and target are apt."),
-    4: _of_calls("A decision binds the whole call"),
+    4: _per_call("A decision binds the whole call"),
     5: Requirement("The decision point is trusted", _DECLARED),
-    6: _of_calls("A refusal has its defined code"),
-    7: _of_calls("Without a decision, nothing is forwarded"),
+    6: _per_call("A refusal has its defined code"),
+    7: _per_call("Without a decision, nothing is forwarded"),
     8: Requirement(
         "The claim and the servers are as reviewed",
         "What a tool does. Only the code of an installed package is pinned.",
@@ -55,27 +54,27 @@ REQUIREMENTS = {
         "Credentials that the broker does not know (SSH keys, browser sessions, other tokens),"
         " and copies outside the agent's configs, shell files and processes.",
     ),
-    10: _of_calls("Each call leaves signed evidence"),
+    10: _per_call("Each call leaves signed evidence"),
     11: Requirement(
         "Remote peers, if any, are authenticated",
         "That the trust anchors are well chosen. A local server is reached over pipes, not TLS.",
     ),
-    12: _of_calls("Records fit the published schema"),
+    12: _per_call("Records fit the published schema"),
     13: Requirement("Declared obligations, if any, have trusted issuers", _DECLARED),
     14: Requirement("The release guard can be met", _DECLARED),
-    15: _of_calls("Release times are recorded as observed"),
+    15: _per_call("Release times are recorded as observed"),
     16: Requirement(
         "The journal is private and on durable storage",
         "That the device honours a flush. Recovery is not run.",
     ),
-    17: _of_calls("Without evidence, nothing is released"),
+    17: _per_call("Without evidence, nothing is released"),
 }
 
 
 class Check(NamedTuple):
     requirement: int
     statement: str
-    faults: Callable[[Subject], Faults]
+    faults: Callable[[Target], Faults]
 
 
 CHECKS = {
@@ -89,7 +88,7 @@ CHECKS = {
     "server-code": Check(1, "The agent cannot change a server.", permissions.server_code_is_fixed),
     "signal": Check(1, "The agent cannot stop the gateway.", privileges.cannot_signal_the_gateway),
     "operator": Check(1, "The agent cannot act as operator.", privileges.is_no_operator),
-    "sudo": Check(1, "The agent has no passwordless sudo.", privileges.has_no_free_sudo),
+    "sudo": Check(1, "The agent has no passwordless sudo.", privileges.has_no_passwordless_sudo),
     "groups": Check(1, "No group or socket makes the agent root.", privileges.has_no_root_group),
     "configs": Check(1, "No config holds a direct server.", bypasses.configs_are_wrapped),
     "copies": Check(1, "No server also runs as the agent.", bypasses.no_copy_runs),
@@ -116,14 +115,12 @@ CHECKS = {
     "own-keys": Check(10, "Each role has a fit key.", lock.own_keys_work),
     "controls": Check(10, "The output controls can work.", claim.controls_can_work),
     "tls": Check(11, "No peer uses plain HTTP.", claim.uses_tls),
-    "remotes": Check(11, "Each remote peer answers.", servers.remote_ones_answer),
+    "remotes": Check(11, "Each remote peer answers.", servers.remote_servers_answer),
     "issuers": Check(13, "Each issuer has a fit key.", lock.issuers_are_trusted),
     "agent-key": Check(13, "No key of the agent's is trusted.", lock.agent_is_not_trusted),
     "guard": Check(14, "Proofs outlast the guard.", claim.guard_leaves_time),
     "flush": Check(14, "A flush fits in the guard.", storage.flushes_within_the_guard),
-    "evidence-mode": Check(
-        16, "The evidence is the gateway's alone.", storage.is_the_gateways_alone
-    ),
+    "evidence-mode": Check(16, "The evidence is the gateway's alone.", storage.is_private),
     "evidence-closed": Check(
         16, "The agent cannot read the evidence.", permissions.evidence_is_closed
     ),
@@ -137,7 +134,7 @@ class Fault(msgspec.Struct):
     fix: str
 
 
-class Outcome(msgspec.Struct):
+class CheckResult(msgspec.Struct):
     check: str
     statement: str
     status: Status
@@ -145,41 +142,43 @@ class Outcome(msgspec.Struct):
     why_unchecked: str | None
 
 
-class Row(msgspec.Struct):
+class RequirementResult(msgspec.Struct):
     requirement: str
     title: str
     status: Status
-    checks: list[Outcome]
+    checks: list[CheckResult]
     not_shown: str
 
 
-def run_check(name: str, subject: Subject) -> Outcome:
+def run_check(name: str, target: Target) -> CheckResult:
     """A check passes only by running to its end without a fault."""
     check, problems, why = CHECKS[name], list[Problem](), None
     try:
-        for problem in check.faults(subject):
+        for problem in check.faults(target):
             problems.append(problem)
-    except Unchecked as unchecked:
+    except NotCheckable as unchecked:
         why = str(unchecked)
     except Problem as problem:
         problems.append(problem)
     except OSError as error:
         cause = f"{error.filename or name}: {error.strerror or error}."
         problems.append(Problem(cause, "Restore it, or correct its path."))
-    status: Status = "fail" if problems else UNCHECKED if why else "pass"
+    status: Status = "fail" if problems else NOT_CHECKABLE if why else "pass"
     faults = [Fault(each.cause, each.fix) for each in problems]
-    return Outcome(name, check.statement, status, faults, why)
+    return CheckResult(name, check.statement, status, faults, why)
 
 
-def rows(subject: Subject) -> list[Row]:
+def check_requirements(target: Target) -> list[RequirementResult]:
     found = []
     for number, requirement in REQUIREMENTS.items():
         own = [name for name, check in CHECKS.items() if check.requirement == number]
-        outcomes = [run_check(name, subject) for name in own]
-        statuses = {each.status for each in outcomes}
-        shown = statuses == {"pass"} and subject.deployed and not requirement.of_calls
-        status: Status = "fail" if "fail" in statuses else "pass" if shown else UNCHECKED
+        results = [run_check(name, target) for name in own]
+        statuses = {each.status for each in results}
+        shown = statuses == {"pass"} and target.deployed and not requirement.per_call
+        status: Status = "fail" if "fail" in statuses else "pass" if shown else NOT_CHECKABLE
         found.append(
-            Row(f"MG1-{number:03}", requirement.title, status, outcomes, requirement.beyond)
+            RequirementResult(
+                f"MG1-{number:03}", requirement.title, status, results, requirement.not_shown
+            )
         )
     return found

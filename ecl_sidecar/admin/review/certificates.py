@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cryptography import x509
 
-from ecl_sidecar.admin.wrap.user import content_of
+from ecl_sidecar.admin.wrap.user import read_regular_file
 from ecl_sidecar.errors import Problem
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----\n[\w+/=\s]+-----END CERTIFICATE-----", re.A)
@@ -17,7 +17,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----\n[\w+/=\s]+-----END CERT
 def read_anchors(path: str) -> str:
     """Only the certificates, since the file may also hold a private key."""
     try:
-        text = content_of(Path(path)).decode(errors="replace").replace("\r\n", "\n")
+        text = read_regular_file(Path(path)).decode(errors="replace").replace("\r\n", "\n")
         anchors = "".join(f"{each}\n" for each in _CERTIFICATE.findall(text))
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=anchors)
     except (ValueError, ssl.SSLError):

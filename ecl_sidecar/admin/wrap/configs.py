@@ -12,7 +12,7 @@ from ecl_sidecar.admin.wrap import clients
 from ecl_sidecar.admin.wrap.clients import Client
 from ecl_sidecar.admin.wrap.documents import Document
 from ecl_sidecar.admin.wrap.entries import ServerEntry, parse_entries
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 
 Configs = dict[Path, Client]
@@ -27,7 +27,7 @@ class ConfigScan(msgspec.Struct):
     errors: list[str] = []
 
 
-def scan_configs(user: User, configs: Configs) -> ConfigScan:
+def scan_configs(user: AgentUser, configs: Configs) -> ConfigScan:
     def scan() -> ConfigScan:
         found = ConfigScan()
         for path, client in configs.items():
@@ -41,7 +41,7 @@ def scan_configs(user: User, configs: Configs) -> ConfigScan:
     return user.run(scan, ConfigScan)
 
 
-def find_configs(user: User, projects: Iterable[Path] = ()) -> Configs:
+def find_configs(user: AgentUser, projects: Iterable[Path] = ()) -> Configs:
     """The user's own, and those of the current folder and these projects, each file once."""
 
     def search() -> list[tuple[Path, Client]]:
@@ -58,7 +58,7 @@ def find_configs(user: User, projects: Iterable[Path] = ()) -> Configs:
     return dict(user.run(search, list[tuple[Path, Client]]))
 
 
-def choose_configs(user: User, named: Iterable[str], client: Client | None) -> Configs:
+def choose_configs(user: AgentUser, named: Iterable[str], client: Client | None) -> Configs:
     """The files named on the command line, or else the usual ones of one client or of all."""
     usual, chosen = find_configs(user), {}
     for path in (Path(os.path.abspath(each)) for each in named):
@@ -71,7 +71,7 @@ def choose_configs(user: User, named: Iterable[str], client: Client | None) -> C
     return chosen or {p: each for p, each in usual.items() if each.name == (client or each).name}
 
 
-def known_projects(user: User) -> list[Path]:
+def known_projects(user: AgentUser) -> list[Path]:
     """The folders that the user's clients have been used in."""
 
     def search() -> list[Path]:
@@ -81,7 +81,7 @@ def known_projects(user: User) -> list[Path]:
     return user.run(search, list[Path])
 
 
-def _listed_projects(user: User) -> Iterator[str]:
+def _listed_projects(user: AgentUser) -> Iterator[str]:
     """Claude Code and Codex list them in their configs. An editor keeps a file for each."""
     usual = clients.usual_files(user.home, user.environment)
     files = {path: each.toml for path, each in usual.items()}

@@ -20,7 +20,7 @@ from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
 from ecl_sidecar.admin.wrap.runners import parse_download, works_offline
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
 from ecl_sidecar.claim.model import Grant, Network, Server
 from ecl_sidecar.claim.parser import parse_claim
@@ -59,7 +59,7 @@ class Conversion(msgspec.Struct, frozen=True):
     """The lines of `env_file` that hold a secret."""
 
 
-def convert(entry: ServerEntry, user: User, overrides: Overrides) -> Conversion:
+def convert(entry: ServerEntry, user: AgentUser, overrides: Overrides) -> Conversion:
     return user.run(_Converter(entry, user, overrides).convert, Conversion)
 
 
@@ -70,7 +70,7 @@ def claim_table(server: Server) -> dict[str, Any]:
 
 
 class _Converter:
-    def __init__(self, entry: ServerEntry, user: User, overrides: Overrides) -> None:
+    def __init__(self, entry: ServerEntry, user: AgentUser, overrides: Overrides) -> None:
         self._entry, self._definition = entry, entry.definition
         self._user, self._overrides = user, overrides
         self._variables = Variables(entry, user, overrides.values)

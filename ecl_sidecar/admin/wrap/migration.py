@@ -16,8 +16,9 @@ from ecl_sidecar.admin.wrap import env_files, undo
 from ecl_sidecar.admin.wrap.convert import Conversion, Overrides, claim_table, convert
 from ecl_sidecar.admin.wrap.documents import Document, at
 from ecl_sidecar.admin.wrap.entries import TRANSPORT_MEMBERS, ServerEntry, replaceable_members
-from ecl_sidecar.admin.wrap.scrub import Blanking, Secret
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.scrub import Scrubber
+from ecl_sidecar.admin.wrap.secret_copies import Secret
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import resolve, unresolved
 from ecl_sidecar.claim.editor import declare_server, open_paths
 from ecl_sidecar.claim.lock_builder import lock_server
@@ -45,19 +46,19 @@ class ServerPlan:
 class Migration:
     """One run of `wrap`. Its steps are `plan`, `try_servers`, the review's signature, `commit`."""
 
-    def __init__(self, review: Review, user: User) -> None:
+    def __init__(self, review: Review, user: AgentUser) -> None:
         self.plans: list[ServerPlan] = []
         self.failures: list[tuple[ServerEntry, Failure]] = []
         self.wrapped: list[ServerEntry] = []
-        self.ledger = undo.read_ledger(review.instance)
+        self.undo_log = undo.UndoLog.load(review.instance)
         self._review, self._instance, self._user = review, review.instance, user
         self._store = Secrets(self._instance)
         self._stored = set(self._store.names())
         self._declared = review.draft.claim.servers
         self._in_force = review.before.claim.servers if review.before else {}
         self._provisional: set[tuple[str, str]] = set()
-        self._unsigned: undo.Ledger | None = None
-        """The ledger to go back to, from when a server is declared until the lock is signed."""
+        self._unsigned: undo.UndoLog | None = None
+        """The undo log to go back to if the run ends before the lock is signed."""
 
     def plan(self, entry: ServerEntry, overrides: Overrides) -> None:
         """Changes nothing and runs nothing."""
@@ -117,7 +118,7 @@ class Migration:
         taken = {*self._in_force, *(plan.name for plan in self.plans)}
         for name, other in self._declared.items():
             # A run that was cut short may have declared it without signing.
-            if not (name in self.ledger.servers and _serves_as(other, conversion.server)):
+            if not (name in self.undo_log.servers and _serves_as(other, conversion.server)):
                 taken.add(name)
 
         def is_free(name: str) -> bool:
@@ -166,11 +167,11 @@ class Migration:
         before = draft.claim.disclosures
         declare_server(draft, plan.name, claim_table(plan.server))
         disclosed = [folder for folder in draft.claim.disclosures if folder not in before]
-        self._unsigned = self._unsigned or undo.read_ledger(self._instance)
-        added = self.ledger.servers.setdefault(plan.name, undo.AddedServer({}, []))
+        self._unsigned = self._unsigned or undo.UndoLog.load(self._instance)
+        added = self.undo_log.servers.setdefault(plan.name, undo.AddedServer({}, []))
         added.secrets.update(values)
         added.disclosures.extend(disclosed)
-        undo.write_ledger(self._instance, self.ledger)
+        self.undo_log.save(self._instance)
         for variable, value in values.items():
             self._provisional.add((plan.name, variable))
             self._store.set(plan.name, variable, value)
@@ -179,14 +180,14 @@ class Migration:
         self.plans.remove(plan)
         self._fail((each.entry for each in plan.conversions), why)
         self._review.draft.drop("servers", plan.name)
-        drop_disclosures(self._review, self.ledger, plan.name)
+        drop_disclosures(self._review, self.undo_log, plan.name)
 
-    def commit(self, blanking: Blanking) -> None:
+    def commit(self, scrubber: Scrubber) -> None:
         """Rewrites the configs, once the lock is signed. Each undo record is written first."""
         kept, self._unsigned = {plan.name for plan in self.plans}, None
         self._provisional = {each for each in self._provisional if each[0] not in kept}
-        undo.write_ledger(self._instance, self.ledger)
-        blanking.blank(self._instance, self.ledger, self.secrets())
+        self.undo_log.save(self._instance)
+        scrubber.scrub(self._instance, self.undo_log)
         for plan in self.plans:
             for conversion in plan.conversions:
                 try:
@@ -216,14 +217,14 @@ class Migration:
         def record(old: str, new: str) -> None:
             """The `envFile` is recorded now, since the new entry no longer names it."""
             place, file = (str(entry.path), toml, entry.key), str(conversion.env_file)
-            others = (e for e in self.ledger.rewrites if (e.path, e.toml, e.key) != place)
+            others = (e for e in self.undo_log.entries if (e.path, e.toml, e.key) != place)
             wrapped = undo.WrappedEntry(*place, server, taken, put, *undo.changed_lines(old, new))
             lines = (undo.MovedLine(file, server, e.name, e.line) for e in conversion.env_lines)
-            self.ledger.rewrites = [*others, wrapped]
-            self.ledger.lines = list(dict.fromkeys([*self.ledger.lines, *lines]))
-            undo.write_ledger(self._instance, self.ledger)
+            self.undo_log.entries = [*others, wrapped]
+            self.undo_log.lines = list(dict.fromkeys([*self.undo_log.lines, *lines]))
+            self.undo_log.save(self._instance)
 
-        self._user.rewrite(entry.path, change, record)
+        self._user.edit(entry.path, change, record)
 
     def env_lines_to_move(self) -> dict[Path, list[undo.MovedLine]]:
         """The secrets that are still in the `envFile` of a wrapped entry."""
@@ -233,7 +234,7 @@ class Migration:
             return any(each.line == moved.line for each in env_files.assignments(text))
 
         found: dict[Path, list[undo.MovedLine]] = {}
-        for moved in self.ledger.lines:
+        for moved in self.undo_log.lines:
             with contextlib.suppress(Problem):
                 if self._user.run(partial(is_there, moved), bool):
                     found.setdefault(Path(moved.path), []).append(moved)
@@ -246,11 +247,11 @@ class Migration:
 
     def move_env_lines(self, path: Path, lines: list[undo.MovedLine]) -> None:
         new = {each.line: env_files.MOVED_COMMENT + each.name for each in lines}
-        self._user.rewrite(path, partial(env_files.replace_lines, new=new))
+        self._user.edit(path, partial(env_files.replace_lines, new=new))
 
     def secrets(self) -> list[Secret]:
         """The secrets that this run moves, and those that earlier runs have moved."""
-        servers = {each.server for each in self.ledger.rewrites} | {e.name for e in self.plans}
+        servers = {each.server for each in self.undo_log.entries} | {e.name for e in self.plans}
         stored = (each for each in self._store.names() if each[0] in servers)
         found = [Secret(*each, self._store.get(*each)) for each in stored]
         found += [Secret(plan.name, *each) for plan in self.plans for each in plan.secrets.items()]
@@ -261,18 +262,18 @@ class Migration:
         for name, variable in self._provisional:
             self._store.remove(name, variable)
         if self._unsigned:
-            undo.write_ledger(self._instance, self._unsigned)
+            self._unsigned.save(self._instance)
 
 
-def drop_disclosures(review: Review, ledger: undo.Ledger, name: str) -> None:
+def drop_disclosures(review: Review, undo_log: undo.UndoLog, name: str) -> None:
     """Drops the disclosures added with a server, unless another server now relies on them."""
-    added, servers = ledger.servers.pop(name, None), review.draft.claim.servers
+    added, servers = undo_log.servers.pop(name, None), review.draft.claim.servers
     for path in added.disclosures if added else ():
         users = [other for other, server in servers.items() if path in open_paths(server)]
         if not users:
             review.draft.drop("disclosures", path)
-        elif users[0] in ledger.servers:
-            ledger.servers[users[0]].disclosures.append(path)
+        elif users[0] in undo_log.servers:
+            undo_log.servers[users[0]].disclosures.append(path)
 
 
 def _serves_as(server: Server, wanted: Server) -> bool:

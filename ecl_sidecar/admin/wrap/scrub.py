@@ -1,78 +1,72 @@
-"""Taking moved secrets out of backups, logs and comments, in a way that `unwrap` can reverse."""
+"""Scrubbing moved secrets out of backups, logs and comments, in a way that `unwrap` can reverse."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from ecl_sidecar.admin.wrap import secret_copies, undo
-from ecl_sidecar.admin.wrap.clients import Client
+from ecl_sidecar.admin.wrap import secret_copies
+from ecl_sidecar.admin.wrap.configs import Configs
 from ecl_sidecar.admin.wrap.documents import Document
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.secret_copies import Secret
+from ecl_sidecar.admin.wrap.undo import ScrubbedCopy, UndoLog
+from ecl_sidecar.admin.wrap.user import AgentUser
+from ecl_sidecar.credentials import searchable_forms
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 
 
-class Secret(NamedTuple):
-    server: str
-    variable: str
-    value: str
+class Scrubber:
+    """Replaces copies of secrets with marks, but only where that changes no program's settings."""
 
-    @property
-    def label(self) -> str:
-        return f"{self.variable} of {self.server}"
-
-
-class Blanking:
-    """Only where no setting changes by it. `remaining` finds the copies that this leaves."""
-
-    def __init__(self, user: User, configs: Mapping[Path, Client], more: Iterable[Path]) -> None:
-        self._user, self._files = user, [*configs, *more]
-        real = user.does(lambda: [os.path.realpath(each) for each in configs])
+    def __init__(
+        self, user: AgentUser, configs: Configs, more: Iterable[Path], secrets: list[Secret]
+    ) -> None:
+        self._user, self._files, self._secrets = user, [*configs, *more], secrets
+        real = user.run(lambda: [Path(os.path.realpath(each)) for each in configs], list[Path])
         self._configs = dict(zip(real, configs.values(), strict=True))
+        self._servers = {
+            f: e.server for e in secrets for f in searchable_forms(e.variable, e.value)
+        }
+        self._marks = {
+            form: f"moved-to-ecl-sidecar-{os.urandom(4).hex()}" for form in self._servers
+        }
 
-    def remaining(self, secrets: list[Secret]) -> dict[str, list[str]]:
-        return secret_copies.copies(self._user, self._files, ((e.label, e.value) for e in secrets))
+    def remaining(self) -> dict[Path, list[str]]:
+        return secret_copies.find_copies(self._user, self._files, self._secrets)
 
-    def preview(self, secrets: list[Secret]) -> list[str]:
-        """The files that `blank` would change."""
-        found, changeable = [], {*secret_copies.records(self._user, self._files), *self._configs}
-        for path in (each for each in self.remaining(secrets) if each in changeable):
+    def preview(self) -> list[Path]:
+        """The files that `scrub` would change."""
+
+        def changes(path: Path) -> bool:
             with contextlib.suppress(Problem):
-                if self._blanked(path, self._user.read(Path(path)), secrets)[1]:
-                    found.append(path)
-        return found
+                return self._scrubbed(path, text := self._user.read(path)) != text
+            return False
 
-    def blank(self, instance: Instance, ledger: undo.Ledger, secrets: list[Secret]) -> None:
-        def change(path: str, text: str) -> str:
-            text, blanks = self._blanked(path, text, secrets)
-            ledger.blanks += blanks
-            undo.write_ledger(instance, ledger)
-            return text
+        def search() -> list[Path]:
+            paths = {*secret_copies.history_files(self._user.home, self._files), *self._configs}
+            return sorted(filter(changes, paths))
 
-        for path in self.preview(secrets):
-            with contextlib.suppress(Problem):
-                self._user.edit(Path(path), partial(change, path))
+        return self._user.run(search, list[Path]) if self._marks else []
 
-    def _blanked(self, path: str, text: str, secrets: list[Secret]) -> tuple[str, list[undo.Blank]]:
-        blanks: dict[str, undo.Blank] = {}
+    def scrub(self, instance: Instance, undo_log: UndoLog) -> None:
+        def record(path: Path, _: str, new: str) -> None:
+            undo_log.scrubbed += (
+                ScrubbedCopy(str(path), self._servers[form], mark, form)
+                for form, mark in self._marks.items()
+                if mark in new
+            )
+            undo_log.save(instance)
 
-        def mark(server: str, spelling: str) -> str:
-            new = undo.Blank(path, server, f"moved-to-ecl-sidecar-{os.urandom(3).hex()}", spelling)
-            return blanks.setdefault(spelling, new).mark
+        for path in self.preview():
+            with contextlib.suppress(Problem):  # `remaining` reports what could not be changed
+                self._user.edit(path, partial(self._scrubbed, path), partial(record, path))
 
-        def without_secrets(part: str) -> str:
-            # One secret may be part of another.
-            for each in sorted(secrets, key=lambda each: -len(each.value)):
-                part = secret_copies.replaced(
-                    part, each.label, each.value, partial(mark, each.server)
-                )
-            return part
-
-        if client := self._configs.get(path):
-            text = Document(Path(path), text, client.toml).with_comments(without_secrets)
-        else:
-            text = without_secrets(text)
-        return text, list(blanks.values())
+    def _scrubbed(self, path: Path, text: str) -> str:
+        # The longest comes first, because one secret may be part of another.
+        forms = re.compile("|".join(map(re.escape, sorted(self._marks, key=len, reverse=True))))
+        replace = partial(forms.sub, lambda found: self._marks[found[0]])
+        client = self._configs.get(path)
+        return Document(path, text, client.toml).with_comments(replace) if client else replace(text)

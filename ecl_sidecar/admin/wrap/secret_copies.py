@@ -1,20 +1,18 @@
-"""Other copies of moved secrets, where clients, editors and shells are known to keep them."""
+"""Finding copies of secrets, where clients, editors and shells are known to keep them."""
 
-import base64
 import contextlib
 import glob
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from urllib.parse import quote, quote_plus
+from typing import NamedTuple
 
-from ecl_sidecar.admin.wrap.credentials import is_secret_name
-from ecl_sidecar.admin.wrap.user import User, content_of
+from ecl_sidecar.admin.wrap.user import AgentUser, read_regular_file
+from ecl_sidecar.credentials import is_credential, searchable_forms
 from ecl_sidecar.errors import Problem
 
-_RECORDS = (
+_HISTORIES = (
     ".claude/backups/*",
     ".config/Claude/logs/*",
     ".config/*/User/History/*/*",
@@ -38,70 +36,45 @@ _SETTINGS = (
 _BACKUP = re.compile(
     r"(?i)[~#]$|[ ._(-](bak|backup|old|orig|save|tmp|copy|corrupted)(?![a-z])|\.(json|toml|env)\.\d"
 )
-_COMMONPLACE = re.compile(r"[A-Za-z ._-]{0,15}|[0-9]{0,12}")
-_ASSIGNED_TO = re.compile(r"""([\w-]+)["'\\]* *[=:] *["'\\]*(?:\w+ )?\Z""")
 
 
-def replaced(text: str, label: str, value: str, new: Callable[[str], str]) -> str:
-    """With `new(spelling)` in the place of each copy of a secret. `label` names its variable."""
-    forms = [json.dumps(value)[1:-1], quote(value, safe=""), quote_plus(value), value]
-    with contextlib.suppress(ValueError):  # a URL's user:password is stored as a Basic header
-        if re.fullmatch(r"[!-~]*:[!-~]+", pair := base64.b64decode(value, validate=True).decode()):
-            forms += [pair, ":".join(quote(each, safe="") for each in pair.split(":", 1))]
-    commonplace = _COMMONPLACE.fullmatch(value)
+class Secret(NamedTuple):
+    server: str
+    variable: str
+    value: str
 
-    def copy(found: re.Match[str]) -> str:
-        if commonplace:  # the password `postgres` is a secret only where it is given as one
-            given = _ASSIGNED_TO.search(text, max(0, found.start() - 150), found.start())
-            if not (given and (is_secret_name(given[1]) or given[1] in re.split(r"\W+", label))):
-                return found[0]
-        return new(found[0])
+    @property
+    def label(self) -> str:
+        return f"{self.variable} of {self.server}"
 
-    return re.sub("|".join(map(re.escape, forms)), copy, text)
+    def is_in(self, text: str) -> bool:
+        """A weak password, such as `postgres`, counts only where it is given as this variable."""
+        if forms := searchable_forms(self.variable, self.value):
+            return any(form in text for form in forms)
+        given = rf"""{self.variable}["'\\ ]*[=:]["'\\ ]*{re.escape(self.value)}"""
+        return is_credential(self.variable, self.value) and bool(re.search(given, text))
 
 
-def copies(
-    user: User, files: Iterable[Path], secrets: Iterable[tuple[str, str]]
-) -> dict[str, list[str]]:
+def find_copies(user: AgentUser, files: list[Path], secrets: list[Secret]) -> dict[Path, list[str]]:
     """For each file that the user can read, the labels of the secrets in it."""
-    wanted = list(secrets)
 
-    def search() -> dict[str, list[str]]:
-        found = {}
-        for path in dict.fromkeys(map(os.path.realpath, _places(user.home, files))):
-            try:
-                text = content_of(Path(path)).decode(errors="replace")
-            except (OSError, Problem):
-                continue
-            labels = {each[0] for each in wanted if replaced(text, *each, lambda _: "") != text}
-            if labels:
-                found[_printable(path)] = sorted(labels)
-        return found
+    def search() -> Iterator[tuple[Path, list[str]]]:
+        places = *_beside(files), *_in(user.home, _HISTORIES + _SETTINGS)
+        for path in map(Path, dict.fromkeys(map(os.path.realpath, places))):
+            with contextlib.suppress(OSError, Problem):
+                text = read_regular_file(path).decode(errors="replace")
+                if labels := {each.label for each in secrets if each.is_in(text)}:
+                    yield path, sorted(labels)
 
-    return dict(user.does(search)) if wanted else {}
+    return dict(user.run(lambda: [*search()], list[tuple[Path, list[str]]])) if secrets else {}
 
 
-def records(user: User, files: Iterable[Path]) -> set[str]:
+def history_files(home: Path, in_use: list[Path]) -> set[Path]:
     """The backups, logs and histories, which no program takes its settings from."""
-
-    def search() -> list[str]:
-        live = [*files]
-        found = [each for each in _beside(live) if _BACKUP.search(each.name)]
-        found += _in(user.home, _RECORDS)
-        # A link may lead to a file that is in use.
-        kept = {os.path.realpath(each) for each in found if not each.is_symlink()}
-        return [_printable(each) for each in kept - {*map(os.path.realpath, live)}]
-
-    return set(user.does(search))
-
-
-def _printable(path: str) -> str:
-    return os.fsencode(path).decode(errors="replace")
-
-
-def _places(home: Path, files: Iterable[Path]) -> Iterator[Path]:
-    yield from _beside(files)
-    yield from _in(home, _RECORDS + _SETTINGS)
+    found = [each for each in _beside(in_use) if _BACKUP.search(each.name)] + _in(home, _HISTORIES)
+    # A link may lead to a file that is in use.
+    kept = {os.path.realpath(each) for each in found if not each.is_symlink()}
+    return set(map(Path, kept - {*map(os.path.realpath, in_use)}))
 
 
 def _in(home: Path, patterns: Iterable[str]) -> list[Path]:
@@ -117,10 +90,10 @@ def _beside(files: Iterable[Path]) -> Iterator[Path]:
             yield from file.parent.parent.glob(".env*")
 
 
-def repository_of(user: User, path: Path) -> str | None:
-    def search() -> str | None:
-        folders = Path(os.path.realpath(path)).parents
-        return next((str(each) for each in folders if os.path.exists(each / ".git")), None)
+def repositories_of(user: AgentUser, path: Path) -> list[Path]:
+    """The git repositories that hold the file, innermost first."""
 
-    found: str | None = user.does(search)
-    return found
+    def search() -> list[Path]:
+        return [e for e in Path(os.path.realpath(path)).parents if os.path.exists(e / ".git")]
+
+    return user.run(search, list[Path])

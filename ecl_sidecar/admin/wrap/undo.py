@@ -89,46 +89,47 @@ class MovedLine(msgspec.Struct, frozen=True):
     line: str
 
 
-class Blank(msgspec.Struct, frozen=True):
-    """What stands in a backup, a log or a comment where `text`, a secret, was."""
+class ScrubbedCopy(msgspec.Struct, frozen=True):
+    """A secret, `text`, that was replaced with `mark` in a backup, a log or a comment."""
 
     path: str
     server: str
     mark: str
     text: str
 
-    def filled(self, text: str) -> str:
+    def restore(self, text: str) -> str:
         return text.replace(self.mark, self.text)
 
 
-class Ledger(msgspec.Struct):
+class UndoLog(msgspec.Struct, rename={"entries": "rewrites", "scrubbed": "blanks"}):
+    """All that `wrap` has changed and `unwrap` has not yet restored."""
+
     format: Literal[1] = 1
-    rewrites: list[WrappedEntry] = []
+    entries: list[WrappedEntry] = []
     servers: dict[str, AddedServer] = {}
     lines: list[MovedLine] = []
-    blanks: list[Blank] = []
+    scrubbed: list[ScrubbedCopy] = []
 
     def configs(self) -> dict[Path, clients.Client]:
-        return {Path(each.path): each.client for each in self.rewrites}
+        return {Path(each.path): each.client for each in self.entries}
 
     def env_files(self) -> list[Path]:
         return [Path(each.path) for each in self.lines]
 
+    @classmethod
+    def load(cls, instance: Instance) -> "UndoLog":
+        path = instance.config / _FILE
+        if not path.exists():
+            return cls()
+        try:
+            plain = unseal(Secrets(instance).key(), _LABEL, path.read_bytes())
+            return msgspec.json.decode(plain, type=cls)
+        except ValueError:
+            raise Problem(
+                f"{path} is damaged or from a later release.",
+                "Restore it from a backup, or delete it and give up `unwrap` for earlier entries.",
+            ) from None
 
-def read_ledger(instance: Instance) -> Ledger:
-    path = instance.config / _FILE
-    if not path.exists():
-        return Ledger()
-    try:
-        plain = unseal(Secrets(instance).key(), _LABEL, path.read_bytes())
-        return msgspec.json.decode(plain, type=Ledger)
-    except ValueError:
-        raise Problem(
-            f"{path} is damaged or from a later release.",
-            "Restore it from a backup, or delete it and give up `unwrap` for earlier entries.",
-        ) from None
-
-
-def write_ledger(instance: Instance, ledger: Ledger) -> None:
-    sealed = seal(Secrets(instance).key(), _LABEL, msgspec.json.encode(ledger))
-    replace_file(instance.config / _FILE, sealed, 0o600)
+    def save(self, instance: Instance) -> None:
+        sealed = seal(Secrets(instance).key(), _LABEL, msgspec.json.encode(self))
+        replace_file(instance.config / _FILE, sealed, 0o600)

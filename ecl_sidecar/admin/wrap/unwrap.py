@@ -12,7 +12,7 @@ from ecl_sidecar.admin.wrap.documents import Document, Key, at
 from ecl_sidecar.admin.wrap.entries import Definition
 from ecl_sidecar.admin.wrap.env_files import restore_line
 from ecl_sidecar.admin.wrap.migration import drop_disclosures
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import Secrets
 
@@ -20,11 +20,11 @@ from ecl_sidecar.keystore.secrets import Secrets
 class Rollback:
     """One run of `unwrap`. The undo log is saved after each step, so a run can be repeated."""
 
-    def __init__(self, review: Review, user: User) -> None:
-        self.ledger = undo.read_ledger(review.instance)
+    def __init__(self, review: Review, user: AgentUser) -> None:
+        self.undo_log = undo.UndoLog.load(review.instance)
         self._review, self._instance, self._user = review, review.instance, user
         self._restored: set[str] = set()
-        self._files = self.ledger.configs()
+        self._files = self.undo_log.configs()
 
     def restore(self, rewrite: undo.WrappedEntry) -> bool:
         """Returns False if the entry is gone, or no longer connects to its server."""
@@ -40,22 +40,22 @@ class Rollback:
             return isinstance(entry, dict) and entry == entry | rewrite.taken
 
         found = self._user.exists(path) and (
-            self._user.rewrite(path, change) or self._user.run(is_restored, bool)
+            self._user.edit(path, change) or self._user.run(is_restored, bool)
         )
         if found:
             self._restored.add(rewrite.server)
         # Until its server is removed, an entry that comes back can still be restored.
         if found or rewrite.server not in self._review.draft.claim.servers:
             self._restore_lines(rewrite.server)
-            self.ledger.rewrites.remove(rewrite)
-            undo.write_ledger(self._instance, self.ledger)
+            self.undo_log.entries.remove(rewrite)
+            self.undo_log.save(self._instance)
         return found
 
     def _current_key(self, rewrite: undo.WrappedEntry, document: Document) -> Key | None:
         """Where the entry is now, since the user may have renamed it."""
         table = rewrite.key[:-1]
         entries = at(document.data, table)
-        others = {each.key for each in self.ledger.rewrites if each.path == rewrite.path}
+        others = {each.key for each in self.undo_log.entries if each.path == rewrite.path}
         keys = [
             (*table, name)
             for name, members in (entries.items() if isinstance(entries, dict) else ())
@@ -69,48 +69,48 @@ class Rollback:
         return next(renamed, None)
 
     def _restore_lines(self, server: str) -> None:
-        for moved in [each for each in self.ledger.lines if each.server == server]:
+        for moved in [each for each in self.undo_log.lines if each.server == server]:
             if not self._user.exists(path := Path(moved.path)):
                 raise Problem(
                     f"{path} is gone, so {moved.name} has nowhere to go back to.",
                     "Make that file, even empty, and run `unwrap` again.",
                 )
-            self._user.rewrite(path, partial(restore_line, name=moved.name, line=moved.line))
-            self.ledger.lines.remove(moved)
+            self._user.edit(path, partial(restore_line, name=moved.name, line=moved.line))
+            self.undo_log.lines.remove(moved)
 
-    def fill_blanks(self) -> None:
-        """Comes after `restore`, since a comment in an entry may have one."""
-        wrapped = {each.server for each in self.ledger.rewrites} - self._restored
-        for blank in [each for each in self.ledger.blanks if each.server not in wrapped]:
-            if self._user.exists(path := Path(blank.path)):
-                self._user.rewrite(path, blank.filled)
-            self.ledger.blanks.remove(blank)
-            undo.write_ledger(self._instance, self.ledger)
+    def restore_scrubbed(self) -> None:
+        """Must follow `restore`, since a comment inside an entry may have been scrubbed."""
+        wrapped = {each.server for each in self.undo_log.entries} - self._restored
+        for copy in [each for each in self.undo_log.scrubbed if each.server not in wrapped]:
+            if self._user.exists(path := Path(copy.path)):
+                self._user.edit(path, copy.restore)
+            self.undo_log.scrubbed.remove(copy)
+            self.undo_log.save(self._instance)
 
     def unused_servers(self, all_added: bool) -> list[str]:
         """Of the restored servers, or of all that `wrap` added, those that no entry uses."""
         configs = find_configs(self._user, known_projects(self._user)) | self._files
         used = {each.definition.connects_to for each in scan_configs(self._user, configs).entries}
-        used |= {each.server for each in self.ledger.rewrites}
-        added = (name for name in self.ledger.servers if all_added or name in self._restored)
+        used |= {each.server for each in self.undo_log.entries}
+        added = (name for name in self.undo_log.servers if all_added or name in self._restored)
         return sorted(name for name in added if name not in used)
 
     def keep_servers(self, names: Iterable[str]) -> None:
         """From now on they count as added by hand."""
         for name in names:
-            del self.ledger.servers[name]
-        undo.write_ledger(self._instance, self.ledger)
+            del self.undo_log.servers[name]
+        self.undo_log.save(self._instance)
 
     def remove_servers(self, names: Iterable[str]) -> None:
         """A secret that was stored or changed by hand is kept, as no config has it."""
         store = Secrets(self._instance)
         for name in names:
-            secrets = self.ledger.servers[name].secrets
+            secrets = self.undo_log.servers[name].secrets
             self._review.draft.drop("servers", name)
-            drop_disclosures(self._review, self.ledger, name)
+            drop_disclosures(self._review, self.undo_log, name)
             self._review.remove(name)
             for variable, value in secrets.items():
                 with contextlib.suppress(Problem):
                     if store.get(name, variable) == value:
                         store.remove(name, variable)
-            undo.write_ledger(self._instance, self.ledger)
+            self.undo_log.save(self._instance)

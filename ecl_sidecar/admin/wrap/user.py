@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ecl_sidecar import linux
 from ecl_sidecar.admin.access import as_account
@@ -22,7 +22,7 @@ _TRIES = 5
 T = TypeVar("T")
 
 
-class User:
+class AgentUser:
     """The account that the agent runs under. Each method does its work in a child without root."""
 
     def __init__(self, account: Account) -> None:
@@ -41,15 +41,12 @@ class User:
             place = error.filename or "the file"
             raise Problem(f"{self.account.name} cannot use {place}: {error.strerror}.") from None
 
-    def does(self, work: Callable[[], Any]) -> Any:
-        return self.run(work, Any)
-
     def read(self, path: Path) -> str:
         """The text, with its byte-order mark and line endings."""
 
         def work() -> str:
             try:
-                return content_of(path).decode()
+                return read_regular_file(path).decode()
             except UnicodeDecodeError as error:
                 cause = f"{path} is not UTF-8 (byte {error.start})."
                 raise Problem(cause, "Save it as UTF-8.") from None
@@ -62,7 +59,7 @@ class User:
     def exists(self, path: Path) -> bool:
         return self.run(path.exists, bool)
 
-    def rewrite(
+    def edit(
         self,
         path: Path,
         change: Callable[[str], str],
@@ -81,16 +78,8 @@ class User:
                 return True
         raise Problem(f"{path} keeps changing.", "Close the program that writes it, and try again.")
 
-    def edit(self, path: Path, change: Callable[[str], str]) -> None:
-        """Starts afresh whenever another program has changed the file meanwhile."""
-        for _ in range(_TRIES):
-            new = change(old := self.read(path))
-            if new == old or self.does(partial(_replace, path, old.encode(), new.encode())):
-                return
-        raise Problem(f"{path} keeps changing.", "Close the program that writes it, and try again.")
 
-
-def content_of(path: Path) -> bytes:
+def read_regular_file(path: Path) -> bytes:
     """A pipe or a device is refused, not waited for."""
     flags = os.O_NONBLOCK | os.O_NOCTTY
     with open(path, "rb", opener=lambda name, mode: os.open(name, mode | flags)) as file:
@@ -105,7 +94,7 @@ def _replace(path: Path, old: bytes, new: bytes) -> bool:
     path = Path(os.path.realpath(path))
     with path.open("r+b") as file:
         was = os.fstat(file.fileno())
-        if content_of(path) != old:
+        if read_regular_file(path) != old:
             return False
         ours = was.st_uid == os.geteuid() and os.access(path.parent, os.W_OK)
         if was.st_nlink == 1 and ours and not os.path.ismount(path):
@@ -131,13 +120,13 @@ def _swap(path: Path, was: os.stat_result, old: bytes, new: bytes) -> bool:
                     os.setxattr(file.fileno(), name, os.getxattr(path, name))
             os.fchmod(file.fileno(), stat.S_IMODE(was.st_mode))
             os.fsync(file.fileno())
-            if content_of(path) != old:
+            if read_regular_file(path) != old:
                 return False
-            # An exchange keeps what it displaces, so an edit made since that check is not lost.
-            if not linux.exchange(file.name, str(path)):
+            # A swap keeps what it displaces, so an edit made since that check is not lost.
+            if not linux.swap_files(file.name, str(path)):
                 os.replace(file.name, path)
-            elif content_of(Path(file.name)) != old:
-                linux.exchange(file.name, str(path))
+            elif read_regular_file(Path(file.name)) != old:
+                linux.swap_files(file.name, str(path))
                 return False
         finally:
             Path(file.name).unlink(missing_ok=True)

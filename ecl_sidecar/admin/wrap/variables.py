@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from ecl_sidecar.admin.wrap.entries import ServerEntry
-from ecl_sidecar.admin.wrap.user import User
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
 
@@ -40,7 +40,7 @@ def require_resolved(text: str, where: str) -> str:
 class Variables:
     """The variables of one entry, expanded as its own client would expand them."""
 
-    def __init__(self, entry: ServerEntry, user: User, given: Mapping[str, str]) -> None:
+    def __init__(self, entry: ServerEntry, user: AgentUser, given: Mapping[str, str]) -> None:
         self._syntax, self._given, self._user = entry.client.variable_syntax, given, user
         self._builtin = {"userHome": str(user.home), "pathSeparator": os.sep, "/": os.sep}
         if project := entry.project:

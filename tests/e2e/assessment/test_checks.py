@@ -18,9 +18,9 @@ from msgspec.structs import replace
 
 from ecl_sidecar import linux
 from ecl_sidecar.admin.assessment.checks import privileges
-from ecl_sidecar.admin.assessment.checks.bypasses import what_runs
-from ecl_sidecar.admin.assessment.requirements import CHECKS, UNCHECKED, run_check
-from ecl_sidecar.admin.assessment.subject import Subject
+from ecl_sidecar.admin.assessment.checks.bypasses import program_of
+from ecl_sidecar.admin.assessment.requirements import CHECKS, NOT_CHECKABLE, run_check
+from ecl_sidecar.admin.assessment.target import Target
 from ecl_sidecar.admin.install import units
 from ecl_sidecar.claim.lock import Launch, Remote, write_lock
 from ecl_sidecar.claim.parser import read_claim
@@ -63,11 +63,11 @@ class Bench(contextlib.ExitStack):
         self.instance = Instance.open(Layout.under(str(self.home)))
         self.patch, self.later = monkeypatch.setattr, 0
 
-    def subject(self):
-        return Subject(self.instance.claim_file, self.instance, time.time_ns() + self.later)
+    def target(self):
+        return Target(self.instance.claim_file, self.instance, time.time_ns() + self.later)
 
     def check(self, name):
-        return run_check(name, self.subject())
+        return run_check(name, self.target())
 
     def keep(self, path):
         if path.exists():
@@ -105,7 +105,7 @@ class Bench(contextlib.ExitStack):
         self.edit(self.instance.claim_file, "[disclosures]\n", f'[disclosures]\n"{path}" = "Ok."\n')
 
     def sign(self, **changes):
-        lock = replace(self.subject().lock, **changes)
+        lock = replace(self.target().lock, **changes)
         self.keep(self.instance.lock_file)
         write_lock(self.instance, lock)
 
@@ -175,7 +175,7 @@ def bench(gateway, monkeypatch):
 
 
 def remap(b):
-    server = b.subject().lock.servers["p"]
+    server = b.target().lock.servers["p"]
     tools = server.tools | {"echo": replace(server.tools["echo"], definition='{"name":"echo"}')}
     b.sign(servers={"p": replace(server, tools=tools)})
 
@@ -272,7 +272,7 @@ def second_name_of(b):
 
 def relaunch(b, *command, **env):
     """`{}` stands for the agent's home, where `lib/start` and `lib/start.py` are."""
-    home, server = b.gateway.agent_home, b.subject().lock.servers["p"]
+    home, server = b.gateway.agent_home, b.target().lock.servers["p"]
     for name in "start", "start.py":
         b.write(home / "lib" / name, "")
     command = tuple(str(word).format(home) for word in command)
@@ -455,7 +455,7 @@ def test_each_check_has_a_seeded_fault():
 @pytest.mark.parametrize("name", sorted(CHECKS.keys() - OF_RUNNING_SERVERS))
 def test_a_good_deployment_passes(bench, name):
     outcome = bench.check(name)
-    assert outcome.status == "pass" or (name, outcome.status) == ("durable", UNCHECKED), outcome
+    assert outcome.status == "pass" or (name, outcome.status) == ("durable", NOT_CHECKABLE), outcome
 
 
 @pytest.mark.parametrize(("name", "words", "seed"), SEEDS, ids=[seed[0] for seed in SEEDS])
@@ -510,7 +510,7 @@ def test_what_only_resembles_a_fault_passes(bench, name, arrange):
 def test_what_could_not_be_looked_at_does_not_pass(bench, name, arrange):
     arrange(bench)
     outcome = bench.check(name)
-    assert (outcome.status, bool(outcome.why_unchecked)) == (UNCHECKED, True)
+    assert (outcome.status, bool(outcome.why_unchecked)) == (NOT_CHECKABLE, True)
 
 
 @pytest.mark.parametrize(
@@ -526,4 +526,4 @@ def test_what_could_not_be_looked_at_does_not_pass(bench, name, arrange):
 def test_a_server_is_known_whatever_starts_it(tmp_path, command, name):
     (script := tmp_path / "node_modules/@scope/server-x/dist/index.js").parent.mkdir(parents=True)
     script.touch()
-    assert what_runs(command.split(), str(tmp_path)) == name
+    assert program_of(command.split(), str(tmp_path)) == name

@@ -5,7 +5,7 @@ import os
 
 from msgspec.structs import replace
 
-from ecl_sidecar.admin.assessment.subject import Faults, Subject
+from ecl_sidecar.admin.assessment.target import Faults, Target
 from ecl_sidecar.admin.packages.programs import refuse_downloader
 from ecl_sidecar.admin.review.validation import plain_credentials, vet
 from ecl_sidecar.claim.editor import NETWORK_PATH
@@ -35,8 +35,8 @@ def endpoints(claim: Claim) -> dict[str, Endpoint | Server]:
     return {key: each for key, each in named.items() if each and each.url}
 
 
-def is_valid(subject: Subject) -> Faults:
-    if not (servers := read_claim(subject.claim_file).servers):
+def is_valid(target: Target) -> Faults:
+    if not (servers := read_claim(target.claim_file).servers):
         yield Problem("The claim names no server.", "Declare one with `ecl-sidecar add`.")
     for name, server in servers.items():
         try:
@@ -46,8 +46,8 @@ def is_valid(subject: Subject) -> Faults:
             yield Problem(f"{name}: {problem.cause}", problem.fix)
 
 
-def annex_is_complete(subject: Subject) -> Faults:
-    claim = subject.claim
+def annex_is_complete(target: Target) -> Faults:
+    claim = target.claim
     folders = [
         os.path.normpath(path).rstrip("/")
         for path in claim.disclosures
@@ -67,8 +67,8 @@ def annex_is_complete(subject: Subject) -> Faults:
             )
 
 
-def holds_no_credential(subject: Subject) -> Faults:
-    for name, server in subject.claim.servers.items():
+def holds_no_credential(target: Target) -> Faults:
+    for name, server in target.claim.servers.items():
         for place in plain_credentials(server):
             yield Problem(
                 f"The claim seems to hold a credential of {name}, in {place}.",
@@ -76,8 +76,8 @@ def holds_no_credential(subject: Subject) -> Faults:
             )
 
 
-def uses_tls(subject: Subject) -> Faults:
-    for key, endpoint in endpoints(subject.claim).items():
+def uses_tls(target: Target) -> Faults:
+    for key, endpoint in endpoints(target.claim).items():
         if endpoint.plain_http_for_testing and str(endpoint.url).lower().startswith("http:"):
             yield Problem(
                 f"`{key}` uses plain HTTP, which the profile allows only for testing.",
@@ -85,8 +85,8 @@ def uses_tls(subject: Subject) -> Faults:
             )
 
 
-def guard_leaves_time(subject: Subject) -> Faults:
-    claim = subject.claim
+def guard_leaves_time(target: Target) -> Faults:
+    claim = target.claim
     lives = {"limits.approval_seconds": claim.limits.approval_seconds} | {
         f"obligations.{kind}.max_age_seconds": each.max_age_seconds
         for kind, each in claim.obligations.items()
@@ -99,9 +99,9 @@ def guard_leaves_time(subject: Subject) -> Faults:
             )
 
 
-def controls_can_work(subject: Subject) -> Faults:
-    """A review's own vetting, as far as it goes without the tools' definitions."""
-    for name, server in subject.claim.servers.items():
+def controls_can_work(target: Target) -> Faults:
+    """Runs the review's validation, as far as it can go without the tools' definitions."""
+    for name, server in target.claim.servers.items():
         readers = [tool.read_back.tool for tool in server.tools.values() if tool.read_back]
         tools = dict.fromkeys((*server.tools, *readers, "any tool"), "{}")
         features = ("resources", "prompts", "completions")

@@ -19,7 +19,8 @@ from ecl_sidecar import linux
 from ecl_sidecar.admin.access import as_account
 from ecl_sidecar.admin.accounts import find_account
 from ecl_sidecar.admin.assessment.checks.claim import disclosed, to_disclose
-from ecl_sidecar.admin.assessment.subject import SEPARATE, Faults, Subject, Unchecked
+from ecl_sidecar.admin.assessment.target import USE_SEPARATE_ACCOUNTS, Faults, NotCheckable, Target
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
 from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress
@@ -32,7 +33,7 @@ ROOT_SOCKETS = ("/run/docker.sock", "/run/podman/podman.sock", "/run/containerd/
 SUDO_PATH = "sudo"
 """The disclosure for single commands that sudo runs without a password."""
 
-_PATIENCE_SECONDS = 20
+_SUDO_TIMEOUT_SECONDS = 20
 
 
 def processes_of(account: Account) -> Iterator[psutil.Process]:
@@ -43,19 +44,19 @@ def processes_of(account: Account) -> Iterator[psutil.Process]:
 
 
 def launchers(gateway: Account) -> Iterator[tuple[psutil.Process, list[str]]]:
-    """Those that run now, each with its command."""
+    """The running launchers, each with its command."""
     for process in processes_of(gateway):
         with contextlib.suppress(psutil.Error):
             if "serve" in (command := process.cmdline()):
                 yield process, command
 
 
-def accounts_are_separate(subject: Subject) -> Faults:
-    instance = subject.instance
+def accounts_are_separate(target: Target) -> Faults:
+    instance = target.instance
     if instance.same_account:
-        yield Problem("The gateway runs under the agent's own account.", SEPARATE)
+        yield Problem("The gateway runs under the agent's own account.", USE_SEPARATE_ACCOUNTS)
         return
-    of_servers = filter(None, (launch.account for launch in subject.lock.launches()))
+    of_servers = filter(None, (launch.account for launch in target.lock.launches()))
     taken, groups = {0: "root"}, _groups(instance.agent)
     for account in (instance.agent, instance.gateway, *of_servers):
         if (now := find_account(account.name)) is None or now.uid != account.uid:
@@ -98,42 +99,44 @@ def _memberships(agent: Account, names: Iterable[str]) -> Iterator[int]:
                 yield gid
 
 
-def has_no_root_group(subject: Subject) -> Faults:
+def has_no_root_group(target: Target) -> Faults:
     """A socket that was opened with `chmod 666` gives what its group does."""
-    agent = subject.agent
+    agent = target.agent
     if held := list(_memberships(agent, ROOT_GROUPS)):
         yield from (_in_group(agent, gid, "a group that leads to root") for gid in held)
         return
-    for path in as_account(agent, lambda: [s for s in ROOT_SOCKETS if os.access(s, os.W_OK)]):
+    for path in (s for s in ROOT_SOCKETS if AgentUser(agent).can_write(Path(s))):
         yield Problem(
             f"{agent.name} may use {path}, which leads to root.",
             f"Run `sudo chmod o= {path}`, and remove any ACL that names the account.",
         )
 
 
-def has_no_free_sudo(subject: Subject) -> Faults:
-    agent = subject.agent
+def has_no_passwordless_sudo(target: Target) -> Faults:
+    agent = target.agent
     listing = _sudo_listing(agent)
     rules = [line.strip() for line in listing.splitlines() if line.strip().startswith("(")]
     exempt = re.findall(r'exempt_group="?([^\s,"]+)', listing)
     unasked = "!authenticate" in listing or bool(exempt and [*_memberships(agent, exempt)])
     free = [rule for rule in rules if "NOPASSWD:" in rule or unasked]
-    if everything := [rule for rule in free if re.search(r"[:,)] ALL(,|\Z)", _unasked(rule))]:
+    if everything := [
+        rule for rule in free if re.search(r"[:,)] ALL(,|\Z)", _passwordless_part(rule))
+    ]:
         yield Problem(
             f"sudo runs anything for {agent.name} without a password: {brief(everything[0])}.",
             "Remove NOPASSWD, !authenticate or exempt_group with `sudo visudo`;"
             " also see /etc/sudoers.d.",
         )
-    elif free and not disclosed(subject.claim, SUDO_PATH):
+    elif free and not disclosed(target.claim, SUDO_PATH):
         yield Problem(
             f"sudo runs some commands for {agent.name} without a password: {brief(free[0], 200)}.",
             f"Remove that with `sudo visudo`. If none leads to root, {to_disclose(SUDO_PATH)}.",
         )
     elif free:
-        raise Unchecked("Whether the disclosed sudo commands lead to root is yours to judge.")
+        raise NotCheckable("Whether the disclosed sudo commands lead to root is yours to judge.")
 
 
-def _unasked(rule: str) -> str:
+def _passwordless_part(rule: str) -> str:
     """A rule without the commands that a PASSWD tag covers."""
     return re.sub(r"(, )?\bPASSWD:.*?(?=NOPASSWD:|\Z)", "", rule)
 
@@ -151,23 +154,23 @@ def _sudo_listing(agent: Account) -> str:
                 cwd="/",
                 env={"LC_ALL": "C"},
                 start_new_session=True,
-                timeout=_PATIENCE_SECONDS,
+                timeout=_SUDO_TIMEOUT_SECONDS,
             )
             text = done.stdout.decode(errors="replace")
             return text if re.search("may run the|is not allowed to run", text) else None
         return None
 
     # -k ignores a password typed lately. Where even a listing needs one, root can still ask.
-    found: str | None = as_account(agent, lambda: listing("-k")) or listing("-U", agent.name)
+    found = as_account(agent, lambda: listing("-k"), str | None) or listing("-U", agent.name)
     if found is None:
-        raise Unchecked(f"sudo did not list the rules of {agent.name}.")
+        raise NotCheckable(f"sudo did not list the rules of {agent.name}.")
     return found
 
 
-def cannot_signal_the_gateway(subject: Subject) -> Faults:
+def cannot_signal_the_gateway(target: Target) -> Faults:
     """While none runs, a process under its account stands in for the launcher."""
-    agent, gateway = subject.agent, subject.instance.gateway
-    fix = f"Stop it, and let systemd run it: `{subject.instance.command('install')}`."
+    agent, gateway = target.agent, target.instance.gateway
+    fix = f"Stop it, and let systemd run it: `{target.instance.command('install')}`."
     running, above = [], []
     for launcher, _ in launchers(gateway):
         with contextlib.suppress(psutil.Error):
@@ -176,7 +179,7 @@ def cannot_signal_the_gateway(subject: Subject) -> Faults:
             above += [each.pid for each in parents[1:] if agent.uid in each.uids()]
     with _stand_in(gateway) as stand_in:
         targets = running or [stand_in]
-        reached = as_account(agent, lambda: list(filter(_can_signal, targets)))
+        reached = as_account(agent, lambda: list(filter(_can_signal, targets)), list[int])
     if reached:
         yield Problem(f"{agent.name} can signal the gateway's process {reached[0]}.", fix)
     elif above:
@@ -205,15 +208,15 @@ def _stand_in(account: Account) -> Iterator[int]:
     theirs.close()
     try:
         if not ours.recv(1):
-            raise Unchecked(f"No process could be started as {account.name}.")
+            raise NotCheckable(f"No process could be started as {account.name}.")
         yield child
     finally:
         ours.close()
         os.waitpid(child, 0)
 
 
-def is_no_operator(subject: Subject) -> Faults:
-    agent, instance = subject.agent, subject.instance
+def is_no_operator(target: Target) -> Faults:
+    agent, instance = target.agent, target.instance
     if (gid := instance.operator_gid()) is not None and gid in _groups(agent):
         yield _in_group(agent, gid, "so it can approve its own calls")
 
@@ -229,7 +232,7 @@ def is_no_operator(subject: Subject) -> Faults:
                 pass
         return True
 
-    if as_account(agent, opens):
+    if as_account(agent, opens, bool):
         yield Problem(
             f"{agent.name} can connect to {instance.run / OPERATOR_SOCKET}.",
             "Give it to root, with mode 600, or 660 and the operators' group.",

@@ -3,32 +3,32 @@
 from collections.abc import Iterator
 
 from ecl_sidecar.admin.assessment.checks.claim import endpoints
-from ecl_sidecar.admin.assessment.subject import Faults, Subject, Unchecked
+from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
 from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
 
-_MOST_NAMED = 5
+_MAX_LISTED = 5
 
 
-def all_start(subject: Subject) -> Faults:
-    for name, outcome in subject.surveys.items():
+def all_start(target: Target) -> Faults:
+    for name, outcome in target.surveys.items():
         if isinstance(outcome, Failure):
-            fix = outcome.fix or subject.fix_by("review", name)
+            fix = outcome.fix or target.fix_by_running("review", name)
             yield Problem(f"{name}: {outcome.cause}", fix)
 
 
-def _surveyed(subject: Subject) -> Iterator[tuple[str, LockedServer, Survey]]:
-    for name, outcome in subject.surveys.items():
+def _surveyed(target: Target) -> Iterator[tuple[str, LockedServer, Survey]]:
+    for name, outcome in target.surveys.items():
         if isinstance(outcome, Survey):
-            yield name, subject.lock.servers[name], outcome
-    if silent := [name for name, each in subject.surveys.items() if isinstance(each, Failure)]:
-        raise Unchecked(f"No answer came from {', '.join(silent)}.")
+            yield name, target.lock.servers[name], outcome
+    if silent := [name for name, each in target.surveys.items() if isinstance(each, Failure)]:
+        raise NotCheckable(f"No answer came from {', '.join(silent)}.")
 
 
-def match_their_pins(subject: Subject) -> Faults:
-    for name, locked, seen in _surveyed(subject):
+def match_their_pins(target: Target) -> Faults:
+    for name, locked, seen in _surveyed(target):
         pinned = {tool: each.definition for tool, each in locked.tools.items() if not each.builtin}
         pairs = {
             "its name": (locked.identity.name, seen.name),
@@ -40,29 +40,29 @@ def match_their_pins(subject: Subject) -> Faults:
             for tool in pinned | seen.tools
         }
         if changed := [what for what, (then, now) in pairs.items() if then != now]:
-            more = f" and {len(changed) - _MOST_NAMED} more" if changed[_MOST_NAMED:] else ""
+            more = f" and {len(changed) - _MAX_LISTED} more" if changed[_MAX_LISTED:] else ""
             yield Problem(
-                f"{name} differs from its review in {', '.join(changed[:_MOST_NAMED])}{more}.",
-                subject.fix_by("review", name),
+                f"{name} differs from its review in {', '.join(changed[:_MAX_LISTED])}{more}.",
+                target.fix_by_running("review", name),
             )
 
 
-def offer_what_is_mapped(subject: Subject) -> Faults:
-    for name, locked, seen in _surveyed(subject):
+def offer_what_is_mapped(target: Target) -> Faults:
+    for name, locked, seen in _surveyed(target):
         if changed := sorted({*locked.features} ^ {*seen.features}):
             yield Problem(
                 f"{name} has gained or lost {', '.join(changed)} since its methods were mapped.",
-                subject.fix_by("review", name),
+                target.fix_by_running("review", name),
             )
 
 
-def remote_ones_answer(subject: Subject) -> Faults:
+def remote_servers_answer(target: Target) -> Faults:
     """A survey goes through the gateway's own client, so an answer shows the certificate good."""
-    remote = [name for name, server in subject.claim.servers.items() if server.url]
+    remote = [name for name, server in target.claim.servers.items() if server.url]
     for name in remote:
-        if isinstance(outcome := subject.surveys.get(name), Failure):
+        if isinstance(outcome := target.surveys.get(name), Failure):
             yield Problem(f"{name} was not reached: {outcome.cause}", outcome.fix)
         elif outcome is None:
-            raise Unchecked(f"{name} has not been reviewed.")
-    if unasked := [key for key in endpoints(subject.claim) if not key.startswith("servers.")]:
-        raise Unchecked(f"Nothing was sent to `{'`, `'.join(unasked)}`.")
+            raise NotCheckable(f"{name} has not been reviewed.")
+    if unasked := [key for key in endpoints(target.claim) if not key.startswith("servers.")]:
+        raise NotCheckable(f"Nothing was sent to `{'`, `'.join(unasked)}`.")

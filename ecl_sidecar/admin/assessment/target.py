@@ -1,4 +1,4 @@
-"""What is assessed. A part that cannot be had raises `Unchecked`, so no check passes blind."""
+"""What is assessed: a claim file, and perhaps the deployment that it belongs to."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -16,28 +16,32 @@ from ecl_sidecar.keystore.keys import read_trust_policy
 
 Faults = Iterator[Problem]
 
-SEPARATE = "Make a gateway with its own accounts: `sudo ecl-sidecar init --agent USER`."
+USE_SEPARATE_ACCOUNTS = (
+    "Make a gateway with its own accounts: `sudo ecl-sidecar init --agent USER`."
+)
 
 
-class Unchecked(Exception):
+class NotCheckable(Exception):
     """Says why a check cannot be made here."""
 
 
-class Subject:
+class Target:
+    """A part that cannot be read raises `NotCheckable`, so that no check passes without it."""
+
     def __init__(self, claim_file: Path, instance: Instance | None, at: int) -> None:
         self.claim_file, self.deployed, self.at = claim_file, instance, at
 
     @property
     def instance(self) -> Instance:
         if self.deployed is None:
-            raise Unchecked("Only a claim file was given.")
+            raise NotCheckable("Only a claim file was given.")
         return self.deployed
 
     @property
     def agent(self) -> Account:
-        """For probes, which tell nothing where there is one account."""
+        """The account to probe as. Probes prove nothing where there is only one account."""
         if self.instance.same_account:
-            raise Unchecked("Everything runs under one account.")
+            raise NotCheckable("Everything runs under one account.")
         return self.instance.agent
 
     @cached_property
@@ -45,21 +49,21 @@ class Subject:
         try:
             return read_claim(self.claim_file)
         except (Problem, OSError):
-            raise Unchecked("The claim cannot be read.") from None
+            raise NotCheckable("The claim cannot be read.") from None
 
     @cached_property
     def trust(self) -> TrustPolicy:
         try:
             return read_trust_policy(self.instance)
         except (Problem, OSError):
-            raise Unchecked("The trust policy cannot be read.") from None
+            raise NotCheckable("The trust policy cannot be read.") from None
 
     @cached_property
     def lock(self) -> Lock:
         try:
             return read_lock(self.instance, self.trust, self.at)[0]
         except (Problem, OSError):
-            raise Unchecked("The lock does not verify.") from None
+            raise NotCheckable("The lock does not verify.") from None
 
     @cached_property
     def surveys(self) -> dict[str, Survey | Failure]:
@@ -67,5 +71,5 @@ class Subject:
         launches = [server.launch for server in self.lock.servers.values() if server.runs]
         return survey_all(self.instance, launches, self.lock.claim.limits)
 
-    def fix_by(self, *words: str) -> str:
+    def fix_by_running(self, *words: str) -> str:
         return f"Run `{self.instance.command(*words)}`."
