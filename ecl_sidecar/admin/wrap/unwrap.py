@@ -108,7 +108,10 @@ class Rollback:
             secrets = self.undo_log.servers[name].secrets
             self._review.draft.drop("servers", name)
             drop_disclosures(self._review, self.undo_log, name)
-            self._review.remove(name)
+            if self._review.before and name in self._review.before.servers:
+                self._review.remove(name)
+            else:  # it was removed by hand, or never signed
+                self._review.draft.save()
             for variable, value in secrets.items():
                 with contextlib.suppress(Problem):
                     if store.get(name, variable) == value:
