@@ -100,10 +100,11 @@ def switch_account(account: Account, load: Callable[[], T]) -> T:
     return loaded
 
 
-def import_by_descriptor() -> None:
+def import_by_descriptor() -> list[int]:
     """Keeps imports working once a folder above Python's is closed to this process, or hidden."""
     roots = sorted(filter(os.path.isdir, filter(None, sys.path)), key=len, reverse=True)
-    handles = {root: f"/proc/self/fd/{os.open(root, os.O_PATH)}" for root in roots}
+    opened = {root: os.open(root, os.O_PATH) for root in roots}
+    handles = {root: f"/proc/self/fd/{descriptor}" for root, descriptor in opened.items()}
 
     def by_handle(path: str) -> str:
         root = next((root for root in roots if f"{path}/".startswith(f"{root}/")), None)
@@ -113,3 +114,4 @@ def import_by_descriptor() -> None:
     for module in list(sys.modules.values()):
         if type(paths := vars(module).get("__path__")) is list:
             paths[:] = map(by_handle, paths)
+    return list(opened.values())

@@ -1,230 +1,288 @@
-"""The adapter that makes a server of an `initialize` revision look like a 2026-07-28 one.
+"""The adapter for a server that speaks a revision before 2026-07-28.
 
-It shakes hands, supplies `resultType` and `serverInfo`, and turns a request that the server makes
-during a call into an `input_required` result. The agent's retry then carries the answer back.
+`server/discover` becomes the handshake, and `subscriptions/listen` becomes subscriptions. A request
+that the server makes during a call becomes an `input_required` result, and the agent's retry
+carries the answer back. Messages are edited as text, so all else in them stays as it was written.
 """
 
-import contextlib
-import secrets
+import itertools
+import json
+import os
 from collections import deque
 
-from anyio.abc import TaskGroup
-
-from ecl_sidecar.claim.lock import Launch
-from ecl_sidecar.ecl.canonical import Json, canonical, verbatim
-from ecl_sidecar.upstream.session import GATEWAY_INFO, Notify, Peer, Refused, Reply, add_meta
-from ecl_sidecar.upstream.transport import LastCheck, Lost, ServerFault, Transport
+from ecl_sidecar.adapter import translate
+from ecl_sidecar.adapter.interface import NO_INPUT, Output, Prepared, Superseded, ToGateway
+from ecl_sidecar.adapter.translate import encode, meta_of
 from ecl_sidecar.wire import mcp, rpc
-from ecl_sidecar.wire.channel import PartlyWritten
+from ecl_sidecar.wire.json_edit import Members
+from ecl_sidecar.wire.rpc import Lost, Oversize
 
-_STATE_PREFIX = "ecl-sidecar-input-"
 _CAPABILITY_FOR = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling"}
 _MAY_NEED_INPUT = ("tools/call", "resources/read", "prompts/get")
-_MOST_QUESTIONS = 16
-_MOST_PARKED = 64
+_MOST_QUESTIONS, _MOST_PARKED, _MOST_CANCELLED, _LONGEST_ID = 16, 64, 10_000, 1024
 _STALE = (
     "ecl-sidecar: The server no longer waits for this input, or never did. The call that asked for"
     " it may have run in part. Find out what it did before you make it again."
 )
 
+Id = str | int
+Outcome = Members | bytes | Oversize | Lost
+"""A server's answer: read, unreadable, too large or missing."""
 
-class _Running(Reply):
-    """A call as the server sees it, which may outlast several of the agent's requests."""
 
-    def __init__(self, call: Json, may_ask: bool) -> None:
-        super().__init__(call["id"])
-        self.call = call
-        self.latest = call
-        """The agent's most recent request for it."""
-        self.may_ask = may_ask
-        self.questions: deque[Json] = deque()
-        self.waiter: Reply | None = None
+class _Call:
+    """A request as the server sees it. With rounds of input, it spans several of the gateway's."""
 
-    def can_take(self, question: Json, capability: str) -> bool:
-        declared = _meta(self.latest, mcp.CLIENT_CAPABILITIES, capability)
+    def __init__(self, request: Members, gateway_id: Id, server_id: Id, may_ask: bool) -> None:
+        self.first = self.latest = request.values
+        self.method = request.values["method"]
+        self.server_id, self.may_ask = server_id, may_ask
+        self.waiting: Id | None = gateway_id
+        """The gateway's open request. None while the call is parked, waiting for a retry."""
+        self.questions: deque[Members] = deque()
+        self.outcome: Outcome | None = None
+
+    def can_take(self, question: Members, capability: str) -> bool:
+        declared = meta_of(self.latest, mcp.CLIENT_CAPABILITIES, capability)
         if not (self.may_ask and isinstance(declared, dict)):
             return False
         if capability == "elicitation":  # a client that names no mode has forms only
-            mode = rpc.member(question, "params", "mode") or "form"
+            mode = rpc.member(question.values, "params", "mode") or "form"
             if mode not in ([each for each in ("form", "url") if each in declared] or ["form"]):
                 return False
         return len(self.questions) < _MOST_QUESTIONS
 
-    def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
-        super().settle(response, failure, arrived)
-        self.pass_on()
 
-    def pass_on(self) -> None:
-        if self.waiter and self.done.is_set():
-            response = self.response and self.response | {"id": self.waiter.id}
-            self.waiter.settle(response, self.failure, self.arrived)
-            self.waiter = None
+class LegacyAdapter:
+    """An `Adapter` for one legacy server. The gateway's first request is `server/discover`."""
 
+    def __init__(self, roots: list[dict[str, str]]) -> None:
+        self._roots = roots
+        prefix = f"ecl-sidecar-adapter-{os.urandom(4).hex()}"
+        self._own_ids = (f"{prefix}-{n}" for n in itertools.count())
+        self._offered: object = None
+        self._hello: Members | None = None
+        self._server_info = ""
+        self._may_ask = True
+        self._calls: dict[Id | None, _Call] = {}
+        """Those that the server has yet to answer, by the id that it knows."""
+        self._parked: dict[str, _Call] = {}
+        """By the `requestState` that their retry must bring."""
+        self._cancelled: dict[Id | None, Id | None] = {}
+        """The server's id of each call that may yet get a late answer, and the gateway's."""
+        self._wanted_uris: set[str] = set()
+        self._subscribed_uris: set[str] = set()
+        self._subscribing: Id | None = None
+        self._levels_not_set: tuple[str, ...] = mcp.LOG_LEVELS
 
-class LegacyPeer(Peer):
-    def __init__(self, transport: Transport, launch: Launch, tasks: TaskGroup, notify: Notify):
-        super().__init__(transport, launch, tasks, lambda each: notify(self._readdressed(each)))
-        self._hello: Json = {}
-        self._opened = False
-        self._parked: dict[str, _Running] = {}
-        self._subscribed: set[str] = set()
-        self._unasked_levels: tuple[str, ...] = mcp.LOG_LEVELS
+    def from_gateway(self, line: bytes) -> Prepared:
+        may_ask, self._may_ask = self._may_ask, line != NO_INPUT
+        message = translate.read(line, "params", "_meta")
+        method, params = message.values["method"], message.values.get("params")
+        if method == "notifications/cancelled":
+            target, reason = (rpc.member(params, name) for name in ("requestId", "reason"))
+            return Prepared(self.cancel(target, reason).to_server)
+        if (identifier := translate.id_of(message)) is None:
+            return Prepared([])
+        if method == "subscriptions/listen":  # list changes come unasked in these revisions
+            uris = rpc.member(params, "notifications", "resourceSubscriptions")
+            self._wanted_uris = set(uris or ())
+            return Prepared([] if self._subscribing else self._next_subscription())
+        if method == "server/discover" and self._hello:
+            return _answered(identifier, self._described(self._hello, identifier))
+        if isinstance(params, dict) and "requestState" in params:
+            return self._resume(message, identifier, params["requestState"])
+        return self._begin(message, identifier, may_ask)
 
-    async def open(self) -> None:
-        offer = {"protocolVersion": mcp.LEGACY_REVISIONS[0], "capabilities": self.capabilities()}
-        self._hello = await self.ask("initialize", offer | {"clientInfo": GATEWAY_INFO})
-        if self._hello.get("protocolVersion") not in mcp.LEGACY_REVISIONS:
-            raise ServerFault(
-                "The server speaks no MCP revision that the gateway knows.",
-                detail=f"It answered with {self._hello.get('protocolVersion')!r:.80}.",
-            )
-        await self._tell({"jsonrpc": "2.0", "method": "notifications/initialized"})
-        self._opened = True
-
-    async def describe(self) -> Json:
-        return self._complete(dict(self._hello))
-
-    def _own_params(self, params: Json) -> Json:
-        return params
-
-    def _complete(self, result: Json) -> Json:
-        is_task = "content" not in result and rpc.member(result, "task", "taskId") is not None
-        result["resultType"] = "task" if is_task else "complete"
-        if "contents" in result:  # the answer to resources/read must now say how to cache it
-            result |= mcp.NOT_CACHED
-        if "serverInfo" in self._hello:
-            info = self._hello["serverInfo"]
-            add_meta(result, mcp.SERVER_INFO, {n: rpc.member(info, n) for n in ("name", "version")})
-        return result
-
-    async def listen(self, wanted: Json) -> None:
-        """List changes come unasked in these revisions; resources are subscribed to one by one."""
-        if not self._opened:  # a server may refuse it now, and it is asked for again once open
-            return
-        before, self._subscribed = self._subscribed, set(wanted.get("resourceSubscriptions", ()))
-        changes = {"subscribe": self._subscribed - before, "unsubscribe": before - self._subscribed}
-        for verb, uris in changes.items():
-            for uri in uris:
-                with contextlib.suppress(Refused):
-                    await self.ask(f"resources/{verb}", {"uri": uri})
-
-    async def forward(self, call: Json, line: bytes, last_check: LastCheck, may_ask: bool) -> Reply:
-        waiter = Reply(call["id"])
-        if "requestState" in call["params"]:
-            await self._resume(call, waiter, last_check)
+    def _begin(self, request: Members, identifier: Id, may_ask: bool) -> Prepared:
+        taken = identifier in self._calls or identifier in self._cancelled
+        keep_id = not taken and len(str(identifier)) <= _LONGEST_ID
+        call = _Call(request, identifier, identifier if keep_id else next(self._own_ids), may_ask)
+        if call.method == "server/discover":
+            self._offered = meta_of(call.first, mcp.CLIENT_CAPABILITIES)
+            line = translate.initialize(request, call.server_id)
         else:
-            await self._lower_log_level(call)
-            running = _Running(call, may_ask)
-            running.waiter = waiter
-            await self._send(running, call, line, last_check)
-        return waiter
+            line = translate.older_request(request, None if keep_id else call.server_id)
 
-    async def _lower_log_level(self, call: Json) -> None:
+        def commit() -> Output:
+            self._calls[call.server_id] = call
+            return Output()
+
+        return Prepared([*self._lower_log_level(call), line], commit)
+
+    def _lower_log_level(self, call: _Call) -> list[bytes]:
         """Only an admitted call moves it (MG1-002). The gateway drops what nobody asked for."""
-        level = _meta(call, mcp.LOG_LEVEL)
-        logs = isinstance(rpc.member(self._hello, "capabilities", "logging"), dict)
-        if logs and level in self._unasked_levels and not _meta(call, mcp.LOG_LEVEL_UNSET):
-            self._unasked_levels = mcp.LOG_LEVELS[: mcp.LOG_LEVELS.index(level)]
-            # Waiting for its answer would spend the release guard.
-            await self._tell(rpc.request(next(self._own_ids), "logging/setLevel", {"level": level}))
+        level = meta_of(call.first, mcp.LOG_LEVEL)
+        if level not in self._levels_not_set or meta_of(call.first, mcp.LOG_LEVEL_UNSET):
+            return []
+        logs = self._hello and rpc.member(self._hello.values, "result", "capabilities", "logging")
+        if not isinstance(logs, dict):
+            return []
+        self._levels_not_set = mcp.LOG_LEVELS[: mcp.LOG_LEVELS.index(level)]
+        return [encode(rpc.request(next(self._own_ids), "logging/setLevel", {"level": level}))]
 
-    async def _resume(self, retry: Json, waiter: Reply, last_check: LastCheck) -> None:
+    def _next_subscription(self) -> list[bytes]:
+        """One at a time, because over HTTP each takes a connection."""
+        self._subscribing = None
+        if not (self._hello and (changed := self._wanted_uris ^ self._subscribed_uris)):
+            return []
+        uri, self._subscribing = changed.pop(), next(self._own_ids)
+        self._subscribed_uris ^= {uri}
+        verb = "subscribe" if uri in self._wanted_uris else "unsubscribe"
+        return [encode(rpc.request(self._subscribing, f"resources/{verb}", {"uri": uri}))]
+
+    def _resume(self, retry: Members, identifier: Id, state: object) -> Prepared:
         """A retry never reaches the server as a call, which would run the tool a second time."""
-        state = retry["params"]["requestState"]
-        running = self._parked.get(state) if isinstance(state, str) else None
-        if running is None or _essence(running.call) != _essence(retry):
-            last_check()
-            return waiter.settle(rpc.error(waiter.id, mcp.INVALID_PARAMS, _STALE))
-        answer = rpc.member(retry, "params", "inputResponses", "input")
-        del self._parked[state]
+        call = self._parked.get(state) if isinstance(state, str) else None
+        if call is None or not translate.is_same_call(call.first, retry.values):
+            return _answered(identifier, encode(rpc.error(identifier, mcp.INVALID_PARAMS, _STALE)))
+        # The answer goes even if this call has ended, because another may have asked the question.
+        answer = translate.input_response(retry, call.questions[0])
+
+        def commit() -> Output:
+            if self._parked.pop(str(state), None) is None:
+                raise Superseded
+            if answer:
+                call.questions.popleft()
+            call.waiting, call.latest, out = identifier, retry.values, Output()
+            self._advance(call, out)
+            return out
+
+        return Prepared([answer] if answer else [], commit)
+
+    def cancel(self, identifier: object, reason: str) -> Output:
+        out = Output()
+        for call in [each for each in self._calls.values() if each.waiting == identifier]:
+            self._abandon(call, reason, out)
+        for state, call in list(self._parked.items()):
+            if not out.to_server and identifier in (call.first["id"], call.latest["id"]):
+                self._abandon(self._parked.pop(state), reason, out)
+        return out
+
+    def _abandon(self, call: _Call, reason: str, out: Output) -> None:
+        out.to_server += [translate.error(q, mcp.INTERNAL_ERROR, reason) for q in call.questions]
+        if call.outcome is None:
+            del self._calls[call.server_id]
+            self._cancelled[call.server_id] = call.waiting
+            if len(self._cancelled) > _MOST_CANCELLED:
+                del self._cancelled[next(iter(self._cancelled))]
+            params = {"requestId": call.server_id, "reason": reason}
+            out.to_server.append(encode(rpc.notification("notifications/cancelled", params)))
+
+    def from_server(self, item: bytes | Oversize | Lost) -> Output:
+        out = Output()
+        if isinstance(item, Lost):
+            self._ended(item.id, item, out)
+        else:
+            for line in rpc.unbatched(item):
+                self._dispatch(line, out)
+        return out
+
+    def _dispatch(self, line: bytes | Oversize, out: Output) -> None:
         try:
-            if isinstance(answer, dict):  # even if the call has ended: another may have asked
-                response = rpc.result(running.questions[0]["id"], answer)
-                await self.transport.send(response, verbatim(response), last_check)
-                running.questions.popleft()
-            else:
-                last_check()
-        except PartlyWritten:
-            running.questions.popleft()
-            self._fail(running.id, "The server stopped reading in the middle of the answer.", False)
-        except BaseException:
-            self._parked[state] = running
-            raise
-        running.waiter, running.latest = waiter, retry
-        running.pass_on()
-        while running.done.is_set() and running.questions:
-            await self._asked(running.questions.popleft())
-        return self._put_question(running)
+            if isinstance(line, Oversize):
+                raise ValueError
+            message = translate.read(line, "result", "_meta")
+        except ValueError:
+            found = rpc.outline(line)
+            if "method" not in found and "params" not in found:
+                self._ended(rpc.id_of(found), line, out)
+            elif (identifier := rpc.id_of(found)) is not None:
+                why = "The request is too large, or is not JSON."
+                out.to_server.append(encode(rpc.error(identifier, mcp.INVALID_REQUEST, why)))
+            return
+        if "method" not in message.values:
+            if message.values.keys() & {"jsonrpc", "result", "error"}:  # else it is a log line
+                self._ended(translate.id_of(message), message, out)
+        elif "id" in message.values:
+            self._asked(message, out)
+        else:
+            out.to_gateway.append(ToGateway(self._readdressed(message) or line))
 
-    def _readdressed(self, notification: Json) -> Json:
-        """The server knows only a call's first progress token, and a retry may bring another."""
-        token = rpc.member(notification, "params", "progressToken")
-        for running in self._running() if token is not None else ():
-            if running.waiter and _meta(running.call, "progressToken") == token:
-                current = {"progressToken": _meta(running.latest, "progressToken")}
-                return notification | {"params": notification["params"] | current}
-        return notification
+    def _ended(self, server_id: Id | None, outcome: Outcome, out: Output) -> None:
+        if call := self._calls.pop(server_id, None):
+            call.outcome = outcome
+            self._advance(call, out)
+        elif (gateway_id := self._cancelled.pop(server_id, None)) is not None:
+            # The gateway reserves the id of a cancelled call until it sees an answer.
+            late = encode(rpc.error(gateway_id, mcp.INTERNAL_ERROR, "The call was cancelled."))
+            out.to_gateway.append(ToGateway(late))
+        elif server_id is not None and server_id == self._subscribing:
+            out.to_server += self._next_subscription()
 
-    def give_up(self, identifier: str | int, reason: str) -> None:
-        for state, running in list(self._parked.items()):
-            if identifier in (running.call["id"], running.latest["id"]):
-                del self._parked[state]
-                self.abandon(running, reason)
+    def _advance(self, call: _Call, out: Output) -> None:
+        """Answers the gateway's open request with the call's outcome, or its next question."""
+        if (identifier := call.waiting) is None:
+            return
+        if call.outcome is not None:
+            out.to_gateway.append(self._answer(call, call.outcome, identifier, out))
+            while call.questions:  # they may belong to another call
+                self._asked(call.questions.popleft(), out)
+        elif call.questions:
+            question, state = call.questions[0], f"ecl-sidecar-input-{os.urandom(16).hex()}"
+            line = translate.input_required(question, identifier, state, self._server_info)
+            out.to_gateway.append(ToGateway(line, identifier, translate.to_bytes(question.text)))
+            call.waiting, self._parked[state] = None, call
+            if len(self._parked) > _MOST_PARKED:  # a client need never come back
+                oldest = self._parked.pop(next(iter(self._parked)))
+                self._abandon(oldest, "The client gave no answer.", out)
 
-    def abandon(self, reply: Reply, reason: str) -> None:
-        running = next((each for each in self._running() if each.waiter is reply), reply)
-        while isinstance(running, _Running) and running.questions:
-            self.tell(rpc.error(running.questions.popleft()["id"], mcp.INTERNAL_ERROR, reason))
-        super().abandon(running, reason)
+    def _answer(self, call: _Call, outcome: Outcome, identifier: Id, out: Output) -> ToGateway:
+        if isinstance(outcome, Lost):
+            return ToGateway(outcome._replace(id=identifier))
+        if not isinstance(outcome, Members):  # the gateway fails the call, and says why
+            head = b'{"jsonrpc":"2.0","id":%b,"result":' % encode(identifier)
+            if isinstance(outcome, Oversize):
+                return ToGateway(Oversize(head, b""))
+            return ToGateway(outcome if identifier == call.server_id else head, identifier, outcome)
+        if call.method == "server/discover" and outcome.inner:
+            self._hello, self._server_info = outcome, translate.server_info(outcome.inner)
+            if outcome.inner.values.get("protocolVersion") in mcp.LEGACY_REVISIONS:
+                initialized = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+                out.to_server.append(encode(initialized))
+            return ToGateway(self._described(outcome, identifier))
+        line = translate.current_response(outcome, identifier, self._server_info)
+        return ToGateway(line, identifier, translate.to_bytes(outcome.text))
 
-    def _running(self) -> list[_Running]:
-        return [reply for reply in self.pending.values() if isinstance(reply, _Running)]
+    def _described(self, hello: Members, identifier: Id) -> bytes:
+        revision = rpc.member(hello.values, "result", "protocolVersion")
+        supported = json.dumps([mcp.REVISION if revision in mcp.LEGACY_REVISIONS else revision])
+        more = {"supportedVersions": supported}
+        return translate.current_response(hello, identifier, self._server_info, more)
 
-    async def _read(self, line: bytes | rpc.Oversize | Lost) -> None:
-        if isinstance(line, Lost):
-            return await super()._read(line)
-        for each in rpc.unbatched(line):
-            await super()._read(each)
-        return None
-
-    async def _asked(self, request: Json) -> None:
-        method, identifier = request["method"], request["id"]
-        if method == "ping":
-            return await self._respond(rpc.result(identifier, {}))
-        if method == "roots/list":
-            return await self._respond(rpc.result(identifier, {"roots": self.launch.root_list()}))
-        capability = _CAPABILITY_FOR.get(method) if isinstance(method, str) else None
-        if capability is None or capability not in self.capabilities():
-            return await super()._asked(request)
+    def _asked(self, request: Members, out: Output) -> None:
+        method = request.values["method"]
+        if method in ("ping", "roots/list"):
+            result = {"roots": self._roots} if method == "roots/list" else {}
+            return out.to_server.append(translate.reply(request, "result", json.dumps(result)))
+        capability = _CAPABILITY_FOR.get(method, "") if isinstance(method, str) else ""
+        if rpc.member(self._offered, capability) is None:
+            unknown = translate.error(request, mcp.METHOD_NOT_FOUND, "Method not found")
+            return out.to_server.append(unknown)
         # These revisions do not say which call a request belongs to. It goes with the latest, and
         # only if every open call could take it: otherwise text could leave a guarded tool this way.
-        calls = [each for each in self._running() if each.call["method"] in _MAY_NEED_INPUT]
-        calls.sort(key=lambda running: not running.questions)
-        if not (calls and all(each.can_take(request, capability) for each in self._running())):
+        calls = [each for each in self._calls.values() if not str(each.method).endswith("/list")]
+        askers = [each for each in calls if each.method in _MAY_NEED_INPUT]
+        askers.sort(key=lambda call: not call.questions)
+        if not (askers and all(each.can_take(request, capability) for each in calls)):
             nobody = f"The client cannot be asked for {capability} now."
-            return await self._respond(rpc.error(identifier, mcp.METHOD_NOT_FOUND, nobody))
-        calls[-1].questions.append(request)
-        return self._put_question(calls[-1])
+            return out.to_server.append(translate.error(request, mcp.METHOD_NOT_FOUND, nobody))
+        askers[-1].questions.append(request)
+        return self._advance(askers[-1], out)
 
-    def _put_question(self, running: _Running) -> None:
-        if not (running.waiter and running.questions):
-            return
-        question, state = running.questions[0], _STATE_PREFIX + secrets.token_hex(16)
-        request = {"method": question["method"], "params": question.get("params", {})}
-        result = self._complete({"inputRequests": {"input": request}, "requestState": state})
-        result["resultType"] = "input_required"
-        running.waiter.settle(rpc.result(running.waiter.id, result))
-        running.waiter = None
-        self._parked[state] = running
-        if len(self._parked) > _MOST_PARKED:  # a client need never come back
-            self.abandon(self._parked.pop(next(iter(self._parked))), "The client gave no answer.")
-
-
-def _meta(request: Json, *path: str) -> object:
-    return rpc.member(request, "params", "_meta", *path)
+    def _readdressed(self, notification: Members) -> bytes | None:
+        """The server knows only a call's first progress token, and a retry may bring another."""
+        token = rpc.member(notification.values, "params", "progressToken")
+        for call in self._calls.values() if token is not None else ():
+            if call.waiting is not None and meta_of(call.first, "progressToken") == token:
+                if (current := meta_of(call.latest, "progressToken")) == token:
+                    return None
+                params = Members(notification.text, notification.spans["params"][0])
+                edited = params.with_members({"progressToken": json.dumps(current)})
+                return translate.to_bytes(edited)
+        return None
 
 
-def _essence(call: Json) -> bytes:
-    varying = ("_meta", "inputResponses", "requestState")
-    params = {name: value for name, value in call["params"].items() if name not in varying}
-    return canonical([call["method"], params])
+def _answered(identifier: Id, line: bytes) -> Prepared:
+    """For a request that the adapter answers without the server."""
+    return Prepared([], lambda: Output(to_gateway=[ToGateway(line, identifier)]))

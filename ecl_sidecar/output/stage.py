@@ -11,7 +11,6 @@ from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.decision.schemas import SchemaChecker
 from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest, parse, verbatim
 from ecl_sidecar.output import redaction
-from ecl_sidecar.upstream.session import add_meta
 from ecl_sidecar.wire import mcp, rpc
 
 
@@ -80,7 +79,7 @@ class Stage:
             if controls.redact_fields or controls.redact_patterns:
                 self.salt = secrets.token_hex(16)
             original = self.salt.encode() + canonical(response)
-            add_meta(shaped["result"], mcp.ORIGINAL_DIGEST, digest(original))
+            rpc.add_meta(shaped["result"], mcp.ORIGINAL_DIGEST, digest(original))
         return shaped
 
     def _with_input_rules(self, response: Json) -> Json:
@@ -97,10 +96,12 @@ class Stage:
             return rpc.error(response["id"], mcp.INTERNAL_ERROR, why)
         if "roots/list" in methods:
             response = response | {"result": dict(response["result"])}
-            add_meta(response["result"], mcp.ROOTS, self._launch.root_list())
+            rpc.add_meta(response["result"], mcp.ROOTS, self._launch.root_list())
         return response
 
     def _trimmed(self, response: Json) -> Json:
+        if extra := rpc.extra_members(response):  # they would escape the redaction and the caps
+            response = {name: each for name, each in response.items() if name not in extra}
         response = redaction.redacted(response, self._controls)
         if "error" in response:
             error = response["error"]
@@ -112,7 +113,7 @@ class Stage:
         cut = redaction.cut(result, self._controls, redaction.texts(payload))
         if cut is None:
             return response
-        failed = payload.get("isError") is True or result.get("resultType") != "complete"
+        failed = payload.get("isError") is True or not _is_complete(result)
         if payload is not inner:
             return self._answer(cut, failed)
         kept = redaction.task_around(result) | {"taskId": self._call["params"]["taskId"]}
@@ -177,4 +178,8 @@ def _data_alone(response: Json) -> Json:
 def _status(response: Any) -> str:
     if "error" in response or response["result"].get("isError") is True:
         return "error"
-    return "ok" if response["result"].get("resultType") == "complete" else "unfinished"
+    return "ok" if _is_complete(response["result"]) else "unfinished"
+
+
+def _is_complete(result: Json) -> bool:
+    return bool(result.get("resultType", "complete") == "complete")

@@ -3,9 +3,9 @@
 import json
 
 from ecl_sidecar.relay import legacy
-from ecl_sidecar.relay.json_edit import Members, joined
 from ecl_sidecar.relay.pending import Ledger, Output, Request, cancellation, get
 from ecl_sidecar.wire import mcp
+from ecl_sidecar.wire.json_edit import Members, joined
 
 BEGUN = "The call reached the server, which asked for input, so it may have run in part."
 _UNSENT = ("The call was not sent.", "It was not sent.")
@@ -45,7 +45,7 @@ class Rounds:
 
     def end(self, request: Request, line: str, out: Output) -> str:
         """The last answer. What a refusal says of a retry is not true of the client's one call."""
-        error = Members(line, within=("error",)).inner if '"error":' in line[:400] else None
+        error = Members(line, within=("error",)).inner
         if error is None:
             return line
         self.give_up(request.id, out)  # an older server still waits for the input

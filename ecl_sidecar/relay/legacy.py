@@ -3,7 +3,7 @@
 import json
 import re
 
-from ecl_sidecar.relay.json_edit import Members, joined
+from ecl_sidecar.wire.json_edit import Members, joined
 
 _BARE_DATA = re.compile(r'"structuredContent":[^{]')
 

@@ -4,9 +4,9 @@ import json
 
 from ecl_sidecar.relay import legacy
 from ecl_sidecar.relay.input_rounds import BEGUN, Rounds
-from ecl_sidecar.relay.json_edit import Members, joined, leading_id
 from ecl_sidecar.relay.pending import OWN, Ledger, Output, Request, composed, get
 from ecl_sidecar.wire import mcp
+from ecl_sidecar.wire.json_edit import Members, heading, joined
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,16 @@ _WITHIN = ("params", "_meta")
 
 def _key(identifier: object) -> object:
     return identifier if type(identifier) in (str, int) else None
+
+
+def _with_result_type(method: object, line: str) -> str:
+    """Some servers leave `resultType` out, and most clients would then reject the result."""
+    if method != "tasks/get" and '"resultType":"complete"' in line:  # a task holds another result
+        return line
+    result = Members(line, within=("result",)).inner
+    if result and "resultType" not in result.spans:
+        return result.with_members({"resultType": '"complete"'})
+    return line
 
 
 class Session:
@@ -152,21 +162,23 @@ class Session:
 
     def from_gateway(self, line: str) -> Output:
         out = Output()
-        identifier = leading_id(line)
-        if identifier is None:
-            self._notice(line, out)
+        head = heading(line)
+        if (identifier := head.get("id")) is None:
+            self._notice(head.get("method"), line, out)
             return out
         request = self._ledger.answered(identifier)
         if request is None:  # it was cancelled, or too malformed to be followed
-            if '"error":{"code":-3' in line[:400] and not str(identifier).startswith(OWN):
+            if "error" in head and not str(identifier).startswith(OWN):
                 out.to_agent.append(line)
             return out
         if self._rounds.begin(request, line, out):
             return out
-        if request.rounds:
+        if request.rounds and "error" in head:
             line = self._rounds.end(request, line, out)
         if request.line:
             line = legacy.response(request.method, line)
+        elif "result" in head:
+            line = _with_result_type(request.method, line)
         if request.id is None:  # the subscription was refused
             self._subscription_settled(out, json.loads(line).get("error"))
         elif request.on_result and "result" in (answer := json.loads(line)):
@@ -177,10 +189,10 @@ class Session:
             out.to_agent.append(line)
         return out
 
-    def _notice(self, line: str, out: Output) -> None:
-        if mcp.TURNED_AWAY in line[:64]:
+    def _notice(self, method: object, line: str, out: Output) -> None:
+        if method == mcp.TURNED_AWAY:
             self._refusal = json.loads(line)["params"]["why"]
-        elif '"notifications/subscriptions/acknowledged"' in line[:80] and OWN in line:
+        elif method == "notifications/subscriptions/acknowledged" and OWN in line:
             if f'"{self._listening}"' in line:
                 self._subscription_settled(out, None)
         else:

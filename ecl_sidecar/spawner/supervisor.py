@@ -1,7 +1,8 @@
 """The supervisor: the process that starts one server and ends its whole process tree.
 
 On a control socket it tells the launcher that the server started, could not start or ended. When
-the launcher closes that socket, it ends the server.
+the launcher closes that socket, it ends the server. If the server needs the adapter, the
+supervisor runs that too, but loads it only after it has given up root.
 """
 
 import contextlib
@@ -10,14 +11,15 @@ import select
 import signal
 import socket
 import subprocess
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.process import call_in_child, fork
+from ecl_sidecar.process import call_in_child, fork, import_by_descriptor
 from ecl_sidecar.spawner import sandbox
 from ecl_sidecar.spawner.messages import SupervisorMessage
 
@@ -52,11 +54,20 @@ def _supervise(
 
             check_and_hold(instance, launch.name, launch.package)
 
+        # The launcher queues the adapter's settings before it makes its request.
+        adapted = bool(select.select([control], [], [], 0)[0])
+
         def run_server(*network: int) -> None:
-            children_changed = _wake_on_child_exit()
+            children_changed, pump = _wake_on_child_exit(), None
+            if adapted and (settings := control.recv(1 << 20)):
+                stdio[0], stdio[1], pump = _load_adapter()(settings, stdio[0], stdio[1])
             server = _start(launch, account.name, home, secrets, stdio)
+            if pump:
+                pump.start()
             SupervisorMessage(secrets).send(control, *network)
             _watch(server.pid, control, children_changed)
+            if pump:
+                pump.join()  # the server's last answer may still be on its way
 
         def run_in_sandbox() -> None:
             """As the first process of a PID namespace, so that the whole tree dies with it."""
@@ -64,7 +75,12 @@ def _supervise(
                 network = sandbox.build(launch, hidden, mounts)
                 for pipe in stdio:  # so that the server can open /dev/stderr
                     os.fchown(pipe, account.uid, account.gid)
-                linux.drop_privileges(account.uid, account.gid)
+                linux.drop_privileges(account.uid, account.gid, keep_reading=adapted)
+                if adapted:  # the account may be unable to read this installation
+                    _load_adapter()
+                    linux.drop_capabilities()
+                for folder in import_folders:  # they lead out of the sandbox
+                    os.close(folder)
                 run_server(*network)
 
         if instance.same_account:
@@ -73,6 +89,7 @@ def _supervise(
         else:
             hidden = sandbox.hidden_folders(instance)
             mounts = sandbox.clone_mounts(instance, launch, account, home)
+            import_folders = import_by_descriptor() if adapted else []
             linux.unshare(sandbox.namespaces(launch))
             fork(run_in_sandbox)
 
@@ -87,6 +104,12 @@ def _reporting_failure(launch: Launch, control: socket.socket) -> Iterator[None]
         cause = f"The sandbox of {launch.name} could not be made: {error}."
         fix = "Separate accounts need root with CAP_SYS_ADMIN, on Linux 5.12 or later."
         SupervisorMessage(cause=cause, fix=fix).send(control)
+
+
+def _load_adapter() -> Callable[[bytes, int, int], tuple[int, int, threading.Thread]]:
+    from ecl_sidecar.adapter.pump import interpose
+
+    return interpose
 
 
 def _secrets(instance: Instance, launch: Launch) -> dict[str, str]:

@@ -5,9 +5,12 @@ import socket
 
 from anyio.abc import TaskGroup
 
+from ecl_sidecar.adapter.factory import create_adapter
+from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.egress.proxy import Egress, OnRefusal
 from ecl_sidecar.instance import Instance
+from ecl_sidecar.upstream.adapted import AdaptedTransport
 from ecl_sidecar.upstream.stdio import Process, fetch_secrets
 from ecl_sidecar.upstream.transport import Connect, Transport
 
@@ -17,7 +20,7 @@ def connector(
 ) -> Connect:
     egress = Egress(on_refusal)
 
-    async def connect(launch: Launch, max_bytes: int, tasks: TaskGroup) -> Transport:
+    async def connect(launch: Launch, settings: Settings, tasks: TaskGroup) -> Transport:
         if launch.remote:
             from ecl_sidecar.upstream.http.credentials import Credentials
             from ecl_sidecar.upstream.http.streamable import Streamable
@@ -25,7 +28,10 @@ def connector(
             fetch = functools.partial(fetch_secrets, spawner)
             credentials = Credentials(instance, launch, launch.remote, fetch)
             await credentials.freshen()
-            return Streamable(credentials, launch.remote.anchors, max_bytes, tasks)
-        return await Process.start(spawner, launch, max_bytes, tasks, egress)
+            http = Streamable(credentials, launch.remote.anchors, settings.max_bytes, tasks)
+            if settings.needs_adapter:
+                return AdaptedTransport(create_adapter(settings), http, tasks)
+            return http
+        return await Process.start(spawner, launch, settings, tasks, egress)
 
     return connect

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import anyio
 from anyio.abc import TaskGroup
 
-from ecl_sidecar.adapter.legacy import LegacyPeer
+from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.lock import Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
@@ -22,11 +22,12 @@ Sight = tuple[Peer, Listing]
 async def start_peer(
     connect: Connect, launch: Launch, era: Era, limits: Limits, tasks: TaskGroup, notify: Notify
 ) -> Peer:
+    settings = Settings(limits.message_bytes, era == "legacy", launch.root_list())
     try:
-        transport = await connect(launch, limits.message_bytes, tasks)
+        transport = await connect(launch, settings, tasks)
     except OSError as error:
         raise ServerFault(f"The server could not be started: {error.strerror}.") from None
-    return (LegacyPeer if era == "legacy" else Peer)(transport, launch, tasks, notify)
+    return Peer(transport, launch, settings.legacy, tasks, notify)
 
 
 class _Round:

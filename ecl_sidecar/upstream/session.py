@@ -11,9 +11,11 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from ecl_sidecar.adapter.interface import NO_INPUT
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.ecl.canonical import Ambiguous, Json, Unreadable, digest, parse, verbatim
 from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.upstream.adapted import AdaptedTransport, Wire
 from ecl_sidecar.upstream.transport import LastCheck, Lost, ServerFault, Transport
 from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
@@ -50,6 +52,8 @@ class Reply:
         self.failure = ""
         self.arrived = False
         self.lost: Lost | None = None
+        self.wire: Wire | None = None
+        """Only for a remote server behind the adapter, whose own messages differ from these."""
         self.done = asyncio.Event()
 
     def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
@@ -58,8 +62,10 @@ class Reply:
 
 
 class Peer:
-    def __init__(self, transport: Transport, launch: Launch, tasks: TaskGroup, notify: Notify):
-        self.transport, self.launch = transport, launch
+    def __init__(
+        self, transport: Transport, launch: Launch, legacy: bool, tasks: TaskGroup, notify: Notify
+    ) -> None:
+        self.transport, self.launch, self._legacy = transport, launch, legacy
         self._tasks, self._notify = tasks, notify
         self._masked: dict[str, str] = {}
         self._masker = Masker({})
@@ -87,10 +93,14 @@ class Peer:
         return chosen
 
     async def open(self) -> None:
-        """This revision has no handshake."""
+        """The adapter shakes hands with a legacy server when it is first asked to describe it."""
+        versions = (await self.describe()).get("supportedVersions") if self._legacy else None
+        if self._legacy and versions != [mcp.REVISION]:
+            cause = "The server speaks no MCP revision that the gateway knows."
+            raise ServerFault(cause, detail=f"It answered with {versions!r:.80}.")
 
     async def describe(self) -> Json:
-        """The server's `capabilities` and `instructions`. Only a review asks."""
+        """The server's `capabilities` and `instructions`."""
         return await self.ask("server/discover", {})
 
     async def ask(self, method: str, params: Json, first: bool = True) -> Json:
@@ -106,7 +116,8 @@ class Peer:
             detail = reply.lost.detail if reply.lost else self.last_words
             raise ServerFault(reply.failure, detail=detail)
         if "error" in reply.response:
-            raise Refused(method, reply.response["error"])
+            handshake = self._legacy and method == "server/discover"
+            raise Refused("initialize" if handshake else method, reply.response["error"])
         result: Json = reply.response["result"]
         return result
 
@@ -138,6 +149,10 @@ class Peer:
     async def forward(self, call: Json, line: bytes, last_check: LastCheck, may_ask: bool) -> Reply:
         """Writes an agent's call as it came. Raises `NotWritten`, or what `last_check` raises."""
         reply = Reply(call["id"])
+        if isinstance(self.transport, AdaptedTransport):
+            reply.wire = self.transport.watch(reply.id)
+        if self._legacy and not may_ask:
+            line = b"%b\n%b" % (NO_INPUT, line)
         await self._send(reply, call, line, last_check)
         return reply
 
@@ -180,29 +195,33 @@ class Peer:
         self._leave_if_retired()
 
     def give_up(self, identifier: str | int, reason: str) -> None:
-        """No input will come for a request that asked for it. In this revision nothing waits."""
+        """No input will come for a request that asked for it. Only a legacy server waits."""
+        is_open = identifier in self.pending
+        if self._legacy and not is_open and self._untold_bytes < _UNTOLD_BYTES:
+            params = {"requestId": identifier, "reason": reason}
+            self.tell(rpc.notification("notifications/cancelled", params))
 
     def tell(self, message: Json) -> None:
         """Sends a message that nothing waits for."""
         if self.alive:
-            size = len(verbatim(message)) + _TASK_BYTES
-            self._untold_bytes += size
-            self._tasks.start_soon(self._tell_later, message, size)
+            line = verbatim(message)
+            self._untold_bytes += len(line) + _TASK_BYTES
+            self._tasks.start_soon(self._tell_later, message, line)
 
-    async def _tell_later(self, message: Json, size: int) -> None:
-        await self._tell(message)
-        self._untold_bytes -= size
+    async def _tell_later(self, message: Json, line: bytes) -> None:
+        await self._tell(message, line)
+        self._untold_bytes -= len(line) + _TASK_BYTES
 
     async def _respond(self, response: Json) -> None:
         """Reading goes on meanwhile, since the server may be stuck writing. A flood must wait."""
         if self._untold_bytes < _UNTOLD_BYTES:
             self.tell(response)
         else:
-            await self._tell(response)
+            await self._tell(response, verbatim(response))
 
-    async def _tell(self, message: Json) -> None:
+    async def _tell(self, message: Json, line: bytes) -> None:
         with contextlib.suppress(NotWritten, PartlyWritten):
-            await self.transport.send(message, verbatim(message))
+            await self.transport.send(message, line)
 
     async def listen(self, wanted: Json) -> None:
         """Asks for these notifications, in place of any asked for before."""
@@ -281,6 +300,9 @@ class Peer:
         if self._masked != self.transport.secrets:  # a token may have been refreshed
             self._masked = dict(self.transport.secrets)
             self._masker = Masker(self._masked)
+        if "method" not in message and (extra := rpc.extra_members(message)):
+            usual = {name: each for name, each in message.items() if name not in extra}
+            message = self._masker.message({"result": extra})["result"] | usual
         return self._masker.message(message)
 
     async def _unreadable(self, outline: Json, problem: str) -> None:
@@ -304,14 +326,9 @@ class Peer:
         if not _well_formed(response):
             self._fail(identifier, "The server's answer is not a JSON-RPC response.")
         elif reply := self.pending.pop(identifier, None):
-            body = "result" if "result" in response else "error"
-            value = self._complete(response[body]) if body == "result" else response[body]
-            reply.settle({"jsonrpc": "2.0", "id": reply.id, body: value})
+            # The same JSON value. With the id in front, `connect` need not read past it.
+            reply.settle({"jsonrpc": "2.0", "id": None} | response | {"id": reply.id})
             self._leave_if_retired()
-
-    def _complete(self, result: Json) -> Json:
-        result.setdefault("resultType", "complete")
-        return result
 
     def _lost(self, lost: Lost) -> None:
         if reply := self.pending.get(lost.id):
@@ -342,10 +359,5 @@ def _parse_mending_surrogates(line: bytes) -> Any:
     except Ambiguous:
         message = parse(_ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], line))
     if isinstance(result := rpc.member(message, "result"), dict):
-        add_meta(result, mcp.ORIGINAL_DIGEST, digest(line))
+        rpc.add_meta(result, mcp.ORIGINAL_DIGEST, digest(line))
     return message
-
-
-def add_meta(result: Json, name: str, value: Any) -> None:
-    meta = result.get("_meta")
-    result["_meta"] = (meta if isinstance(meta, dict) else {}) | {name: value}

@@ -1,36 +1,45 @@
 """A server process that the spawner started, reached over pipes."""
 
 import contextlib
-import fcntl
 import os
 import signal
 import socket
 
 import anyio
+import msgspec
 import orjson
 from anyio.abc import TaskGroup
 
+from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.egress.proxy import Egress, Outlet
 from ecl_sidecar.output.masker import Masker
 from ecl_sidecar.upstream.transport import LastCheck, ServerFault
 from ecl_sidecar.wire.channel import Channel
+from ecl_sidecar.wire.lines import wide_pipe
 from ecl_sidecar.wire.rpc import Oversize
 
-_PIPE_BYTES = 256 << 10
 _STDERR_KEPT, _STDERR_SHOWN = 128 << 10, 2000
 
 
 class Leash:
     """The launcher's end of a socket to a server's supervisor. Closing it ends the server."""
 
-    def __init__(self, spawner: socket.socket, launch: Launch, stdio: list[int]) -> None:
+    def __init__(
+        self,
+        spawner: socket.socket,
+        launch: Launch,
+        stdio: list[int],
+        adapter: Settings | None = None,
+    ) -> None:
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.socket.setblocking(False)
         self.network: list[socket.socket] = []
         """Where the server's connections and lookups arrive, if they are to be relayed."""
         with theirs:
+            if adapter:  # the supervisor reads it once it has given up root
+                self.socket.send(msgspec.json.encode(adapter))
             socket.send_fds(spawner, [launch.fingerprint().encode()], [*stdio, theirs.fileno()])
 
     async def news(self) -> Json:
@@ -72,24 +81,22 @@ class Process:
         cls,
         spawner: socket.socket,
         launch: Launch,
-        max_bytes: int,
+        settings: Settings,
         tasks: TaskGroup,
         egress: Egress,
     ) -> "Process":
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            stdin, stdout, stderr = (os.pipe() for _ in range(3))
+            stdin, stdout, stderr = wide_pipe(), wide_pipe(), os.pipe()
             for kept, given in (stdin[::-1], stdout, stderr):
                 ours.callback(os.close, kept)
                 theirs.callback(os.close, given)
-            for pipe in (stdin, stdout):
-                with contextlib.suppress(OSError):  # the account's allowance may be used up
-                    fcntl.fcntl(pipe[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-            leash = Leash(spawner, launch, [stdin[0], stdout[1], stderr[1]])
+            adapter = settings if settings.needs_adapter else None
+            leash = Leash(spawner, launch, [stdin[0], stdout[1], stderr[1]], adapter)
             ours.enter_context(leash.socket)
             theirs.close()
             secrets = await leash.started()
             ours.pop_all()
-        process = cls(Channel(stdout[0], stdin[1], max_bytes), leash, secrets)
+        process = cls(Channel(stdout[0], stdin[1], settings.max_bytes), leash, secrets)
         tasks.start_soon(process._drain, stderr[0])
         if len(leash.network) == 2:
             tasks.start_soon(process._relay, Outlet(egress, launch, secrets))

@@ -1,13 +1,15 @@
 """What carries messages to one running server."""
 
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from anyio.abc import TaskGroup
 
+from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.wire.rpc import Lost as Lost
 from ecl_sidecar.wire.rpc import Oversize
 
 LastCheck = Callable[[], None]
@@ -19,19 +21,6 @@ class ServerFault(Problem):
     def __init__(self, cause: str, fix: str = "", detail: str = "") -> None:
         super().__init__(cause, fix)
         self.detail = detail
-
-
-class Lost(NamedTuple):
-    """One request will get no answer, though the transport lives on."""
-
-    id: str | int
-    why: str
-    arrived: bool = False
-    """The server did respond, with something that is no answer."""
-    detail: str = ""
-    """What it said, masked, for the operator."""
-    may_recover: bool = False
-    """The next request will carry a fresh credential."""
 
 
 class Transport(Protocol):
@@ -63,8 +52,8 @@ class Transport(Protocol):
         """After EOFError: what became of the server, and its last words for the operator."""
 
 
-Connect = Callable[[Launch, int, TaskGroup], Awaitable[Transport]]
-"""Given the limit on a message's bytes, and a group for the transport's own tasks."""
+Connect = Callable[[Launch, Settings, TaskGroup], Awaitable[Transport]]
+"""Reaches a server, with an adapter if it needs one. The group is for the transport's tasks."""
 
 FetchSecrets = Callable[[Launch], Awaitable[dict[str, str]]]
 """Asks the broker for the credentials of a remote service."""

@@ -3,10 +3,10 @@
 import asyncio
 import os
 import select
-from collections import deque
 from collections.abc import Callable
 
-from ecl_sidecar.wire.rpc import EDGE_BYTES, Oversize
+from ecl_sidecar.wire.lines import Lines as Lines
+from ecl_sidecar.wire.rpc import Oversize
 
 _CHUNK = 1 << 16
 
@@ -17,38 +17,6 @@ class NotWritten(Exception):
 
 class PartlyWritten(Exception):
     """The other end went away in the middle of a line."""
-
-
-class Lines:
-    """Splits a stream at newlines. Of a line over the limit it keeps only the two ends."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
-        self.ready: deque[bytes | Oversize] = deque()
-        self._pieces: list[bytes] = []
-        self._size = 0
-        self._head = b""
-
-    def feed(self, chunk: bytes) -> None:
-        start = 0
-        while (end := chunk.find(b"\n", start)) >= 0:
-            self._keep(chunk[start:end])
-            line = b"".join(self._pieces)
-            if self._head:
-                self.ready.append(Oversize(self._head, line))
-            elif line and not line.isspace():
-                self.ready.append(line)
-            self._pieces, self._size, self._head, start = [], 0, b"", end + 1
-        if start < len(chunk):
-            self._keep(chunk[start:])
-
-    def _keep(self, piece: bytes) -> None:
-        self._pieces.append(piece)
-        self._size += len(piece)
-        if self._size > self.max_bytes:
-            kept = b"".join(self._pieces)
-            self._head = self._head or kept[:EDGE_BYTES]
-            self._pieces = [kept[-EDGE_BYTES:]]
 
 
 class Channel:

@@ -1,13 +1,15 @@
-"""JSON-RPC messages: building them, and finding the id of one that cannot be read."""
+"""JSON-RPC messages: building them, and finding the id of one that cannot be read.
+
+The adapter imports this in each supervisor, so it leaves `ecl` and its libraries unloaded.
+"""
 
 import contextlib
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import msgspec
-from jiter import LosslessFloat
 
-from ecl_sidecar.ecl.canonical import Json, Unreadable, parse
+Json = dict[str, Any]
 
 EDGE_BYTES = 2048
 _BATCH_BYTES, _BATCH_MESSAGES = 1 << 20, 1000
@@ -24,6 +26,19 @@ class Oversize(NamedTuple):
 
     head: bytes
     tail: bytes
+
+
+class Lost(NamedTuple):
+    """One request will get no answer, though the transport lives on."""
+
+    id: str | int
+    why: str
+    arrived: bool = False
+    """The server did respond, with something that is no answer."""
+    detail: str = ""
+    """What it said, masked, for the operator."""
+    may_recover: bool = False
+    """The next request will carry a fresh credential."""
 
 
 def request(identifier: Any, method: str, params: Json) -> Json:
@@ -50,9 +65,9 @@ def id_of(message: Json) -> str | int | None:
     identifier = message.get("id")
     if type(identifier) in (str, int):
         return identifier
-    if isinstance(identifier, LosslessFloat) and (number := float(identifier)).is_integer():
-        return int(number)
-    return None
+    if isinstance(identifier, bool) or not isinstance(identifier, SupportsFloat):
+        return None
+    return int(number) if (number := float(identifier)).is_integer() else None
 
 
 def member(value: Any, *path: str) -> Any:
@@ -60,6 +75,16 @@ def member(value: Any, *path: str) -> Any:
     for name in path:
         value = value.get(name) if type(value) is dict else None
     return value
+
+
+def add_meta(result: Json, name: str, value: Any) -> None:
+    meta = result.get("_meta")
+    result["_meta"] = (meta if isinstance(meta, dict) else {}) | {name: value}
+
+
+def extra_members(response: Json) -> Json:
+    """What a server has put in a response beside the members that JSON-RPC defines."""
+    return {n: v for n, v in response.items() if n not in ("jsonrpc", "id", "result", "error")}
 
 
 def unbatched(line: bytes | Oversize) -> list[bytes | Oversize]:
@@ -85,6 +110,6 @@ def outline(line: bytes | Oversize) -> Json:
     found: Json = {leading[4].decode(): None} if leading[4] else {}
     for run in (trailing[0] if trailing else b"", leading[1]):
         for name, text in re.findall(_MEMBER, run):
-            with contextlib.suppress(Unreadable):
-                found[name.decode()] = parse(text)
+            with contextlib.suppress(ValueError):
+                found[name.decode()] = msgspec.json.decode(text)
     return found

@@ -3,10 +3,12 @@
 import anyio
 import pytest
 
+from ecl_sidecar.adapter.factory import create_adapter
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.upstream import survey
+from ecl_sidecar.upstream.adapted import AdaptedTransport
 from ecl_sidecar.wire import mcp, rpc
 
 
@@ -42,9 +44,11 @@ class Slow:
 
 @pytest.mark.anyio
 async def test_a_newer_server_that_is_slow_to_start_is_not_taken_for_an_older_one(monkeypatch):
-    async def connect(*_):
-        started.append(Slow(is_first=not started))
-        return started[-1]
+    async def connect(launch, settings, tasks):
+        started.append(server := Slow(is_first=not started))
+        if settings.needs_adapter:
+            return AdaptedTransport(create_adapter(settings), server, tasks)
+        return server
 
     started = []
     monkeypatch.setattr(survey, "_PROBE_SECONDS", 0.01)

@@ -53,7 +53,18 @@ def test_the_server_gets_the_call_byte_for_byte(gateway, server):
     sent = line('"a\\u0041"', '{ "text":"x", "n":2.0,"m":1E+2,"z":-0 }', ',"extra":[0.25]')
     client.raw(sent)
     assert text_of(client.answer("aA")) == "x"
+    if server == "legacy":  # all that is in this `_meta` belongs to the current revision
+        sent = sent.replace(f',"_meta":{json.dumps(META)}', "")
     assert sent.encode() in (gateway.home / "servers" / server / "received").read_bytes()
+
+
+def test_a_current_servers_answer_is_recorded_as_it_was_sent(gateway):
+    body = {"result": {"content": [], "structuredContent": {"resultType": "x"}}, "trace": "t"}
+    code = f"send(id=request['id'], **{body}); result = None"
+    answer = gateway.client("modern").call("run", code=code)
+    sent = {"jsonrpc": "2.0", "id": answer["id"]} | body
+    assert gateway.last_call()["record"]["server_response"] == sent
+    assert answer == sent | {"result": body["result"] | {"resultType": "complete"}}
 
 
 def test_an_older_clients_digits_and_members_survive_the_upgrade(gateway):

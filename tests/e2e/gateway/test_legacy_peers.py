@@ -111,5 +111,5 @@ def test_structured_output_of_null_does_not_stand_in_for_the_text(gateway):
 def test_an_older_client_starts_no_task_that_it_could_not_follow(gateway):
     client = gateway.client(era="legacy")
     client.request("tools/call", name="echo", task={"ttl": 1000}, arguments={"text": "t"})
-    assert gateway.received()[-1]["params"].keys() == {"name", "arguments", "_meta"}
+    assert gateway.received()[-1]["params"].keys() == {"name", "arguments"}
     assert code_of(client.request("tasks/get", taskId="t")) == -31007

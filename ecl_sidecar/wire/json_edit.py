@@ -1,9 +1,11 @@
-"""Editing a JSON object as text, so that every digit and member the client wrote stays as it is."""
+"""Editing a JSON object as text, so that every digit and member its sender wrote stays as it is."""
 
 import json
+import re
 
 _decode = json.JSONDecoder(parse_float=str).raw_decode
 _quoted = json.encoder.encode_basestring_ascii
+_NAME = re.compile(r'\s*[{,]\s*"((?:[^"\\]|\\.)*)"\s*:\s*')
 _SPACE = " \t\r\n"
 
 
@@ -69,7 +71,15 @@ def joined(members: dict[str, str]) -> str:
     return "{" + ",".join([f"{_quoted(name)}:{value}" for name, value in members.items()]) + "}"
 
 
-def leading_id(line: str) -> object:
-    """The id of a response from the gateway, which always writes it second. None for the rest."""
-    opening = '{"jsonrpc":"2.0","id":'
-    return _decode(line, len(opening))[0] if line.startswith(opening) else None
+def heading(line: str) -> dict[str, object]:
+    """The members of a JSON-RPC message, up to the point where its id or method is known.
+
+    They may come in any order. A `result` or `error` that follows the id is not read, and is None.
+    """
+    found: dict[str, object] = {}
+    at = 0
+    while "method" not in found and (name := _NAME.match(line, at)):
+        if name[1] in ("result", "error") and "id" in found:
+            return found | {name[1]: None}
+        found[name[1]], at = _decode(line, name.end())
+    return found

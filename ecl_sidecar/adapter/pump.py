@@ -1,0 +1,132 @@
+"""The pump: it runs an adapter between the launcher's pipes and a local server's."""
+
+import os
+import select
+import sys
+import threading
+from collections.abc import Callable
+
+import msgspec
+
+from ecl_sidecar.adapter.factory import create_adapter
+from ecl_sidecar.adapter.interface import Output, Settings
+from ecl_sidecar.wire.lines import Lines, wide_pipe
+from ecl_sidecar.wire.rpc import Oversize
+
+_CHUNK, _SPARE_BYTES = 1 << 16, 1 << 20
+
+
+def interpose(settings: bytes, stdin: int, stdout: int) -> tuple[int, int, threading.Thread]:
+    """Takes over the launcher's pipes. Returns the server's own, and the thread to start."""
+    (server_stdin, to_server), (from_server, server_stdout) = wide_pipe(), wide_pipe()
+    pump = Pump(msgspec.json.decode(settings, type=Settings), stdin, stdout, from_server, to_server)
+    return server_stdin, server_stdout, threading.Thread(target=pump.run)
+
+
+class _Side:
+    """The two pipes to one party, and the bytes that wait for room in the outgoing one."""
+
+    def __init__(self, reader: int, writer: int, max_bytes: int) -> None:
+        self.reader, self.writer = reader, writer
+        """Each is -1 once it has been closed."""
+        self.lines, self.backlog = Lines(max_bytes), bytearray()
+        os.set_blocking(writer, False)
+
+    def read(self, take: Callable[[bytes | Oversize], None]) -> None:
+        chunk = os.read(self.reader, _CHUNK)
+        self.lines.feed(chunk or b"\n")
+        while self.lines.ready:
+            take(self.lines.ready.popleft())
+        if not chunk:
+            self.close_reader()
+
+    def queue(self, line: bytes) -> None:
+        if self.writer >= 0:
+            self.backlog += line
+            self.backlog += b"\n"
+
+    def flush(self) -> None:
+        try:
+            if self.backlog:
+                del self.backlog[: os.write(self.writer, self.backlog)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            self.close_writer()
+
+    def close_reader(self) -> None:
+        if self.reader >= 0:
+            os.close(self.reader)
+        self.reader = -1
+
+    def close_writer(self) -> None:
+        if self.writer >= 0:
+            os.close(self.writer)
+        self.writer, self.backlog = -1, bytearray()
+
+
+class Pump:
+    """Never blocks on a write, so a server that writes before it reads cannot deadlock it.
+
+    It stops reading a party while that party's last lines wait for the other one, which bounds its
+    memory. A pipe that one party closes is closed to the other too, as if they were joined.
+    """
+
+    def __init__(
+        self, settings: Settings, stdin: int, stdout: int, from_server: int, to_server: int
+    ) -> None:
+        self._adapter, self._max_bytes = create_adapter(settings), settings.max_bytes
+        self._gateway = _Side(stdin, stdout, sys.maxsize)  # the gateway has applied its own limit
+        self._server = _Side(from_server, to_server, settings.max_bytes)
+
+    def run(self) -> None:
+        """Returns when the server's output has ended and been passed on, or the gateway is gone."""
+        gateway, server = self._gateway, self._server
+        try:
+            while gateway.writer >= 0 and (server.reader >= 0 or gateway.backlog):
+                self._step()
+                if server.writer < 0:
+                    gateway.close_reader()
+                elif gateway.reader < 0 and not server.backlog:
+                    server.close_writer()
+        finally:
+            for side in (gateway, server):
+                side.close_reader()
+                side.close_writer()
+
+    def _step(self) -> None:
+        gateway, server, poll = self._gateway, self._server, select.poll()
+        # A backlog in the other direction stops reading only if it is more than one message, which
+        # takes a flood of requests that the adapter answers itself.
+        most = self._max_bytes + _SPARE_BYTES
+        for side, other in ((gateway, server), (server, gateway)):
+            if side.reader >= 0 and not other.backlog and len(side.backlog) <= most:
+                poll.register(side.reader, select.POLLIN)
+            if side.writer >= 0:
+                poll.register(side.writer, select.POLLOUT if side.backlog else 0)
+        ready = dict(poll.poll())
+        for side, take in ((gateway, self._from_gateway), (server, self._from_server)):
+            if side.reader in ready:
+                side.read(take)
+            if ready.get(side.writer, 0) & select.POLLERR:
+                side.close_writer()
+        server.flush()
+        gateway.flush()
+
+    def _from_gateway(self, line: bytes | Oversize) -> None:
+        if isinstance(line, bytes):
+            prepared = self._adapter.from_gateway(line)
+            self._queue(Output(prepared.to_server))
+            self._queue(prepared.commit())
+
+    def _from_server(self, line: bytes | Oversize) -> None:
+        self._queue(self._adapter.from_server(line))
+
+    def _queue(self, out: Output) -> None:
+        for line in out.to_server:
+            self._server.queue(line)
+        for item, _, _ in out.to_gateway:
+            if isinstance(item, bytes):
+                self._gateway.queue(item)
+            elif isinstance(item, Oversize):  # padded, so that it is over the gateway's limit too
+                self._gateway.queue(item.head.ljust(self._max_bytes + 1))

@@ -1,0 +1,50 @@
+"""Newline-delimited messages: splitting a stream into them, and pipes to carry them."""
+
+import contextlib
+import fcntl
+import os
+from collections import deque
+
+from ecl_sidecar.wire.rpc import EDGE_BYTES, Oversize
+
+_PIPE_BYTES = 256 << 10
+
+
+def wide_pipe() -> tuple[int, int]:
+    """A pipe with a larger buffer, so that a large message takes fewer wake-ups."""
+    reader, writer = os.pipe()
+    with contextlib.suppress(OSError):  # the account's allowance may be used up
+        fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return reader, writer
+
+
+class Lines:
+    """Splits a stream at newlines. Of a line over the limit it keeps only the two ends."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.ready: deque[bytes | Oversize] = deque()
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self._head = b""
+
+    def feed(self, chunk: bytes) -> None:
+        start = 0
+        while (end := chunk.find(b"\n", start)) >= 0:
+            self._keep(chunk[start:end])
+            line = b"".join(self._pieces)
+            if self._head:
+                self.ready.append(Oversize(self._head, line))
+            elif line and not line.isspace():
+                self.ready.append(line)
+            self._pieces, self._size, self._head, start = [], 0, b"", end + 1
+        if start < len(chunk):
+            self._keep(chunk[start:])
+
+    def _keep(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        if self._size > self.max_bytes:
+            kept = b"".join(self._pieces)
+            self._head = self._head or kept[:EDGE_BYTES]
+            self._pieces = [kept[-EDGE_BYTES:]]
