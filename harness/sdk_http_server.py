@@ -34,6 +34,7 @@ class Watched(Site):
             is_json = request.headers.get("content-type") == "application/json"
             noted = SimpleNamespace(
                 verb=request.method,
+                port=request.client.port,
                 path=request.url.path,
                 query=dict(request.query_params),
                 headers=dict(request.headers),
@@ -110,7 +111,7 @@ class Authorizer(Watched):
 
     def start(self):
         self.clients, self.codes, self.access, self.refresh = {}, {}, {}, {}
-        self.issued, self.lifetime = [], 3600
+        self.issued, self.lifetime, self.audience = [], 3600, None
         self.issuer = f"{self.origin}/"
         registration = ClientRegistrationOptions(enabled=True)
         routes = create_auth_routes(self, AnyHttpUrl(self.issuer), None, registration)
@@ -143,7 +144,8 @@ class Authorizer(Watched):
 
     async def exchange_authorization_code(self, client, grant, scopes=None):
         access, refresh = secrets.token_hex(16), secrets.token_hex(16)
-        about = {"client_id": client.client_id, "scopes": grant.scopes, "resource": grant.resource}
+        resource = grant.resource or self.audience
+        about = {"client_id": client.client_id, "scopes": grant.scopes, "resource": resource}
         self.access[access] = provider.AccessToken(token=access, **about)
         self.refresh[refresh] = provider.RefreshToken(token=refresh, **about)
         self.issued += [access, refresh]

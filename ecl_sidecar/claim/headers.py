@@ -1,4 +1,4 @@
-"""The rules for a remote server's headers and URL, which refer to secrets as `${VAR}`."""
+"""The rules for a remote server's headers and URLs, which refer to secrets as `${VAR}`."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +13,10 @@ SIGN_IN_KEY = "SIGN_IN_KEY"
 CLIENT_SECRET = "OAUTH_CLIENT_SECRET"
 REFERENCE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
+_PROXY = re.compile(
+    r"(?i:http)://([^\s:@/?#\[\]]+(:(?P<password>.*))?@)?"
+    r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:(?P<port>[0-9]{1,5}))?/?"
+)
 _RESERVED_HEADERS = re.compile(
     r"mcp-.*|content-.*|accept(-encoding)?|host|connection|transfer-encoding|te|upgrade|expect"
     r"|last-event-id"
@@ -44,11 +48,28 @@ def faults(server: Server) -> Iterator[tuple[tuple[str, ...], str, str]]:
         elif _is_literal_secret(name, value):
             fix = "Write ${VAR} in its place, in single quotes, or use `add --token`."
             yield key, "seems to hold a credential, which the claim must not", fix
-    for variable in REFERENCE.findall(" ".join((server.url or "", *server.headers.values()))):
+    if server.oauth_issuer_alias and not server.oauth_issuer:
+        yield ("oauth_issuer_alias",), "has no effect without `oauth_issuer`", "Add that too."
+    if server.proxy:
+        yield from ((("proxy",), *fault) for fault in _proxy_faults(server.proxy, url.scheme))
+    texts = (server.url or "", server.proxy or "", *server.headers.values())
+    for variable in REFERENCE.findall(" ".join(texts)):
         if variable == SIGN_IN_KEY:
             yield ("secrets",), f"cannot give out {SIGN_IN_KEY}", "Use another name."
         elif variable not in server.secrets:
-            yield ("secrets",), f"lacks {variable}, which a header or the URL uses", "Add it."
+            yield ("secrets",), f"lacks {variable}, which a header or a URL uses", "Add it."
+
+
+def _proxy_faults(proxy: str, server_scheme: str) -> Iterator[tuple[str, str]]:
+    found = _PROXY.fullmatch(proxy)
+    if not found or int(found["port"] or 0) > 65535:
+        fix = "Write it like http://proxy.example.com:3128. The tunnel through it has its own TLS."
+        yield "must be the http:// URL of a proxy", fix
+    elif found["password"] and not REFERENCE.fullmatch(found["password"]):
+        fix = "Write ${PROXY_PASSWORD} in its place, in single quotes."
+        yield "holds a password, which the claim must not", fix
+    if server_scheme != "https":
+        yield "would carry plain HTTP off this machine", "Remove it."
 
 
 def _is_literal_secret(name: str, value: str) -> bool:

@@ -25,6 +25,7 @@ class Remote(msgspec.Struct, frozen=True):
     anchors: str | None
     headers: dict[str, str] = {}
     oauth: bool = False
+    proxy: str | msgspec.UnsetType = msgspec.UNSET
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):

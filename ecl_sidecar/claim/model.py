@@ -145,11 +145,17 @@ class Server(Controls, frozen=True):
     ca_file: Folder | None = None
     plain_http_for_testing: bool = False
     headers: dict[Name, Word] = {}
+    proxy: Uri | None = None
+    """An HTTP proxy for the server and its sign-in. Its password is a secret, as `${VAR}`."""
     oauth: bool = False
     oauth_client_id: Uri | None = None
     """A client registered beforehand. Its secret, if it has one, is `OAUTH_CLIENT_SECRET`."""
     oauth_issuer: Uri | None = None
     """The authorization server to use, whichever the server names."""
+    oauth_issuer_alias: Uri | None = None
+    """Another issuer that the metadata of `oauth_issuer` may name."""
+    oauth_assume_pkce: bool = False
+    oauth_omit_resource: bool = False
     oauth_scopes: tuple[Uri, ...] = ()
     oauth_port: (
         Annotated[int, Meta(ge=1024, le=65535, description="a port from 1024 to 65535")] | None

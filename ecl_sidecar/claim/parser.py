@@ -230,13 +230,13 @@ def _check_server(server: Server, key: Key) -> None:
         _check_endpoint(msgspec.structs.replace(server, url=url), key)
         for place, wrong, fix in headers.faults(server):
             raise Mistake((*key, *place), wrong, fix)
-    signing_in = ("oauth_client_id", "oauth_issuer", "oauth_scopes", "oauth_port")
-    for name in () if server.oauth else signing_in:
-        if getattr(server, name):
+    for name in () if server.oauth else server.__struct_fields__:
+        if name.startswith("oauth_") and getattr(server, name):
             raise Mistake((*key, name), "has no effect without `oauth`", "Add oauth = true.")
     elsewhere = ("env", "share", "code", "hosts") if server.url or server.scopes else ()
     package = () if server.npm or server.pypi else ("program", "args")
-    for name in elsewhere + package + (() if server.url else ("headers", "oauth", "ca_file")):
+    remote = () if server.url else ("headers", "oauth", "ca_file", "proxy")
+    for name in elsewhere + package + remote:
         if getattr(server, name):
             raise Mistake((*key, name), f"has no effect with `{kinds[0]}`", "Remove it.")
     if bool(server.hosts) != (server.network == "hosts"):

@@ -69,8 +69,12 @@ class _TakesCommand(click.Command):
 @click.option("--oauth", is_flag=True, help="With --url: sign in now, and refresh from then on.")
 @click.option("--oauth-client-id", metavar="ID", help="A client that you registered beforehand.")
 @click.option("--oauth-issuer", metavar="URL", help="The only authorization server to use.")
+@click.option("--oauth-issuer-alias", metavar="URL", help="Another issuer that it may name.")
+@click.option("--oauth-assume-pkce", is_flag=True, help="Go on if its metadata is silent on PKCE.")
+@click.option("--oauth-omit-resource", is_flag=True, help="Send it no resource indicator.")
 @click.option("--oauth-scope", "oauth_scopes", multiple=True, help="In place of the server's own.")
 @click.option("--oauth-port", type=int, metavar="PORT", help="Where the browser comes back to.")
+@click.option("--proxy", metavar="URL", help="With --url: an HTTP proxy. Its password is ${VAR}.")
 @click.option("--ca-file", metavar="PEM", help="With --url: trust only these certificates.")
 @click.option("--plain-http-for-testing", is_flag=True, help="With --url: allow http on loopback.")
 @yes_option

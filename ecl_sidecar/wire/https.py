@@ -1,27 +1,35 @@
 """An HTTP/1.1 client over TLS that sends a request at most once (MG1-011).
 
-It follows no redirect, decompresses nothing, and takes no proxy, certificate or key log from
-the environment. The caller bounds the time, with a cancel scope.
+It follows no redirect, and takes no proxy, certificate or key log from the environment. The caller
+bounds the time, with a cancel scope.
 """
 
 import contextlib
 import functools
 import os
+import re
 import socket
 import ssl
 import time
+import zlib
 from collections.abc import AsyncIterator, Callable, Mapping
 from urllib.parse import urlsplit
 
 import anyio
 import h11
 
+from ecl_sidecar.wire import tcp
+
 _MAX_HEAD_BYTES = 64 << 10
 _CHUNK_BYTES = 1 << 16
-_CONNECT_SECONDS = 8
-_IDLE_SECONDS = 4
-"""Node and uvicorn close an idle connection after 5 s, and a request that crosses that is lost."""
+_MAX_IDLE_SECONDS = 300
+_CROSSING_SECONDS = 0.5
+"""A request written this shortly before the server's idle time-out could cross its close."""
+_LEAD_SECONDS = 0.25
+"""How long before its write a request usually asks whether a connection is open."""
+_ZLIB_ENCODINGS = ("gzip", "x-gzip", "deflate")
 _MAX_IDLE = 16
+_UNKNOWN_AUTHORITY = (2, 18, 19, 20, 21)  # OpenSSL's X509_V_ERR codes for a missing issuer
 _SYSTEM_ANCHORS = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -45,8 +53,23 @@ class UntrustedCertificate(NotSent):
     """The certificate is not valid for the host under the trust anchors."""
 
 
+class UnknownAuthority(UntrustedCertificate):
+    """No trust anchor vouches for the certificate."""
+
+
+class ProxyFailure(NotSent):
+    """The proxy opened no tunnel. `status` is its answer, or 0 if it gave none."""
+
+    def __init__(self, why: str, status: int = 0) -> None:
+        super().__init__(f"could not be reached, because the proxy {why}")
+        self.status = status
+
+
 class AddressNotAllowed(NotSent):
-    """The host has no address that the caller allow_address."""
+    """The host has no address that the caller allows."""
+
+    def __init__(self) -> None:
+        super().__init__("is on a private network or on this machine")
 
 
 class NoResponse(Failure):
@@ -70,20 +93,32 @@ def _tls_context(anchors: str | None) -> ssl.SSLContext:
     return context
 
 
+def _seconds_suspended() -> float:
+    """A machine that sleeps misses the server's close, so its connections only seem open."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+
+
 class _Connection:
     """One open socket. It is no anyio stream, which would yield between last check and write."""
 
     def __init__(self, sock: socket.socket, address: str) -> None:
         sock.setblocking(False)
         self.socket, self.address = sock, address
-        self.idle_since = time.monotonic()
+        self.idle_limit: float = _MAX_IDLE_SECONDS
+        self.mark_idle()
 
-    def is_stale(self) -> bool:
-        """Whether the server has closed it, has sent unasked data, or may be about to close it."""
+    def mark_idle(self) -> None:
+        self._idle_since, self._slept = time.monotonic(), _seconds_suspended()
+
+    def is_stale(self, lead: float) -> bool:
+        """Whether it is closed, has unasked data, or may be closed under a request `lead` s on."""
         try:
             self.socket.recv(1)
         except (BlockingIOError, ssl.SSLWantReadError):
-            return time.monotonic() - self.idle_since > _IDLE_SECONDS
+            idle, margin = time.monotonic() - self._idle_since, _CROSSING_SECONDS + lead
+            # Few servers announce their idle time-out, and most have a multiple of five seconds.
+            closing = idle + margin > self.idle_limit or idle % 5 + margin > 5
+            return closing or _seconds_suspended() - self._slept > 1
         except OSError:
             pass
         return True
@@ -118,15 +153,23 @@ class Response:
     """The answer to a request that was written. Use it in `with`, and call `read_head` first."""
 
     def __init__(
-        self, connection: _Connection, parser: h11.Connection, reuse: Callable[[_Connection], None]
+        self,
+        connection: _Connection,
+        parser: h11.Connection,
+        reuse: Callable[[_Connection], None],
+        encodings: tuple[str, ...],
     ) -> None:
+        self._encodings = encodings
         self._connection, self._parser, self._reuse = connection, parser, reuse
         self._closed = False
         self.address = connection.address
+        """The server's IP address. Behind a proxy it may be unknown, and is then empty."""
         self.status = 0
         self.headers: dict[str, str] = {}
         """Names are in lower case. The values of a repeated header are joined by commas."""
         self.body = b""
+        self.decompressed_bytes = 0
+        self._decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip or zlib framing
 
     @property
     def media_type(self) -> str:
@@ -145,11 +188,37 @@ class Response:
         for name, value in event.headers:
             values.setdefault(name.decode(), []).append(value.decode("latin-1"))
         self.headers = {name: ", ".join(each) for name, each in values.items()}
-        if self.headers.get("content-encoding", "identity").lower() != "identity":
-            raise NoResponse("compressed its answer, though it was asked not to")
+        if announced := re.search(r"timeout=([0-9]{1,9})", self.headers.get("keep-alive", "")):
+            self._connection.idle_limit = min(int(announced[1]), _MAX_IDLE_SECONDS)
 
     async def read_chunk(self) -> bytes:
-        """The next part of the body, or nothing at its end."""
+        """The next part of the body, decompressed, or nothing at its end."""
+        encoding = self.headers.get("content-encoding", "").lower()
+        if encoding in ("", "identity"):
+            return await self._read_raw()
+        if encoding not in self._encodings:
+            raise NoResponse("compressed its answer in a way that it was not asked to")
+        try:
+            return await self._decompress()
+        except zlib.error:
+            raise NoResponse("sent a compressed answer that is damaged") from None
+
+    async def _decompress(self) -> bytes:
+        """Gives a bounded part at a time, so that a bomb meets the reader's limit early."""
+        await anyio.lowlevel.checkpoint()
+        data = self._decompressor.unconsumed_tail
+        while True:
+            if self._decompressor.eof:
+                if not (data := self._decompressor.unused_data or await self._read_raw()):
+                    return b""
+                self._decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip's next member
+            if chunk := self._decompressor.decompress(data, _CHUNK_BYTES):
+                self.decompressed_bytes += len(chunk)
+                return chunk
+            if not self._decompressor.eof and not (data := await self._read_raw()):
+                raise NoResponse("ended its compressed answer too early")
+
+    async def _read_raw(self) -> bytes:
         while self._parser.their_state is h11.SEND_BODY:
             event = self._parse()
             if event is h11.NEED_DATA:
@@ -207,6 +276,8 @@ class Client:
 
     `anchors` holds the trusted certificates as PEM text; without it, the system's apply.
     `allow_address` is asked about each IP address of the host before it is dialled.
+    `proxy` is the URL of an HTTP proxy, with any password. No request asks for compression, but
+    with `decompress` an answer may have it.
     """
 
     def __init__(
@@ -214,9 +285,13 @@ class Client:
         url: str,
         anchors: str | None = None,
         max_idle: int = _MAX_IDLE,
-        allow_address: Callable[[str], bool] = bool,
+        *,
+        allow_address: Callable[[str], bool] | None = None,
+        proxy: str | None = None,
+        decompress: bool = False,
     ) -> None:
-        self._allow_address = allow_address
+        self._allow_address, self.proxy = allow_address, proxy
+        self._encodings = _ZLIB_ENCODINGS if decompress else ()
         self._url, self._anchors, self._max_idle = urlsplit(url), anchors, max_idle
         self._idle: list[_Connection] = []
         self._closed = False
@@ -226,9 +301,9 @@ class Client:
         new = urlsplit(url)
         self._url = self._url._replace(path=new.path, query=new.query)
 
-    def is_connected(self) -> bool:
+    def is_connected(self, lead: float = _LEAD_SECONDS) -> bool:
         """Whether an open connection is waiting for a request."""
-        while self._idle and self._idle[-1].is_stale():
+        while self._idle and self._idle[-1].is_stale(lead):
             self._idle.pop().close()
         return bool(self._idle)
 
@@ -250,12 +325,12 @@ class Client:
         """
         parser = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD_BYTES)
         data = self._serialize(parser, method, headers, body)
-        connection = self._idle.pop() if self.is_connected() else await self._open()
+        connection = self._idle.pop() if self.is_connected(lead=0) else await self._open()
         try:
             if last_check:
                 last_check()
         except BaseException:
-            self._reuse(connection)
+            self._keep_idle(connection)  # the server's idle timer has not started again
             raise
         try:
             await connection.write(data)
@@ -264,7 +339,7 @@ class Client:
             if isinstance(error, OSError):
                 raise NoResponse("dropped the connection in the middle of the request") from None
             raise
-        return Response(connection, parser, self._reuse)
+        return Response(connection, parser, self._reuse, self._encodings)
 
     @contextlib.asynccontextmanager
     async def stream(
@@ -282,10 +357,13 @@ class Client:
             self._idle.pop().close()
 
     def _reuse(self, connection: _Connection) -> None:
+        connection.mark_idle()
+        self._keep_idle(connection)
+
+    def _keep_idle(self, connection: _Connection) -> None:
         if self._closed or len(self._idle) >= self._max_idle:
             connection.close()
         else:
-            connection.idle_since = time.monotonic()
             self._idle.append(connection)
 
     def _serialize(
@@ -313,39 +391,50 @@ class Client:
             )
         except ssl.SSLCertVerificationError as error:
             why = error.verify_message.rstrip(".")
-            raise UntrustedCertificate(f"has a certificate that is not trusted ({why})") from None
+            unknown = error.verify_code in _UNKNOWN_AUTHORITY
+            kind = UnknownAuthority if unknown else UntrustedCertificate
+            raise kind(f"has a certificate that is not trusted ({why})") from None
         except ssl.SSLError as error:
             raise NotSent(f"did not complete a TLS handshake ({error.reason})") from None
         except OSError as error:
             raise NotSent(f"could not be reached ({error.strerror or 'no answer'})") from None
-        except ValueError:
+        except (ValueError, h11.LocalProtocolError):
             raise NotSent("has a URL with an invalid host or port") from None
 
     def _dial(self) -> _Connection:
         url, secure = self._url, self._url.scheme == "https"
         if not url.hostname or not (secure or is_loopback(url.geturl())):
             raise NotSent("has a URL that does not start with https://")
-        sock = self._connect_tcp(url.hostname, url.port or (443 if secure else 80))
-        address = sock.getpeername()[0]
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        connect = self._connect_by_proxy if self.proxy else self._connect_directly
+        sock, address = connect(url.hostname, url.port or (443 if secure else 80))
         if not secure:
             return _Connection(sock, address)
         with sock:
             secured = _tls_context(self._anchors).wrap_socket(sock, server_hostname=url.hostname)
         return _Connection(secured, address)
 
-    def _connect_tcp(self, host: str, port: int) -> socket.socket:
-        """Dials the very address that was allowed, so that DNS rebinding cannot change it."""
-        failure: Exception = AddressNotAllowed("is on a private network or on this machine")
-        for *_, (address, *_) in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-            if self._allow_address(str(address)):
-                try:
-                    return socket.create_connection((str(address), port), _CONNECT_SECONDS)
-                except OSError as error:
-                    failure = error
-        raise failure
+    def _connect_directly(self, host: str, port: int) -> tuple[socket.socket, str]:
+        """Dials the very addresses that were allowed, so that DNS rebinding cannot change them."""
+        if not (allowed := list(filter(self._allow_address, tcp.resolve(host)))):
+            raise AddressNotAllowed
+        sock = tcp.race(allowed, port)
+        return sock, sock.getpeername()[0]
+
+    def _connect_by_proxy(self, host: str, port: int) -> tuple[socket.socket, str]:
+        """The proxy picks the address, so all that the host is known to have must be allowed."""
+        known: list[str] = []
+        if self._allow_address:
+            with contextlib.suppress(socket.gaierror):  # behind a proxy, there may be no DNS
+                known = tcp.resolve(host)
+            if not all(map(self._allow_address, known)):
+                raise AddressNotAllowed
+        try:
+            return tcp.tunnel(self.proxy or "", host, port), next(iter(known), "")
+        except tcp.TunnelRefused as refusal:
+            why = f"answered HTTP {refusal.status}" if refusal.status else "did not answer in HTTP"
+            raise ProxyFailure(why, refusal.status) from None
+        except OSError as error:
+            raise ProxyFailure(f"failed ({error.strerror or 'no answer'})") from None
 
 
 def is_loopback(url: str) -> bool:

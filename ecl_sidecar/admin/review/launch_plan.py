@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
+from msgspec import UNSET
+
 from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.admin.accounts import server_account
 from ecl_sidecar.admin.packages.installer import needed_env, provide
@@ -158,7 +160,8 @@ def _remote(
     endpoint: Endpoint | Server, headers: dict[str, str] | None = None, oauth: bool = False
 ) -> Remote:
     anchors = read_anchors(endpoint.ca_file) if endpoint.ca_file else None
-    return Remote(str(endpoint.url), anchors, headers or {}, oauth)
+    proxy = endpoint.proxy if isinstance(endpoint, Server) else None
+    return Remote(str(endpoint.url), anchors, headers or {}, oauth, proxy or UNSET)
 
 
 def _check_share(instance: Instance, folder: str) -> None:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import anyio
 from msgspec.structs import replace
 
-from ecl_sidecar.claim.headers import SIGN_IN_KEY, fill
+from ecl_sidecar.claim.headers import REFERENCE, SIGN_IN_KEY, fill
 from ecl_sidecar.claim.lock import Launch, Remote
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.oauth import protocol
@@ -24,19 +24,24 @@ _RETRY_SECONDS = 10
 _MOST_SCOPES = 100
 
 
-def filled(remote: Remote, secrets: dict[str, str]) -> tuple[str, dict[str, str]]:
-    """The URL and the headers, with their secrets in place."""
+def filled(remote: Remote, secrets: dict[str, str]) -> tuple[str, dict[str, str], str | None]:
+    """The URL, the headers and the proxy's URL, with their secrets in place."""
+
+    def in_url(url: str) -> str:
+        return fill(url, lambda name: quote(secrets[name], safe=""))
+
     headers = {
         name.lower(): fill(value, secrets.__getitem__).strip()
         for name, value in remote.headers.items()
     }
-    return fill(remote.url, lambda name: quote(secrets[name], safe="")), headers
+    return in_url(remote.url), headers, in_url(remote.proxy) if remote.proxy else None
 
 
 class Credentials:
     def __init__(self, instance: Instance, launch: Launch, remote: Remote, fetch: FetchSecrets):
         self._instance, self._launch, self._remote, self._fetch = instance, launch, remote, fetch
         self.url = ""
+        self.proxy: str | None = None
         self.headers: dict[str, str] = {}
         self.secrets: dict[str, str] = {}
         self._turn = anyio.Lock()
@@ -58,7 +63,7 @@ class Credentials:
             if self.are_fresh():
                 return
             secrets = await self._stored_secrets()
-            self.url, headers = filled(self._remote, secrets)
+            self.url, headers, self.proxy = filled(self._remote, secrets)
             if self._remote.oauth:
                 sign_in = await self._signed_in(secrets.pop(SIGN_IN_KEY))
                 headers["authorization"] = f"Bearer {sign_in.access_token}"
@@ -85,11 +90,22 @@ class Credentials:
                 return "Check what the account that signed in may do."
             await self._want(self._store, asked.scope.split())
             return f"It needs a wider scope. {self._sign_in_again}"
-        if self._launch.secrets:
-            variable = self._launch.secrets[0] if len(self._launch.secrets) == 1 else "VAR"
-            return f"Store a valid one with `{command('secret', 'set', name, variable)}`."
+        if advice := self._replace_secret(self._remote.url, *self._remote.headers.values()):
+            return advice
         offers_oauth = protocol.bearer_challenge(response).resource_metadata
         return f"Add the server with {'--oauth or ' if offers_oauth else ''}--token."
+
+    def proxy_refused(self) -> str:
+        """Has the next request fetch the password again, and says how to replace it, if any."""
+        self._good_until = 0.0
+        return self._replace_secret(self._remote.proxy or "")
+
+    def _replace_secret(self, *templates: str) -> str:
+        commands = (
+            f"`{self._instance.command('secret', 'set', self._launch.name, variable)}`"
+            for variable in dict.fromkeys(REFERENCE.findall(" ".join(templates)))
+        )
+        return (either := " or ".join(commands)) and f"Store a valid one with {either}."
 
     async def _stored_secrets(self) -> dict[str, str]:
         try:
@@ -132,7 +148,7 @@ class Credentials:
             if old.refresh_token:
                 await store.write(kept)  # a full disk shows before the refresh token is spent
                 grant = {"grant_type": "refresh_token", "refresh_token": old.refresh_token}
-                new = await protocol.get_tokens(self._remote, old, **grant)
+                new = await protocol.get_tokens(self._remote, self.proxy, old, **grant)
                 await store.write(new)
                 return new
         except protocol.GrantRefused:

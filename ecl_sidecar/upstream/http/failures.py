@@ -1,14 +1,14 @@
 """Why a remote server gave no answer, in words that hold none of its own."""
 
+from ecl_sidecar.upstream.http.advice import network_advice
 from ecl_sidecar.upstream.http.credentials import Credentials
 from ecl_sidecar.wire import https
 
 
-def unreached(failure: https.NotSent) -> str:
-    fix = "Check its URL and the network."
-    if isinstance(failure, https.UntrustedCertificate):
-        fix = "If it has a private authority, give that certificate as --ca-file."
-    return f"The server {failure}. {fix}"
+def unreached(failure: https.NotSent, credentials: Credentials) -> str:
+    wants_login = isinstance(failure, https.ProxyFailure) and failure.status == 407
+    fix = credentials.proxy_refused() if wants_login else ""
+    return f"The server {failure}. {fix or network_advice(failure)}"
 
 
 async def explain(response: https.Response, sent: https.Headers, credentials: Credentials) -> str:

@@ -50,7 +50,7 @@ class Streamable:
         self, credentials: Credentials, anchors: str | None, max_bytes: int, tasks: TaskGroup
     ) -> None:
         self._credentials, self._max_bytes, self._tasks = credentials, max_bytes, tasks
-        self._client = https.Client(credentials.url, anchors)
+        self._client = https.Client(credentials.url, anchors, decompress=True)
         self.secrets = credentials.secrets
         self.tools: dict[str, Content] = {}
         self._session: Session | None = None
@@ -71,6 +71,7 @@ class Streamable:
     async def _freshen(self) -> None:
         await self._credentials.freshen()
         self._client.set_path(self._credentials.url)  # a secret in it may have been replaced
+        self._client.proxy = self._credentials.proxy
 
     async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
         method = message.get("method")
@@ -143,7 +144,7 @@ class Streamable:
         except mcp_headers.BadMark as flaw:
             raise NotWritten(f"The tool's x-mcp-header {flaw}.") from None
         except https.NotSent as failure:
-            raise NotWritten(unreached(failure)) from None
+            raise NotWritten(unreached(failure, self._credentials)) from None
         except https.NoResponse:
             raise PartlyWritten from None
 

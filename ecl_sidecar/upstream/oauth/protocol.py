@@ -2,6 +2,7 @@
 
 import base64
 import re
+import shlex
 import time
 from typing import Annotated, NamedTuple, TypeVar
 from urllib.parse import quote_plus, urlencode, urlsplit
@@ -13,19 +14,29 @@ from msgspec.structs import replace
 
 from ecl_sidecar.claim.headers import CLIENT_SECRET
 from ecl_sidecar.claim.lock import Remote
+from ecl_sidecar.claim.model import Server
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.models import is_uri
+from ecl_sidecar.upstream.http.advice import network_advice
 from ecl_sidecar.upstream.oauth.network_zones import Zone, zone_of
 from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import https
 
 NAME_ISSUER = "--oauth-issuer, or `oauth_issuer` in the claim"
+OMIT_RESOURCE = (
+    "If the provider takes no resource indicator, give --oauth-omit-resource, or set"
+    " `oauth_omit_resource = true` in the claim."
+)
+_USE_TOKEN = "If the server takes a fixed token, use --token in place of --oauth."
+_NOT_BEARER = ("dpop", "mac", "pop", "n_a")
+"""Token types that a Bearer header cannot carry. Others, such as Slack's `user`, are labels."""
 _TIMEOUT_SECONDS, _MAX_BYTES = 20, 256 << 10
 _RENEW_EARLY_SECONDS = 60
 _FINAL_ERRORS = {
     "invalid_grant": "Sign in again.",
     "invalid_client": f"If the client has a secret, give it with --secret {CLIENT_SECRET}.",
     "unauthorized_client": "Let the client use authorization codes and refresh tokens.",
+    "invalid_target": OMIT_RESOURCE,
 }
 _ERROR_CODE = re.compile(r"[a-z]{1,16}(_[a-z]{1,16}){1,4}")
 
@@ -37,15 +48,19 @@ class Route(NamedTuple):
 
     remote: Remote
     zones: tuple[Zone, ...]
+    proxy: str | None = None
+    """The URL of `remote`'s proxy, with its password in place."""
 
 
 class SignIn(msgspec.Struct, frozen=True, kw_only=True):
     """A stored sign-in: the tokens and all that a refresh needs, so it repeats no discovery."""
 
     issuer: str
+    """The URL under which its metadata was found."""
     token_endpoint: str
     zones: tuple[Zone, ...]
     resource: str
+    """Empty under `oauth_omit_resource`."""
     client_id: str
     client_secret: str = ""
     secret_in_body: bool = False
@@ -88,9 +103,15 @@ class Registration(msgspec.Struct):
 
 class _TokenResponse(msgspec.Struct):
     access_token: Annotated[str, msgspec.Meta(pattern=r"^[!-~]{6,16384}\Z")]
-    token_type: Annotated[str, msgspec.Meta(pattern=r"^(?i:bearer)\Z")]
+    token_type: str = "Bearer"
     expires_in: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None = None
     refresh_token: str | None = None
+
+
+class _SlackTokenResponse(msgspec.Struct):
+    """Slack gives a user's token under this member, from one of its two token endpoints."""
+
+    authed_user: _TokenResponse
 
 
 class _ErrorResponse(msgspec.Struct):
@@ -133,8 +154,14 @@ async def fetch(
 ) -> https.Response:
     check_url(route.remote, url)
     anchors, why = route.remote.anchors, f"gave no answer in {_TIMEOUT_SECONDS} s"
-    fix = "Check the network, and that any `ca_file` covers the authorization server too."
-    client = https.Client(url, anchors, allow_address=lambda ip: zone_of(ip) in route.zones)
+    fix = "Check the network."
+    client = https.Client(
+        url,
+        anchors,
+        allow_address=lambda address: zone_of(address) in route.zones,
+        proxy=route.proxy,
+        decompress=True,
+    )
     try:
         with anyio.move_on_after(_TIMEOUT_SECONDS):
             method, accept = "GET" if body is None else "POST", {"accept": "application/json"}
@@ -145,7 +172,7 @@ async def fetch(
         why = f"{failure}, where the server itself is not"
         fix = f"If it is your own authorization server, name it with {NAME_ISSUER}."
     except https.Failure as failure:
-        why = str(failure)
+        why, fix = str(failure), network_advice(failure)
     finally:
         client.close()
     raise ServerFault(f"A host of the sign-in {why}.", fix, urlsplit(url).netloc)
@@ -181,8 +208,7 @@ async def find_resource(route: Route, named: str) -> ResourceMetadata:
     if found is None:
         if named:
             raise ServerFault("The server's OAuth metadata cannot be read.", detail=named)
-        # In revision 2025-03-26 the server is its own issuer, with or without a final slash.
-        return ResourceMetadata(origin + path, [origin, f"{origin}/"])
+        return ResourceMetadata(origin + path, [origin])  # as in revision 2025-03-26
     check_url(route.remote, found.resource)
     its_origin, its_path = _origin_and_path(found.resource)
     if its_origin != origin or not f"{path}/".startswith(f"{its_path}/"):
@@ -194,8 +220,8 @@ async def find_resource(route: Route, named: str) -> ResourceMetadata:
     return found
 
 
-async def find_issuer(route: Route, issuer: str, named: list[str]) -> IssuerMetadata:
-    """Fetches the metadata, whose issuer may be any of `named` that differs by a final slash."""
+async def find_issuer(route: Route, issuer: str, server: Server) -> IssuerMetadata:
+    """Fetches and checks the metadata of `issuer`, allowing what the claim's `server` allows."""
     check_url(route.remote, issuer)
     origin, path = _origin_and_path(issuer)
     places = [
@@ -205,17 +231,41 @@ async def find_issuer(route: Route, issuer: str, named: list[str]) -> IssuerMeta
     ]
     found = await _first_document(route, places, IssuerMetadata)
     if found is None:
-        fix = "If the server takes a fixed token, use --token in place of --oauth."
-        raise ServerFault("No authorization server was found.", fix, issuer)
-    if found.issuer not in named or found.issuer.rstrip("/") != issuer.rstrip("/"):
-        detail = f"{found.issuer} in place of {issuer}"
-        fix = f"If you trust that one, name it with {NAME_ISSUER}."
-        raise ServerFault("The authorization server's metadata names another issuer.", fix, detail)
-    if "S256" not in (found.code_challenge_methods_supported or ()):
-        raise ServerFault("The authorization server does not offer PKCE with S256, as MCP needs.")
-    check_url(route.remote, found.authorization_endpoint)
-    check_url(route.remote, found.token_endpoint)
+        raise ServerFault("No authorization server was found.", _USE_TOKEN, issuer)
+    for url in (found.authorization_endpoint, found.token_endpoint):
+        check_url(route.remote, url)
+    if not (found.issuer == server.oauth_issuer_alias or _describes(found, issuer)):
+        raise ServerFault(
+            "The authorization server's metadata names another issuer.",
+            "If you trust that the two are one, give the options below, or set `oauth_issuer` and"
+            " `oauth_issuer_alias` in the claim.",
+            shlex.join(["--oauth-issuer", issuer, "--oauth-issuer-alias", found.issuer]),
+        )
+    offered = found.code_challenge_methods_supported
+    if offered and "S256" not in offered:
+        raise ServerFault("The authorization server does not offer PKCE with S256.", _USE_TOKEN)
+    if not (offered or server.oauth_assume_pkce):  # MCP forbids going on without the promise
+        raise ServerFault(
+            "The authorization server does not say that it supports PKCE, which MCP requires.",
+            "If it does, as Microsoft Entra ID and Amazon Cognito do, give --oauth-assume-pkce, or"
+            " set `oauth_assume_pkce = true` in the claim.",
+        )
     return found
+
+
+def _describes(metadata: IssuerMetadata, issuer: str) -> bool:
+    """Whether it names `issuer` (RFC 8414, section 3.3), or the issuer that has it as a tenant.
+
+    A tenant's endpoints must be on that issuer's origin, or it could collect the issuer's codes.
+    """
+    if not is_uri(metadata.issuer):
+        return False
+    (origin, path), (its_origin, its_path) = map(_origin_and_path, (issuer, metadata.issuer))
+    if (origin, path) == (its_origin, its_path):
+        return True
+    endpoints = (metadata.authorization_endpoint, metadata.token_endpoint)
+    origins = {its_origin, *(_origin_and_path(url)[0] for url in endpoints)}
+    return origins == {origin} and path.startswith(f"{its_path}/")
 
 
 async def register(route: Route, issuer: IssuerMetadata, redirect: str, scope: str) -> Registration:
@@ -245,8 +295,10 @@ async def register(route: Route, issuer: IssuerMetadata, redirect: str, scope: s
     raise ServerFault(cause, fix, detail)
 
 
-async def get_tokens(remote: Remote, sign_in: SignIn, **grant: str) -> SignIn:
-    form = grant | {"client_id": sign_in.client_id, "resource": sign_in.resource}
+async def get_tokens(remote: Remote, proxy: str | None, sign_in: SignIn, **grant: str) -> SignIn:
+    form = grant | {"client_id": sign_in.client_id}
+    if sign_in.resource:
+        form["resource"] = sign_in.resource
     headers = {"content-type": "application/x-www-form-urlencoded"}
     if sign_in.client_secret and sign_in.secret_in_body:
         form["client_secret"] = sign_in.client_secret
@@ -254,10 +306,15 @@ async def get_tokens(remote: Remote, sign_in: SignIn, **grant: str) -> SignIn:
         pair = f"{quote_plus(sign_in.client_id)}:{quote_plus(sign_in.client_secret)}"
         headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
     asked_at = time.time()
-    route = Route(remote, sign_in.zones)
+    route = Route(remote, sign_in.zones, proxy)
     response = await fetch(route, sign_in.token_endpoint, headers, urlencode(form).encode())
-    if response.status != 200 or not (tokens := _decode(response, _TokenResponse)):
+    nested = _decode(response, _SlackTokenResponse)
+    tokens = _decode(response, _TokenResponse) or (nested.authed_user if nested else None)
+    if response.status != 200 or not tokens:
         raise _token_failure(response)
+    if tokens.token_type.lower() in _NOT_BEARER:
+        cause = f"The authorization server gave a {tokens.token_type} token, not a bearer token."
+        raise ServerFault(cause, "Have its provider issue bearer tokens to this client.")
     life = tokens.expires_in
     return replace(
         sign_in,

@@ -34,18 +34,23 @@ async def sign_in(
     server: Server, remote: Remote, stored: dict[str, str], store: TokenStore, say: Say
 ) -> None:
     """Signs in, given the server's `stored` secrets. On failure an earlier sign-in stays."""
-    refusal = await _probe(remote, stored)
+    url, headers, proxy = filled(remote, stored)
+    anywhere = protocol.Route(remote, network_zones.ALL, proxy)
+    refusal = await _probe(anywhere, url, headers)
     challenge = protocol.bearer_challenge(refusal)
-    route = protocol.Route(remote, ("public", network_zones.zone_of(refusal.address)))
+    own_zone = network_zones.zone_of(refusal.address) if refusal.address else "public"
+    route = anywhere._replace(zones=("public", own_zone))
     resource = await protocol.find_resource(route, challenge.resource_metadata)
     earlier, named = store.read(), resource.authorization_servers
     if server.oauth_issuer:
-        route, bare = route._replace(zones=network_zones.ALL), server.oauth_issuer.rstrip("/")
-        named = [bare, f"{bare}/"]
-    else:
-        _check_client_issuer(server, stored, earlier, named)
-    earlier = earlier if earlier and earlier.issuer in named else None
-    issuer = await protocol.find_issuer(route, earlier.issuer if earlier else named[0], named)
+        route, named = anywhere, [server.oauth_issuer]
+    known = earlier and earlier.issuer.rstrip("/") in (each.rstrip("/") for each in named)
+    if not server.oauth_issuer:
+        _check_client_issuer(server, stored, None if known else earlier, named[0])
+    earlier = earlier if known else None
+    location = earlier.issuer if earlier else named[0]
+    issuer = await protocol.find_issuer(route, location, server)
+    indicator = "" if server.oauth_omit_resource else resource.resource
     scopes = _choose_scopes(server, challenge, resource, issuer, earlier)
     with _listener(server.oauth_port or 0) as listener:
         redirect = f"http://127.0.0.1:{listener.getsockname()[1]}/callback"
@@ -59,8 +64,10 @@ async def sign_in(
             "state": state,
             "code_challenge": code_challenge.decode().rstrip("="),
             "code_challenge_method": "S256",
-            "resource": resource.resource,
-        } | ({"scope": " ".join(scopes)} if scopes else {})
+            "resource": indicator,
+            "scope": " ".join(scopes),
+        }
+        query = {name: value for name, value in query.items() if value}
         page = issuer.authorization_endpoint
         say(f"Open this in a browser, to sign in at {issuer.issuer}:")
         say(f"  {page}{'&' if '?' in page else '?'}{urlencode(query)}")
@@ -70,45 +77,47 @@ async def sign_in(
         say("If the browser is on another machine, paste here the address that it ends at.")
         code = _authorization_code(await _RedirectListener(state, say).wait(listener), issuer)
     begun = protocol.SignIn(
-        issuer=issuer.issuer,
+        issuer=location,
         token_endpoint=issuer.token_endpoint,
         zones=route.zones,
-        resource=resource.resource,
+        resource=indicator,
         client_id=client.client_id,
         client_secret=client.client_secret or "",
         secret_in_body=client.token_endpoint_auth_method == "client_secret_post",
         scopes=scopes,
     )
     grant = {"code": code, "redirect_uri": redirect, "code_verifier": verifier}
-    done = await protocol.get_tokens(remote, begun, grant_type="authorization_code", **grant)
+    done = await protocol.get_tokens(remote, proxy, begun, grant_type="authorization_code", **grant)
     async with store.lock():
         await store.write(done)
     lasts = done.refresh_token or not done.expires_at
     say("Signed in." if lasts else "Signed in, until the token expires: it cannot be refreshed.")
 
 
-async def _probe(remote: Remote, stored: dict[str, str]) -> https.Response:
+async def _probe(route: protocol.Route, url: str, headers: dict[str, str]) -> https.Response:
     """What the server answers to a request without a token."""
-    url, headers = filled(remote, stored)
     headers |= {"content-type": "application/json", "accept": "application/json, text/event-stream"}
     probe = verbatim(rpc.request(1, "ping", {}))
-    return await protocol.fetch(protocol.Route(remote, network_zones.ALL), url, headers, probe)
+    return await protocol.fetch(route, url, headers, probe)
 
 
 def _check_client_issuer(
-    server: Server, stored: dict[str, str], earlier: protocol.SignIn | None, named: list[str]
+    server: Server, stored: dict[str, str], elsewhere: protocol.SignIn | None, named: str
 ) -> None:
-    """A client registered beforehand belongs to one issuer, which the server cannot choose."""
+    """A client registered beforehand belongs to one issuer, which the server cannot choose.
+
+    `elsewhere` is an earlier sign-in, if it was at another issuer than the one now `named`.
+    """
     if not (client := server.oauth_client_id):
         return
     fix = f"If the client is registered with this one, name it with {protocol.NAME_ISSUER}."
     if CLIENT_SECRET in stored:
         cause = "A client's secret goes only to an authorization server that you have named."
-        raise ServerFault(cause, fix, named[0])
+        raise ServerFault(cause, fix, named)
     portable = client.startswith("https://")  # a metadata document, which any issuer can read
-    if earlier and earlier.client_id == client and earlier.issuer not in named and not portable:
+    if elsewhere and elsewhere.client_id == client and not portable:
         cause = "The server now names another authorization server than its client is for."
-        raise ServerFault(cause, fix, named[0])
+        raise ServerFault(cause, fix, named)
 
 
 def _choose_scopes(
@@ -158,7 +167,8 @@ def _authorization_code(answer: dict[str, str], issuer: protocol.IssuerMetadata)
         raise ServerFault("The browser came back from another issuer than it was sent to.")
     if "error" in answer or not answer.get("code"):
         said = f"{answer.get('error', '')} {answer.get('error_description', '')}".strip()
-        raise ServerFault("The authorization server did not grant the sign-in.", detail=said)
+        fix = protocol.OMIT_RESOURCE if "invalid_target" in said or "'resource'" in said else ""
+        raise ServerFault("The authorization server did not grant the sign-in.", fix, said)
     return answer["code"]
 
 

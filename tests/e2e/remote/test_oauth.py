@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import socket
 import subprocess
 import time
@@ -13,6 +14,7 @@ from mcp.shared.auth import OAuthClientInformationFull
 from starlette.responses import JSONResponse, Response
 
 from harness.client import code_of, text_of
+from harness.http_proxy import Proxy
 from harness.sdk_http_server import Authorizer, Official
 
 METADATA = "/.well-known/oauth-authorization-server"
@@ -204,6 +206,67 @@ def test_a_client_registered_beforehand(gateway, authorizer, server, operator, a
     server.intercept = lambda it: NARROW if b"widen" in it.body else None
     client.call("echo", text="widen")
     assert "not in `oauth_scopes`: write." in operator(gateway, "sign-in", "own")[1]
+
+
+@pytest.fixture
+def add(gateway, server, operator, authority):
+    where = ["--url", server.url, "--ca-file", authority.ca_file, "--oauth", "--grant=allow"]
+    return lambda name, *options: operator(gateway, "add", name, *where, "--yes", *options)
+
+
+def test_a_providers_habits_are_met_by_the_options_that_the_errors_name(gateway, authorizer, add):
+    """Like Microsoft Entra ID, it names another issuer, is silent on PKCE and takes no resource."""
+    metadata = {"issuer": f"{authorizer.origin}/{{tenantid}}/v2.0"}
+    for name, path in {"authorization": "authorize", "token": "token"}.items():
+        metadata[f"{name}_endpoint"] = f"{authorizer.origin}/{path}"
+    metadata["registration_endpoint"] = f"{authorizer.origin}/register"
+
+    def habits(it):
+        if it.path == "/authorize" and "resource" in it.query:
+            back = f"{it.query['redirect_uri']}?error=invalid_target&state={it.query['state']}"
+            return Response(status_code=302, headers={"location": back})
+        return JSONResponse(metadata) if it.path == METADATA else None
+
+    authorizer.intercept, options = habits, []
+    authorizer.issuer, issuer = metadata["issuer"], authorizer.issuer
+    authorizer.audience = gateway.adding[1][-1].fields["resource"]
+    try:
+        for advice in (r"\| (--oauth-issuer .*)", r"give (--oauth-\S+),", r"give (--oauth-\S+),"):
+            status, said = add("habits", *options)
+            assert status == 1
+            options += shlex.split(re.search(advice, said)[1])
+        status, said = add("habits", *options)
+        assert status == 0, said
+        authorizer.access.clear()
+        assert works(gateway.client("habits"))
+    finally:
+        authorizer.issuer, authorizer.audience = issuer, None
+    assert authorizer.grants("authorization_code")[0]["code_verifier"]
+    assert not any("resource" in each for each in authorizer.grants("refresh_token"))
+
+
+def test_sign_in_refresh_and_calls_go_through_the_proxy(gateway, sites, add, places_holding):
+    def store(password):
+        gateway.run("secret", "set", "far", "PROXY_PASSWORD", stdin=password)
+
+    with Proxy(*(site.origin for site in sites), login="al:first p@ss") as proxy:
+        refused = add("far", "--proxy", f"http://al:first-pass@{proxy.address}")[1]
+        assert "${PROXY_PASSWORD}" in refused
+        assert "first-pass" not in refused
+        assert "HTTP 407" in add("far", "--proxy", f"http://{proxy.address}")[1]
+        store("first p@ss")
+        status, said = add("far", "--proxy", f"http://al:${{PROXY_PASSWORD}}@{proxy.address}")
+        assert status == 0, said
+        sites[0].access.clear()
+        proxy.login, client = "al:second-pass", gateway.client("far")
+        message = client.call("echo", text="hi")["error"]["message"]
+        assert "secret set far PROXY_PASSWORD" in message
+        store("second-pass")
+        assert works(client)
+        assert sites[0].grants("refresh_token")
+        direct = [each for site in sites for each in site.seen if each.port not in proxy.sources]
+        assert [each.path for each in direct] == ["/authorize"]  # that is the browser
+    assert places_holding(gateway, ["first p@ss", "second-pass"]) == []
 
 
 def test_a_server_that_wants_a_sign_in_says_so_when_added(gateway, server, authority):

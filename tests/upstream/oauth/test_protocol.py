@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ecl_sidecar.claim.lock import Remote
+from ecl_sidecar.claim.model import Server
 from ecl_sidecar.upstream.oauth import protocol
 from ecl_sidecar.upstream.transport import ServerFault
 from harness.scripted_https import Scripted
@@ -35,9 +36,9 @@ def site(authority):
         yield site
 
 
-async def discover(site):
+async def discover(site, **settings):
     named = (await protocol.find_resource(site.route, "")).authorization_servers
-    return await protocol.find_issuer(site.route, named[0], named)
+    return await protocol.find_issuer(site.route, named[0], Server(**settings))
 
 
 async def test_the_well_known_places_are_tried_in_order(site):
@@ -57,7 +58,10 @@ async def test_the_well_known_places_are_tried_in_order(site):
         ("resource", "{origin}/other", "another resource"),
         ("resource", "{origin}/m", "another resource"),
         ("resource", "https://localhost:{port}/mcp", "another resource"),
-        ("issuer", "{origin}/t/", "another issuer"),
+        ("issuer", "{origin}/other", "another issuer"),
+        ("issuer", "{origin}/t/inner", "another issuer"),
+        ("issuer", "https://localhost:{port}/t", "another issuer"),
+        ("issuer", "https://[unclosed/t", "another issuer"),
         ("code_challenge_methods_supported", None, "PKCE"),
         ("token_endpoint", "http://127.0.0.1:{port}/token", "not an https URL"),
         ("token_endpoint", "https://[unclosed/token", "not an https URL"),
@@ -70,6 +74,50 @@ async def test_bad_metadata_is_refused(site, member, value, cause):
     document[member] = value and value.format(origin=site.origin, port=site.server_port)
     with pytest.raises(ServerFault, match=cause):
         await discover(site)
+
+
+@pytest.mark.parametrize("path", ["/t/", "", "/"])
+async def test_a_tenants_metadata_may_name_the_issuer_above_it(site, path):
+    site.issuer["issuer"] = site.origin + path
+    assert (await discover(site)).issuer == site.origin + path
+
+
+@pytest.mark.parametrize("endpoint", ["token_endpoint", "authorization_endpoint"])
+async def test_but_not_with_an_endpoint_elsewhere(site, endpoint):
+    site.issuer |= {"issuer": site.origin, endpoint: f"https://localhost:{site.server_port}/e"}
+    with pytest.raises(ServerFault, match="another issuer"):
+        await discover(site)
+
+
+async def test_pkce_is_not_assumed_of_a_server_that_offers_only_plain(site):
+    site.issuer["code_challenge_methods_supported"] = ["plain"]
+    with pytest.raises(ServerFault, match="S256"):
+        await discover(site, oauth_assume_pkce=True)
+
+
+async def token_from(site, answer):
+    site.script = lambda it: it.answer(200, answer)
+    ends = {"issuer": site.origin, "token_endpoint": f"{site.origin}/token", "resource": "r"}
+    begun = protocol.SignIn(**ends, zones=("local",), client_id="ours")
+    return (await protocol.get_tokens(site.route.remote, None, begun)).access_token
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"access_token": "a-token", "token_type": "bearer"},
+        {"access_token": "a-token", "token_type": "user"},
+        {"access_token": "a-token"},
+        {"ok": True, "authed_user": {"access_token": "a-token", "token_type": "user"}},
+    ],
+)
+async def test_a_token_is_taken_whatever_its_label(site, answer):
+    assert await token_from(site, answer) == "a-token"
+
+
+async def test_a_token_that_needs_a_proof_of_possession_is_refused(site):
+    with pytest.raises(ServerFault, match="DPoP token, not a bearer"):
+        await token_from(site, {"access_token": "a-token", "token_type": "DPoP"})
 
 
 async def test_without_registration_the_operator_is_told_of_client_ids(site):

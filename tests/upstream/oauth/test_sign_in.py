@@ -105,7 +105,7 @@ async def test_a_public_server_cannot_lead_the_gateway_inside(server, inner, lin
 async def test_nor_can_a_token_endpoint_whose_name_moves_there(server, inner, authority):
     remote = Remote(f"{server.origin}/mcp", authority.pem, {}, True)
     with pytest.raises(ServerFault, match="private"):
-        await protocol.get_tokens(remote, signed_in_at(inner), grant_type="refresh_token")
+        await protocol.get_tokens(remote, None, signed_in_at(inner), grant_type="refresh_token")
     assert inner.accepted == 0
 
 
