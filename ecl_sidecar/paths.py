@@ -12,7 +12,7 @@ OPERATOR_SOCKET = "operator.sock"
 
 
 class Layout:
-    """The three folders of one instance, and the options that select it on a command line."""
+    """The three folders of one instance, and the command-line options that select it."""
 
     def __init__(self, config: str, state: str, run: str, options: list[str]) -> None:
         self.config, self.state, self.run, self.options = config, state, run, options
@@ -57,7 +57,7 @@ def locate(home: str | None, agent: str) -> Layout:
 
 
 class SocketAddress:
-    """An address for a socket in a folder whose path may be longer than an address can hold."""
+    """A short address for a Unix socket, whose full path may exceed the limit of 107 bytes."""
 
     def __init__(self, folder: str, name: str) -> None:
         self._folder = os.open(folder, os.O_PATH | os.O_DIRECTORY)

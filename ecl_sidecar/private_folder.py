@@ -15,7 +15,7 @@ _ELSEWHERE = "Choose a new folder."
 
 
 class PrivateFolder:
-    """Everything goes by descriptor, so no link or rename can send a write elsewhere."""
+    """An open folder. All access is by descriptor, so no link or rename can redirect a write."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path, self.descriptor = path, descriptor
@@ -25,24 +25,19 @@ class PrivateFolder:
     def opened(cls, path: Path) -> Iterator["PrivateFolder"]:
         """Makes what is missing. It follows only links that root or this account made."""
         here, descriptor = Path(), os.open("/" if path.is_absolute() else ".", os.O_PATH)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, descriptor)
             for name in path.parts:
                 here /= name
-                inner = _enter(descriptor, name, here)
-                os.close(descriptor)
-                descriptor = inner
-            inner = os.open(".", _FOLDER, dir_fd=descriptor)
-            os.close(descriptor)
-            descriptor = inner
+                stack.callback(os.close, descriptor := _enter(descriptor, name, here))
+            stack.callback(os.close, descriptor := os.open(".", _FOLDER, dir_fd=descriptor))
             yield cls(path, descriptor)
-        finally:
-            os.close(descriptor)
 
     @contextlib.contextmanager
     def inner(self, name: str) -> Iterator["PrivateFolder"]:
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=self.descriptor)
-        descriptor = self._own(name, _FOLDER)
+        descriptor = self._open_own(name, _FOLDER)
         try:
             os.fchmod(descriptor, 0o700)
             yield PrivateFolder(self.path / name, descriptor)
@@ -53,7 +48,7 @@ class PrivateFolder:
         return set(os.listdir(self.descriptor))
 
     def read(self, name: str) -> BinaryIO:
-        return open(self._own(name, os.O_RDONLY | os.O_NONBLOCK), "rb")
+        return open(self._open_own(name, os.O_RDONLY | os.O_NONBLOCK), "rb")
 
     def create(self, name: str) -> BinaryIO:
         """Always a new file, so that nothing is written through a link of either kind."""
@@ -80,16 +75,15 @@ class PrivateFolder:
             with self.replacing(name) as file:
                 file.write(data)
 
-    def _own(self, name: str, flags: int) -> int:
+    def _open_own(self, name: str, flags: int) -> int:
         path = self.path / name
         try:
             descriptor = os.open(name, flags | os.O_NOFOLLOW, dir_fd=self.descriptor)
         except OSError as error:
             if error.errno not in (errno.ELOOP, errno.ENOTDIR):
                 raise
-            raise Problem(
-                f"{path} is a link, or not what an export puts there.", _ELSEWHERE
-            ) from None
+            cause = f"{path} is a link, or not what an export puts there."
+            raise Problem(cause, _ELSEWHERE) from None
         if os.fstat(descriptor).st_uid != os.geteuid():
             os.close(descriptor)
             raise Problem(f"{path} belongs to another account.", _ELSEWHERE)

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import operator
 import os
+import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -61,13 +62,10 @@ def collect(run: Callable[[Callable[[Callable[[], T]], None]], object], result_t
             value, problem = msgspec.convert(json.load(file), tuple[Any, tuple[str, str] | None])
             if problem:
                 raise Problem(*problem)
-            return cast(T, msgspec.convert(value, result_type, dec_hook=_path, str_keys=True))
+            value = msgspec.convert(value, result_type, dec_hook=operator.call, str_keys=True)
+            return cast(T, value)
         except (ValueError, RecursionError, msgspec.ValidationError):
             raise Problem("A child process ended without a valid result.", "Try again.") from None
-
-
-def _path(_: type, text: Any) -> Path:
-    return Path(text)
 
 
 def call_in_child(work: Callable[[], T], result_type: Any) -> T:
@@ -79,6 +77,29 @@ def call_in_child(work: Callable[[], T], result_type: Any) -> T:
             os.waitpid(child, 0)
 
     return collect(run, result_type)
+
+
+@contextlib.contextmanager
+def idle_child(prepare: Callable[[], None]) -> Iterator[int]:
+    """The pid of a child that has called `prepare`, and that lives until the block ends."""
+    ours, theirs = socket.socketpair()
+
+    def idle() -> None:
+        ours.close()
+        with contextlib.suppress(OSError):
+            prepare()
+            theirs.send(b".")
+            theirs.recv(1)
+
+    with theirs:
+        child = fork(idle)
+    try:
+        if not ours.recv(1):
+            raise ChildProcessError("a helper process could not be set up")
+        yield child
+    finally:
+        ours.close()
+        os.waitpid(child, 0)
 
 
 def switch_account(account: Account, load: Callable[[], T]) -> T:

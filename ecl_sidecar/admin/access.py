@@ -14,7 +14,7 @@ _MAX_LINKS = 40
 
 
 def as_account(
-    account: Account, work: Callable[[], T], result_type: Any = Any, *, seeing_all: bool = False
+    account: Account, work: Callable[[], T], result_type: Any, *, seeing_all: bool = False
 ) -> T:
     """What `work` returns in a child with the account's ids and groups, checked as `result_type`.
 

@@ -11,8 +11,6 @@ from ecl_sidecar.files import make_folder
 from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.text import brief
 
-_ADMIN_PATH = "/usr/sbin:/sbin:/usr/bin:/bin"
-
 
 def find_account(name: str) -> Account | None:
     try:
@@ -33,7 +31,8 @@ def make_account(name: str) -> Account:
     """One that cannot log in, with a group of its own. It is left as it is if it exists."""
     if not find_account(name):
         options = ["--system", "--user-group", "--no-create-home", "--home-dir", "/nonexistent"]
-        _run("useradd", *options, "--shell", "/usr/sbin/nologin", "--comment", "ecl-sidecar", name)
+        options += ["--shell", "/usr/sbin/nologin", "--comment", "ecl-sidecar"]
+        run_admin_tool("useradd", *options, name)
     if account := find_account(name):
         return account
     raise Problem(f"The account {name} was made but cannot be looked up.", "Check nsswitch.conf.")
@@ -41,7 +40,7 @@ def make_account(name: str) -> Account:
 
 def remove_account(name: str) -> None:
     if find_account(name):
-        _run("userdel", name)
+        run_admin_tool("userdel", name)
 
 
 def server_account(instance: Instance, server: str) -> Account:
@@ -65,10 +64,11 @@ def forget_unused_account(instance: Instance, server: str) -> None:
         remove_account(account_name(instance.identity.id, server))
 
 
-def _run(program: str, *arguments: str) -> None:
-    path = shutil.which(program, path=_ADMIN_PATH)
-    if path is None:
-        raise Problem(f"{program} is not installed.", "Install the package passwd or shadow-utils.")
+def run_admin_tool(name: str, *arguments: str) -> str:
+    """The output of a system program, which is never looked for on the caller's PATH."""
+    if (path := shutil.which(name, path="/usr/sbin:/sbin:/usr/bin:/bin")) is None:
+        raise Problem(f"{name} is not installed.", "Install it with the system's package manager.")
     done = subprocess.run([path, *arguments], capture_output=True, text=True, check=False)
     if done.returncode:
-        raise Problem(f"{program} failed: {brief(done.stderr.strip(), 300)}", "Then try again.")
+        raise Problem(f"`{name} {arguments[0]}` failed: {brief(done.stderr.strip(), 400)}")
+    return done.stdout

@@ -1,11 +1,13 @@
 """The part of the lock that the spawner needs. It stays small by importing next to nothing."""
 
 from pathlib import PurePosixPath
+from typing import Literal
 
 import msgspec
 
-from ecl_sidecar.claim.model import Network
 from ecl_sidecar.instance import Account
+
+Network = Literal["none", "any", "public", "hosts"]
 
 
 class Package(msgspec.Struct, frozen=True):
@@ -54,3 +56,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
 
         value: str = digest_of(msgspec.to_builtins(self))["value"]
         return value
+
+
+def split_share(share: str) -> tuple[str, bool]:
+    """The folder that an entry of `share` names, and whether it is read-only."""
+    return share.removesuffix(":ro").removesuffix(":rw"), share.endswith(":ro")

@@ -5,13 +5,14 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from ecl_sidecar.claim.launch import Network as Network
+from ecl_sidecar.claim.launch import split_share as split_share
 from ecl_sidecar.wire.mcp import SERVER_NAME
 
 MIB = 1 << 20
 
 Grant = Literal["allow", "ask", "deny"]
 Output = Literal["pass", "quarantine", "metadata_only", "strict_data"]
-Network = Literal["none", "any", "public", "hosts"]
 Method = Literal["resources/read", "prompts/get", "completion/complete"]
 Scope = Literal["session", "exchange", "evidence", "budget"]
 ServerName = Annotated[
@@ -228,8 +229,3 @@ class Claim(Table, frozen=True):
     servers: dict[ServerName, Server] = {}
     disclosures: dict[Word, Word] = {}
     """The Negative Boundary Annex: each path that goes round the gateway, and why it may."""
-
-
-def split_share(share: str) -> tuple[str, bool]:
-    """The folder that an entry of `share` names, and whether it is read-only."""
-    return share.removesuffix(":ro").removesuffix(":rw"), share.endswith(":ro")

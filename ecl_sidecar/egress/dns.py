@@ -11,10 +11,12 @@ FOUND, TRY_AGAIN, NO_SUCH_NAME = 0, 2, 3
 _HEADER = struct.Struct("!2sHHHHH")
 _IPV4_ADDRESS = struct.pack("!HH", 1, 1)
 _LABEL = re.compile(rb"[A-Za-z0-9_-]{1,63}")
-_LONGEST_NAME, _MOST_ADDRESSES, _TTL_SECONDS = 253, 12, 10  # an answer fits in 512 bytes
+_MAX_NAME, _MAX_ADDRESSES, _TTL_SECONDS = 253, 12, 10  # an answer fits in 512 bytes
 
 
 class Question(NamedTuple):
+    """A query for one name. `wire` is its question section, which the answer repeats."""
+
     id: bytes
     name: str
     wire: bytes
@@ -25,7 +27,7 @@ class Question(NamedTuple):
 
     def answer(self, code: int, addresses: Sequence[str] = ()) -> bytes:
         same_name = b"\xc0\x0c" + _IPV4_ADDRESS + struct.pack("!IH", _TTL_SECONDS, 4)
-        records = [same_name + socket.inet_aton(each) for each in addresses[:_MOST_ADDRESSES]]
+        records = [same_name + socket.inet_aton(each) for each in addresses[:_MAX_ADDRESSES]]
         header = _HEADER.pack(self.id, 0x8180 | code, 1, len(records), 0, 0)
         return b"".join([header, self.wire, *records])
 
@@ -39,7 +41,7 @@ def read_question(packet: bytes) -> Question | None:
         labels.append(packet[at + 1 : at + 1 + length])
         at += 1 + length
     name = b".".join(labels)
-    whole = at + 5 <= len(packet) and 0 < len(name) <= _LONGEST_NAME
+    whole = at + 5 <= len(packet) and 0 < len(name) <= _MAX_NAME
     if not whole or not all(map(_LABEL.fullmatch, labels)):
         return None
     return Question(packet[:2], name.decode().lower(), packet[_HEADER.size : at + 5])

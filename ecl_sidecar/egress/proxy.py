@@ -1,6 +1,6 @@
-"""The only way out for a server whose network is `public` or `hosts`.
+"""The transparent proxy: the only way out for a server whose network is `public` or `hosts`.
 
-Its lookups and connections arrive here (see `spawner/diverting.py`). A connection is judged by the
+Its lookups and connections arrive here (see `spawner/netfilter.py`). A connection is judged by the
 address that it is for, and goes to that same address, so no later lookup can change where it ends.
 """
 
@@ -23,8 +23,8 @@ from ecl_sidecar.egress import dns
 from ecl_sidecar.output.masker import Masker
 
 LOGGED_PER_MINUTE = 20
-_CONNECTIONS_EACH, _CONNECTIONS_IN_ALL = 256, 2048
-_LOOKUPS_EACH, _LOOKUPS_IN_ALL = 8, 32
+_CONNECTIONS_PER_SERVER, _CONNECTIONS_TOTAL = 256, 2048
+_LOOKUPS_PER_SERVER, _LOOKUPS_TOTAL = 8, 32
 _ADDRESSES_KEPT, _CONNECT_SECONDS, _CHUNK = 4096, 30, 64 << 10
 _ORIGINAL_DESTINATION = 80
 _RESET_ON_CLOSE, _FLUSH_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
@@ -36,16 +36,16 @@ OnRefusal = Callable[[str, str], None]
 
 
 class Egress:
-    """What all of a launcher's servers share. Starting a server again resets no rate."""
+    """The limits and the log of refusals that all proxies share. They outlast a server."""
 
     def __init__(self, on_refusal: OnRefusal | None = None) -> None:
         self._on_refusal = on_refusal
         self._rates = RateLimiter()
-        self._unlogged: Counter[str] = Counter()
+        self._suppressed: Counter[str] = Counter()
         self.open = 0
-        self.lookups = anyio.CapacityLimiter(_LOOKUPS_IN_ALL)
+        self.lookups = anyio.CapacityLimiter(_LOOKUPS_TOTAL)
 
-    def may_spend(self, budget: str, per_minute: int) -> bool:
+    def try_spend(self, budget: str, per_minute: int) -> bool:
         now = time.monotonic_ns()
         if not self._rates.left(budget, per_minute, now):
             return False
@@ -53,24 +53,24 @@ class Egress:
         return True
 
     def refused(self, server: str, why: str) -> None:
-        if not self.may_spend(server, LOGGED_PER_MINUTE):
-            self._unlogged[server] += 1
+        if not self.try_spend(server, LOGGED_PER_MINUTE):
+            self._suppressed[server] += 1
         else:
-            self.tell_unlogged(server)
-            self._tell(server, why)
+            self.log_suppressed(server)
+            self._log(server, why)
 
-    def tell_unlogged(self, server: str) -> None:
-        if count := self._unlogged.pop(server, 0):
-            self._tell(server, f"{count} more lookups or connections were refused.")
+    def log_suppressed(self, server: str) -> None:
+        if count := self._suppressed.pop(server, 0):
+            self._log(server, f"{count} more lookups or connections were refused.")
 
-    def _tell(self, server: str, why: str) -> None:
+    def _log(self, server: str, why: str) -> None:
         log.warning("egress of %s: %s", server, why)
         if self._on_refusal:
             self._on_refusal(server, why)
 
 
 class Outlet:
-    """One running server's lookups and connections."""
+    """The proxy and DNS responder of one running server."""
 
     def __init__(self, egress: Egress, launch: Launch, secrets: dict[str, str]) -> None:
         self._egress, self._server = egress, launch.name
@@ -84,10 +84,10 @@ class Outlet:
         lookups.setblocking(False)
         try:
             async with anyio.create_task_group() as self._tasks:
-                self._tasks.start_soon(self._take_lookups, lookups)
-                await self._take_connections(connections)
+                self._tasks.start_soon(self._serve_dns, lookups)
+                await self._serve_tcp(connections)
         finally:
-            self._egress.tell_unlogged(self._server)
+            self._egress.log_suppressed(self._server)
 
     def _refuse(self, what: str, why: str) -> None:
         self._egress.refused(self._server, f"{self._masker.text(what)} was refused: {why}.")
@@ -95,20 +95,20 @@ class Outlet:
     def _rules_for(self, name: str) -> tuple[Rule, ...]:
         return tuple(rule for rule in self._rules or () if rule.covers(name))
 
-    async def _take_lookups(self, lookups: socket.socket) -> None:
-        room = anyio.Semaphore(_LOOKUPS_EACH)
+    async def _serve_dns(self, lookups: socket.socket) -> None:
+        slots = anyio.Semaphore(_LOOKUPS_PER_SERVER)
 
         async def answer(question: dns.Question, asker: tuple[str, int]) -> None:
             with contextlib.suppress(OSError):
                 lookups.sendto(await self._look_up(question), asker)
-            room.release()
+            slots.release()
 
         while True:
             await anyio.wait_readable(lookups)
             with contextlib.suppress(OSError):
                 packet, asker = lookups.recvfrom(512)
                 if question := dns.read_question(packet):
-                    await room.acquire()
+                    await slots.acquire()
                     self._tasks.start_soon(answer, question, asker)
 
     async def _look_up(self, question: dns.Question) -> bytes:
@@ -124,8 +124,8 @@ class Outlet:
                 _addresses, name, abandon_on_cancel=True, limiter=self._egress.lookups
             )
         except OSError as error:
-            passing = error.errno == socket.EAI_AGAIN
-            return question.answer(dns.TRY_AGAIN if passing else dns.NO_SUCH_NAME)
+            temporary = error.errno == socket.EAI_AGAIN
+            return question.answer(dns.TRY_AGAIN if temporary else dns.NO_SUCH_NAME)
         if not (public := list(filter(is_public, found))):
             self._refuse(name, f"it resolves to {found[0]}, which is not public")
             return question.answer(dns.NO_SUCH_NAME)
@@ -137,30 +137,31 @@ class Outlet:
                 del self._names[next(iter(self._names))]
         return question.answer(dns.FOUND, public)
 
-    async def _take_connections(self, listener: socket.socket) -> None:
-        room = anyio.Semaphore(_CONNECTIONS_EACH)
+    async def _serve_tcp(self, listener: socket.socket) -> None:
+        slots = anyio.Semaphore(_CONNECTIONS_PER_SERVER)
 
         async def carry(inner: socket.socket) -> None:
             with inner, contextlib.suppress(OSError):
                 _prepare(inner)
                 await self._connect(inner)
-            room.release()
+            slots.release()
 
         while True:
-            await room.acquire()
+            await slots.acquire()
             await anyio.wait_readable(listener)
             try:
                 self._tasks.start_soon(carry, listener.accept()[0])
             except OSError:  # out of descriptors, or the server has given up
-                room.release()
+                slots.release()
                 await anyio.sleep(0.05)
 
     async def _connect(self, inner: socket.socket) -> None:
         destination = inner.getsockopt(socket.SOL_IP, _ORIGINAL_DESTINATION, 16)
         address, port = socket.inet_ntoa(destination[4:8]), int.from_bytes(destination[2:4])
-        if objection := self._objection(address, port):
+        if why := self._why_refused(address, port):
             name = next(reversed(self._names.get(address, {}).values()), None)
-            return self._refuse(f"{name or address}:{port}", objection)
+            self._refuse(f"{name or address}:{port}", why)
+            return
         self._egress.open += 1
         try:
             with socket.socket() as outer:
@@ -172,28 +173,27 @@ class Outlet:
                     await _relay(inner, outer)
         finally:
             self._egress.open -= 1
-        return None
 
-    def _objection(self, address: str, port: int) -> str | None:
+    def _why_refused(self, address: str, port: int) -> str | None:
         if not is_public(address):
             return "that address is not public"
         if _is_own(address):
             return "that address is this machine's own"
-        if self._egress.open >= _CONNECTIONS_IN_ALL:
-            return f"the servers have {_CONNECTIONS_IN_ALL} connections open"
+        if self._egress.open >= _CONNECTIONS_TOTAL:
+            return f"the servers have {_CONNECTIONS_TOTAL} connections open"
         if self._rules is None:
             return None
         ways = (*reversed(self._names.get(address, {})), self._rules_for(address))
         rule = next((rule for rules in ways for rule in rules if port in rule.ports), None)
         if rule is None:
             return "it is not in `hosts`"
-        if not self._egress.may_spend(f"{self._server} {rule.entry}", rule.per_minute):
+        if not self._egress.try_spend(f"{self._server} {rule.entry}", rule.per_minute):
             return f"{rule.entry} has had its {rule.per_minute} connections a minute"
         return None
 
 
 def _is_own(address: str) -> bool:
-    """Only its own addresses can be a source. No interface lists a range that is routed locally."""
+    """Whether it is this machine's. Binding also finds local routes, which no interface lists."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         try:
             probe.bind((address, 0))

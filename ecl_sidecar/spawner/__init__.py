@@ -1,1 +1,1 @@
-"""The only code that keeps privileges at run time."""
+"""The spawner: the only code that runs as root while the gateway serves."""

@@ -1,10 +1,9 @@
-"""The entry point of `serve`: it opens the sockets, starts the launcher and becomes the spawner."""
+"""`serve`: it opens the sockets, starts the launcher and becomes the spawner."""
 
 import contextlib
 import os
 import resource
 import socket
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,10 +11,9 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import file_lock, lock_folder, make_folder
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import AGENT_SOCKET, OPERATOR_SOCKET, Layout, SocketAddress
+from ecl_sidecar.paths import AGENT_SOCKET, OPERATOR_SOCKET, SocketAddress
 from ecl_sidecar.spawner import monitor
 from ecl_sidecar.spawner.allowlist import Allowlist
-from ecl_sidecar.text import visible
 
 _FIRST_SYSTEMD_DESCRIPTOR = 3
 _SYSTEMD_PID = 1
@@ -24,14 +22,6 @@ _SYSTEMD_PID = 1
 def evidence_mutex(instance: Instance) -> contextlib.AbstractContextManager[None]:
     """Held while a command has the evidence to itself, so that `serve` waits and does not fail."""
     return file_lock(instance.state / "turn.lock")
-
-
-def main(layout: Layout, idle_seconds: float | None) -> int:
-    try:
-        return serve(Instance.open(layout), idle_seconds)
-    except (Problem, OSError) as error:
-        print(f"Error: {visible(str(error))}", file=sys.stderr)
-        return 1
 
 
 def serve(instance: Instance, idle_seconds: float | None) -> int:
@@ -48,7 +38,7 @@ def serve(instance: Instance, idle_seconds: float | None) -> int:
         from ecl_sidecar.gateway import launcher
 
         sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
-        listeners = launcher.Listeners(sockets[0], sockets[1], _notifier(), idle_seconds)
+        listeners = launcher.Listeners(sockets[0], sockets[1], _notify_ready, idle_seconds)
         return lambda spawner: launcher.run(instance, lock, spawner, listeners)
 
     return monitor.split(instance, Allowlist(instance, Clock()).find, load, (lock, *descriptors))
@@ -114,15 +104,8 @@ def _from_systemd() -> tuple[socket.socket, socket.socket] | None:
     return by_name[AGENT_SOCKET], by_name[OPERATOR_SOCKET]
 
 
-def _notifier() -> Callable[[], None]:
+def _notify_ready() -> None:
     """Tells systemd that the service is ready (sd_notify)."""
-    if not (address := os.environ.get("NOTIFY_SOCKET")):
-        return lambda: None
-    manager = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    manager.connect("\0" + address[1:] if address.startswith("@") else address)
-
-    def ready() -> None:
-        with manager:
-            manager.send(b"READY=1")
-
-    return ready
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            manager.sendto(b"READY=1", "\0" + address[1:] if address.startswith("@") else address)

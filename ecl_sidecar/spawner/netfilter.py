@@ -1,7 +1,7 @@
-"""Makes every TCP connection and name lookup in a server's network namespace end at our sockets.
+"""The NAT rules that send a server's TCP connections and DNS queries to the launcher's proxy.
 
 The namespace has no interface but loopback, so these rules are not what confines the server.
-They only let it use the launcher's relay without knowing that there is one.
+They only let it use the proxy without knowing that there is one.
 """
 
 import os
@@ -24,14 +24,14 @@ _EQUAL, _UNEQUAL = 0, 1
 _REGISTER, _OUTPUT_HOOK = 1, 3
 
 
-def divert() -> list[int]:
+def redirect_traffic() -> list[int]:
     """Returns the listener for connections and the socket for lookups."""
     connections = socket.create_server(("127.0.0.1", 0), backlog=512)
     lookups = socket.socket(type=socket.SOCK_DGRAM)
     lookups.bind(("127.0.0.1", 0))
     try:
         _route_to_loopback()
-        _redirect(connections.getsockname()[1], lookups.getsockname()[1])
+        _add_nat_rules(connections.getsockname()[1], lookups.getsockname()[1])
     except OSError as error:
         raise Problem(
             f"The kernel would not set up the server's network: {error.strerror}.",
@@ -48,7 +48,7 @@ def _route_to_loopback() -> None:
     _apply(_ROUTING, [_message(_NEW_ADDRESS, address), _message(_NEW_ROUTE, route)], 2)
 
 
-def _redirect(tcp_port: int, udp_port: int) -> None:
+def _add_nat_rules(tcp_port: int, udp_port: int) -> None:
     """In nft's words, with the field numbers of linux/netfilter/nf_tables.h:
 
     table ip egress { chain egress { type nat hook output priority 0

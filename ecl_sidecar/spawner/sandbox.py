@@ -1,6 +1,5 @@
 """A server's sandbox: a read-only system, its own home, and what it was given."""
 
-import contextlib
 import errno
 import os
 import pwd
@@ -8,12 +7,11 @@ import stat
 from collections.abc import Iterable
 
 from ecl_sidecar import linux
-from ecl_sidecar.claim.launch import Launch
-from ecl_sidecar.claim.model import split_share
+from ecl_sidecar.claim.launch import Launch, split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.paths import CONFIG_ROOT, STATE_ROOT
-from ecl_sidecar.process import fork
+from ecl_sidecar.process import idle_child
 from ecl_sidecar.spawner import netfilter
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
@@ -49,7 +47,7 @@ def hidden_folders(instance: Instance) -> list[str]:
 
 
 def out_of_sight(instance: Instance, paths: set[str]) -> tuple[str, ...]:
-    """Those that a server sees only if it is given them, outermost only."""
+    """Those of the paths that lie in a hidden folder, and so must be mounted. Outermost only."""
     hidden = hidden_folders(instance)
     return tuple(sorted(p for p in paths if is_within(p, hidden) and not is_within(p, paths - {p})))
 
@@ -101,34 +99,18 @@ def _tree(path: str, flags: int, id_map: int | None = None) -> int:
 
 
 def _id_map(owner: Account, server: Account) -> int:
-    """A user namespace that, on a mount, makes the owner's files the server's and back."""
-    made, done = os.pipe(), os.pipe()
-
-    def hold_namespace() -> None:
-        os.close(done[1])
-        with contextlib.suppress(OSError):  # the parent then fails to write the maps
-            linux.unshare(linux.NEW_USER)
-        os.close(made[1])
-        os.read(done[0], 1)
-
-    holder = fork(hold_namespace)
-    try:
-        os.close(made[1])
-        os.read(made[0], 1)
+    """The user namespace of an idmapped mount that shows the owner's files as the server's."""
+    with idle_child(lambda: linux.unshare(linux.NEW_USER)) as child:
         for kind, pair in ("uid", (owner.uid, server.uid)), ("gid", (owner.gid, server.gid)):
-            with open(f"/proc/{holder}/{kind}_map", "w") as file:
+            with open(f"/proc/{child}/{kind}_map", "w") as file:
                 file.write(f"{pair[0]} {pair[1]} 1\n")
-        return os.open(f"/proc/{holder}/ns/user", os.O_RDONLY)
-    finally:
-        for descriptor in (made[0], *done):
-            os.close(descriptor)
-        os.waitpid(holder, 0)
+        return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
 
 
 def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
     """Builds the server's view. Runs as the first process of the new namespaces.
 
-    Returns the sockets at which its network ends, if the launcher is to relay that.
+    Returns the sockets that its traffic is redirected to, if the launcher is to proxy it.
     """
     os.umask(0o022)
     root = os.open("/", os.O_PATH)
@@ -137,8 +119,8 @@ def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
     linux.mount("proc", "/proc", flags=_NO_SUID_DEV | linux.NO_EXEC)
     for folder in hidden:
         linux.mount("tmpfs", folder, "mode=1777" if folder in _SCRATCH else "mode=755")
-    relayed = launch.network in ("public", "hosts")
-    for path, tree in mounts + (_substitutes(netfilter.FILES) if relayed else []):
+    proxied = launch.network in ("public", "hosts")
+    for path, tree in mounts + (_substitutes(netfilter.FILES) if proxied else []):
         if not os.path.lexists(path):
             is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
             os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
@@ -148,11 +130,11 @@ def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
         os.close(tree)
     if launch.network != "any":
         linux.enable_loopback()
-    return netfilter.divert() if relayed else []
+    return netfilter.redirect_traffic() if proxied else []
 
 
 def _substitutes(files: dict[str, str]) -> Mounts:
-    """Text to show in place of some of the machine's files."""
+    """Mounts that replace the text of some of the machine's files."""
     mounts = []
     for path, text in files.items():
         if os.path.lexists(path):

@@ -149,7 +149,7 @@ def test_a_copied_binary_loads_nothing_from_the_original(tmp_path, tags):
     program, source = copy / "program", "int where(void); int main(void) { return where(); }"
     build(source, program, f"-L{home}", "-lwhere", f"-Wl,{tags},-rpath,.:{stale}:{home}")
     assert subprocess.run(program, cwd=home).returncode == 1
-    libraries.redirect(program, {home: copy}.get)
+    libraries.rewrite_rpath(program, {home: copy}.get)
     assert subprocess.run(program, cwd=home).returncode == 3
 
 

@@ -14,7 +14,7 @@ import stat
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -34,12 +34,12 @@ RELEASE_PREFIX = "release-"
 _PYTHON = f"python{sysconfig.get_config_var('VERSION')}{'t' * ('t' in sys.abiflags)}"
 _SITE = Path("lib", _PYTHON, "site-packages")
 _UNUSED_IN_STDLIB = ("site-packages", "test", "idlelib", "tkinter", "turtledemo")
-_MADE = ".made"
+_COMPLETE = ".made"
 _ANOTHER_PYTHON = (
     "Install it again with the system's Python: `pipx install --python /usr/bin/python3`."
 )
 _PROGRAM = "#!{python} -I\nfrom ecl_sidecar.__main__ import main\n\nmain()\n"
-_TRIAL = """
+_IMPORT_ALL = """
 import importlib, pkgutil, sys, ecl_sidecar
 for module in pkgutil.walk_packages(ecl_sidecar.__path__, "ecl_sidecar."):
     importlib.import_module(module.name)
@@ -69,8 +69,8 @@ def copy_installation(root: Path) -> Path:
     python = _interpreter(root)
     files = _package_files()
     release = root / f"{RELEASE_PREFIX}{_digest(files, python)}"
-    if not (release / _MADE).exists():
-        with _making(release):
+    if not (release / _COMPLETE).exists():
+        with _building(release):
             _copy(files, release, python.parent.parent)
             settings = f"home = {python.parent}\ninclude-system-site-packages = false\n"
             replace_file(release / "pyvenv.cfg", os.fsencode(settings), 0o644)
@@ -79,7 +79,7 @@ def copy_installation(root: Path) -> Path:
             program = _PROGRAM.format(python=release / "bin/python")
             replace_file(release / "bin/ecl-sidecar", os.fsencode(program), 0o755)
             _compile(release / "bin/python", release / _SITE)
-            _try_out(release, python)
+            _check_imports(release, python)
     return release
 
 
@@ -103,8 +103,8 @@ def _interpreter(root: Path) -> Path:
     files |= {Path("lib", each.name): each for each in shared}
     files[Path("bin", _PYTHON)] = python
     copy = root / f"python-{platform.python_version()}-{_digest(files)}"
-    if not (copy / _MADE).exists():
-        with _making(copy):
+    if not (copy / _COMPLETE).exists():
+        with _building(copy):
             _copy(files, copy, copy)
             _compile(copy / "bin" / _PYTHON, copy)
     return copy / "bin" / _PYTHON
@@ -116,9 +116,8 @@ def _package_files() -> Files:
     for distribution in _distributions():
         listed = distribution.files if distribution.read_text("RECORD") else None
         if listed is None:
-            raise Problem(
-                f"{distribution.name} was installed without a list of its files.", _ANOTHER_PYTHON
-            )
+            cause = f"{distribution.name} was installed without a list of its files."
+            raise Problem(cause, _ANOTHER_PYTHON)
         for name in listed:
             source = Path(str(name.locate()))
             if name.suffix in (".pyc", ".pth") or name.parts[0] == "ecl_sidecar":
@@ -170,15 +169,15 @@ def _digest(files: Files, *more: Path) -> str:
 
 
 @contextlib.contextmanager
-def _making(folder: Path) -> Iterator[None]:
-    """Marks the folder as made only when all of it is on the disk."""
+def _building(folder: Path) -> Iterator[None]:
+    """Marks the folder as complete only when all of it is on the disk."""
     shutil.rmtree(folder, ignore_errors=True)
     make_folder(folder, 0o755)
     umask = os.umask(0o022)
     try:
         yield
         _run("/bin/sync", "--file-system", folder)
-        replace_file(folder / _MADE, b"", 0o644)
+        replace_file(folder / _COMPLETE, b"", 0o644)
     except BaseException:
         shutil.rmtree(folder)
         raise
@@ -188,24 +187,20 @@ def _making(folder: Path) -> Iterator[None]:
 
 def _copy(files: Files, copy: Path, prefix: Path) -> None:
     """`prefix` is where the interpreter's files are to be found from now on."""
-    place_for = _library_places(copy, prefix)
-    for name, source in files.items():
-        target = copy / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
-        target.chmod(0o755 if source.stat().st_mode & stat.S_IXUSR else 0o644)
-        if libraries.is_binary(target):
-            libraries.redirect(target, place_for)
 
-
-def _library_places(copy: Path, prefix: Path) -> Callable[[Path], Path | None]:
     def place_for(folder: Path) -> Path | None:
         if folder.is_relative_to(copy) or is_roots_alone(folder):
             return folder
         real, old_prefix = folder.resolve(), Path(sys.base_prefix).resolve()
         return prefix / real.relative_to(old_prefix) if real.is_relative_to(old_prefix) else None
 
-    return place_for
+    for name, source in files.items():
+        target = copy / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+        target.chmod(0o755 if source.stat().st_mode & stat.S_IXUSR else 0o644)
+        if libraries.is_binary(target):
+            libraries.rewrite_rpath(target, place_for)
 
 
 def _compile(python: Path, folder: Path) -> None:
@@ -214,9 +209,9 @@ def _compile(python: Path, folder: Path) -> None:
         _run(python, "-I", "-m", "compileall", "-qq", "-j0", folder)
 
 
-def _try_out(release: Path, python: Path) -> None:
+def _check_imports(release: Path, python: Path) -> None:
     """Imports every module in the copy, and checks and notes what it loads from elsewhere."""
-    loaded = _run(release / "bin/python", "-I", "-c", _TRIAL).splitlines()
+    loaded = _run(release / "bin/python", "-I", "-c", _IMPORT_ALL).splitlines()
     outside = {python, *(Path(each) for each in loaded if not Path(each).is_relative_to(release))}
     for path in outside:
         if not path.is_relative_to(release.parent) and not is_roots_alone(path):

@@ -40,17 +40,10 @@ def create_instance(layout: Layout, agent_name: str | None, operators: str | Non
         agent = _agent(agent_name, operators)
         _check_folders(layout, agent)
         gateway = make_account(account_name(identifier))
-    instance = Instance(
-        layout, Identity(1, identifier, agent, gateway, agent is gateway, operators)
-    )
-    open_to_all = 0o700 if instance.same_account else 0o755
-    for folder in (
-        instance.config,
-        instance.state,
-        instance.server_homes,
-        instance.earlier_policies,
-    ):
-        make_folder(folder, open_to_all)
+    identity = Identity(1, identifier, agent, gateway, agent is gateway, operators)
+    instance = Instance(layout, identity)
+    for folder in instance.config, instance.state, instance.server_homes, instance.earlier_policies:
+        make_folder(folder, 0o700 if instance.same_account else 0o755)
     make_folder(instance.keys, 0o700 if instance.same_account else 0o750, gid=gateway.gid)
     make_folder(instance.evidence, 0o700, gateway.uid, gateway.gid)
     make_store(instance)
@@ -67,8 +60,8 @@ def create_instance(layout: Layout, agent_name: str | None, operators: str | Non
         claim=Claim(),
     )
     write_lock(instance, empty)
-    identity = msgspec.json.format(msgspec.json.encode(instance.identity)) + b"\n"
-    replace_file(instance.config / IDENTITY_FILE, identity, 0o644)
+    text = msgspec.json.format(msgspec.json.encode(identity)) + b"\n"
+    replace_file(instance.config / IDENTITY_FILE, text, 0o644)
     return instance
 
 

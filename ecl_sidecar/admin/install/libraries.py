@@ -1,4 +1,4 @@
-"""Keeping a copied binary from loading libraries out of the place that it was copied from.
+"""Rewriting the RPATH of a copied binary, so that it loads no library from the original.
 
 pyenv builds Python with its own folder in the search path of every binary. Left so, a copy would
 load `libpython`, or a planted `libc`, from the agent's home.
@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 from ecl_sidecar.errors import Problem
 
 _SEARCH_PATHS = ("DT_RPATH", "DT_RUNPATH")
-_LONGEST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 
 
 def is_binary(file: Path) -> bool:
@@ -23,7 +23,7 @@ def is_binary(file: Path) -> bool:
         return opened.read(4) == b"\x7fELF"
 
 
-def redirect(binary: Path, place_for: Callable[[Path], Path | None]) -> None:
+def rewrite_rpath(binary: Path, place_for: Callable[[Path], Path | None]) -> None:
     """Rewrites the folders that it searches. `place_for` gives each one's substitute, if any."""
     with binary.open("r+b") as file:
         try:
@@ -38,7 +38,7 @@ def redirect(binary: Path, place_for: Callable[[Path], Path | None]) -> None:
             raise Problem(f"{binary.name} is damaged: {error}.", "Install it afresh.") from None
         for offset in offsets:
             file.seek(offset)
-            old = file.read(_LONGEST_BYTES).partition(b"\0")[0]
+            old = file.read(_MAX_BYTES).partition(b"\0")[0]
             new = b""
             for entry in os.fsdecode(old).split(":"):
                 if substitute := _substitute(entry, binary.parent, place_for):

@@ -1,15 +1,15 @@
 """`install` and `uninstall`: the code, the units and the command that all instances share."""
 
 import contextlib
+import functools
 import os
 import shutil
-import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from ecl_sidecar.admin.access import first_changeable
+from ecl_sidecar.admin.accounts import run_admin_tool
 from ecl_sidecar.admin.install import units
 from ecl_sidecar.admin.install.code_copy import RELEASE_PREFIX, copy_installation
 from ecl_sidecar.admin.install.units import CODE_ROOT, CURRENT, PROGRAM, TEMPLATES, UNIT_FOLDER
@@ -18,10 +18,10 @@ from ecl_sidecar.files import file_lock, flush_folder, lock_folder, make_folder,
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import CONFIG_ROOT, RUN_ROOT, STATE_ROOT
 from ecl_sidecar.spawner.main import evidence_mutex
-from ecl_sidecar.text import brief
 
 _DISPLACED = PROGRAM.with_name(f".{PROGRAM.name}.displaced")
 _CURRENT_PROGRAM = CURRENT / "bin" / PROGRAM.name
+_systemctl = functools.partial(run_admin_tool, "systemctl")
 
 
 def require_systemd(fix: str) -> None:
@@ -38,11 +38,11 @@ def install(instance: Instance) -> bool:
         )
     drop_ins = units.drop_ins(instance)
     _require_no_other_gateway(instance)
-    with _sole_installer():
-        _require_out_of_reach(instance, [CODE_ROOT, PROGRAM, UNIT_FOLDER])
+    with _install_lock():
+        _require_agent_cannot_change(instance, [CODE_ROOT, PROGRAM, UNIT_FOLDER])
         before = CURRENT.resolve() if CURRENT.exists() else None
         release = copy_installation(CODE_ROOT)
-        _require_out_of_reach(instance, units.code_of_release(release))
+        _require_agent_cannot_change(instance, units.code_of_release(release))
         for folder in (CONFIG_ROOT, STATE_ROOT, RUN_ROOT):  # the service mounts over them
             make_folder(Path(folder), 0o755)
         was_installed = units.is_installed(instance)
@@ -70,7 +70,7 @@ def install(instance: Instance) -> bool:
 
 def uninstall(instance: Instance) -> bool:
     """Keeps the instance's folders and accounts. Returns whether the shared parts went too."""
-    with _sole_installer():
+    with _install_lock():
         _remove_units(instance)
         if units.installed_services():
             return False
@@ -86,11 +86,9 @@ def uninstall(instance: Instance) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _sole_installer() -> Iterator[None]:
+def _install_lock() -> contextlib.AbstractContextManager[None]:
     make_folder(Path(RUN_ROOT), 0o755)
-    with file_lock(Path(RUN_ROOT, ".install.lock")):
-        yield
+    return file_lock(Path(RUN_ROOT, ".install.lock"))
 
 
 def _require_no_other_gateway(instance: Instance) -> None:
@@ -102,8 +100,8 @@ def _require_no_other_gateway(instance: Instance) -> None:
                 raise Problem(problem.cause, "Stop that `serve`, then install again.") from None
 
 
-def _require_out_of_reach(instance: Instance, paths: list[Path]) -> None:
-    """MG1-001. A command that is about to be displaced does not matter, but its folder does."""
+def _require_agent_cannot_change(instance: Instance, paths: list[Path]) -> None:
+    """MG1-001. The command is about to be replaced, so only its folder matters."""
     ways = (PROGRAM.with_name(".new") if path == PROGRAM else path for path in paths)
     if changeable := first_changeable(instance.agent, map(str, ways)):
         raise Problem(
@@ -136,7 +134,7 @@ def _write_drop_ins(instance: Instance, wanted: dict[Path, str]) -> bool:
 def _remove_units(instance: Instance) -> None:
     if all((UNIT_FOLDER / template).exists() for template in TEMPLATES):
         _systemctl("disable", "--now", *_unit_names(instance))
-        _forget_failures(instance)
+        _reset_failed(instance)
     _write_drop_ins(instance, {})
     _systemctl("daemon-reload")
 
@@ -151,7 +149,7 @@ def _switch_to(release: Path) -> None:
 def _start(instance: Instance) -> None:
     """Returns when the gateway takes calls. Its sockets stay open through a restart."""
     service = units.unit_name(instance)
-    _forget_failures(instance)
+    _reset_failed(instance)
     try:
         _systemctl("start" if _runs_current(service) else "restart", service)
     except Problem:
@@ -159,7 +157,7 @@ def _start(instance: Instance) -> None:
         raise Problem(f"The gateway for {instance.agent.name} did not start.", fix) from None
 
 
-def _forget_failures(instance: Instance) -> None:
+def _reset_failed(instance: Instance) -> None:
     with contextlib.suppress(Problem):  # it refuses a unit that was never loaded
         _systemctl("reset-failed", *_unit_names(instance))
 
@@ -202,11 +200,3 @@ def _remove_unused_releases() -> None:
     used = {_release_of(process.info["cmdline"]) for process in psutil.process_iter(["cmdline"])}
     for release in set(CODE_ROOT.glob(f"{RELEASE_PREFIX}*")) - used - {CURRENT.resolve()}:
         shutil.rmtree(release)
-
-
-def _systemctl(*words: str) -> str:
-    program = shutil.which("systemctl", path="/usr/bin:/bin") or "/usr/bin/systemctl"
-    done = subprocess.run([program, *words], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise Problem(f"`systemctl {words[0]}` failed: {brief(done.stderr.strip(), 400)}")
-    return done.stdout

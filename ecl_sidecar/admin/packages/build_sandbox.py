@@ -24,6 +24,8 @@ _OUTPUT_KEPT, _LINES_SHOWN = 64 << 10, 25
 
 
 class StepFailed(Problem):
+    """A build step that failed, with the end of its output."""
+
     def __init__(self, cause: str, fix: str, output: str) -> None:
         super().__init__(cause, fix)
         self.output = output
@@ -105,7 +107,7 @@ class BuildSandbox:
 
 
 def remove_tree(path: Path) -> None:
-    """Whatever a script has made of it."""
+    """Removes it, even if a script has closed its folders or replaced it with a link."""
     if os.path.lexists(path):
         for each, status in entries(str(path)) if os.geteuid() else ():
             if stat.S_ISDIR(status.st_mode):

@@ -49,7 +49,7 @@ _NEEDED_ENV = {
     ("npm", "@modelcontextprotocol/server-memory"): {"MEMORY_FILE_PATH": "{home}/memory.jsonl"},
     ("pypi", "mcp-server-fetch"): {"PATH": "/nonexistent"},  # it runs `npm install` if it can
 }
-_CHECK_NAME = "Check the package's name and version, and root's registry settings."
+_DOWNLOAD_FIX = "Check the package's name and version, and root's registry settings."
 
 
 class _Manifest(msgspec.Struct):
@@ -57,7 +57,7 @@ class _Manifest(msgspec.Struct):
     bin: str | dict[str, str] = {}
 
 
-def _request(server: Server) -> tuple[str, str, str]:
+def _parse_spec(server: Server) -> tuple[str, str, str]:
     """The registry, the package as it is asked for, and its name."""
     kind, spec = ("npm", server.npm) if server.npm else ("pypi", str(server.pypi))
     named = re.fullmatch(_SPECS[kind], spec.strip(), re.ASCII)
@@ -71,8 +71,8 @@ def _request(server: Server) -> tuple[str, str, str]:
 
 
 def needed_env(server: Server, home: Path) -> dict[str, str]:
-    kind, _, title = _request(server)
-    needed = _NEEDED_ENV.get((kind, _plain(title)), {})
+    kind, _, title = _parse_spec(server)
+    needed = _NEEDED_ENV.get((kind, _folded(title)), {})
     return {variable: text.format(home=home) for variable, text in needed.items()}
 
 
@@ -80,20 +80,19 @@ def provide(
     instance: Instance, name: str, server: Server, account: Account, kept: Package | None
 ) -> tuple[Package, str]:
     """The copy and its program. `kept` serves again if it is what the claim still asks for."""
-    kind, spec, title = _request(server)
+    kind, spec, title = _parse_spec(server)
     if kept and kept.source == f"{kind}:{spec}":
         if not is_intact(kept):
             raise altered(instance, name)
         return kept, _program(kind, title, Path(kept.folder), server.program)[1]
     _say(f"Installing {spec} for {name}…")
     make_folder(instance.packages, 0o700)
-    build = BuildSandbox(
-        instance, name, account, instance.packages / f"{name}.{os.urandom(4).hex()}"
-    )
+    folder = instance.packages / f"{name}.{os.urandom(4).hex()}"
+    build = BuildSandbox(instance, name, account, folder)
     (_install_npm if kind == "npm" else _install_pypi)(instance, build, spec)
     build.seal()
-    version, program = _program(kind, title, build.folder, server.program)
-    package = Package(str(build.folder), measure(str(build.folder)), version, f"{kind}:{spec}")
+    version, program = _program(kind, title, folder, server.program)
+    package = Package(str(folder), measure(str(folder)), version, f"{kind}:{spec}")
     is_intact(package)  # leaves the stamp
     return package, program
 
@@ -103,7 +102,7 @@ def _say(text: str) -> None:
 
 
 def _install_npm(instance: Instance, build: BuildSandbox, spec: str) -> None:
-    """Credentials are at hand only while no script may run."""
+    """Registry credentials are present only in the step in which no install script may run."""
     node, cli = _find_node()
     code, plain = {str(node), str(cli.parents[1])}, registries.for_scripts()
     foreign = not instance.same_account and first_changeable(instance.agent, sorted(code))
@@ -119,11 +118,9 @@ def _install_npm(instance: Instance, build: BuildSandbox, spec: str) -> None:
     download = ["install", "--ignore-scripts", "--git=/bin/false"]
     download += ["--omit-lockfile-registry-resolved", "--", spec]
     settings = registries.for_npm()
-    build.run(f"Downloading {spec}", _CHECK_NAME, [*npm, *download], settings, code)
-    chosen = [
-        value for key, value in settings.env.items() if key.lower().endswith("ignore_scripts")
-    ]
-    chosen = re.findall(r"(?m)^ignore-scripts *= *(\w+)", settings.files[".npmrc"]) + chosen
+    build.run(f"Downloading {spec}", _DOWNLOAD_FIX, [*npm, *download], settings, code)
+    chosen = re.findall(r"(?m)^ignore-scripts *= *(\w+)", settings.files[".npmrc"])
+    chosen += (text for key, text in settings.env.items() if key.lower().endswith("ignore_scripts"))
     if chosen[-1:] != ["true"]:
         fix = "Install what it says is missing, such as a compiler."
         build.run(f"An install script of {spec}", fix, [*npm, "rebuild"], plain, code)
@@ -136,7 +133,7 @@ def _find_node() -> tuple[Path, Path]:
     with contextlib.suppress(KeyError):
         home = Path(pwd.getpwnam(person()).pw_dir)
         managed = (node for pattern in _NODE_MANAGERS for node in home.glob(pattern))
-        candidates += sorted(managed, key=lambda node: _numbers(node.relative_to(home)))[::-1]
+        candidates += sorted(managed, key=lambda node: _version(node.relative_to(home)))[::-1]
     for node in candidates:
         if shutil.which(node):
             beside = (node.resolve().parents[1] / _NPM, node.with_name("npm"))
@@ -149,7 +146,7 @@ def _find_node() -> tuple[Path, Path]:
     )
 
 
-def _numbers(path: Path) -> list[int]:
+def _version(path: Path) -> list[int]:
     return [int(digits) for digits in re.findall("[0-9]+", str(path))]
 
 
@@ -162,17 +159,9 @@ def _install_pypi(instance: Instance, build: BuildSandbox, spec: str) -> None:
     common = ["--no-python-downloads", "--no-cache", "--color=never", "--quiet"]
     make = [uv, "venv", *common, "--no-project", "--allow-existing", "--python", python, "."]
     build.run("Making a Python environment", "", make, plain, code)
-    settings, fix = registries.for_pypi(), _CHECK_NAME
-    install = [
-        uv,
-        "pip",
-        "install",
-        *common,
-        "--python",
-        own,
-        "--link-mode=copy",
-        *settings.options,
-    ]
+    settings, fix = registries.for_pypi(), _DOWNLOAD_FIX
+    install = [uv, "pip", "install", *common, "--python", own, "--link-mode=copy"]
+    install += settings.options
     if settings.hold_credentials():  # a build would run the package's code beside them
         install.append("--no-build")
         fix += " While those hold credentials, only wheels are installed."
@@ -190,7 +179,7 @@ def _find_python(instance: Instance) -> str:
     """The system's, if it is recent, or else the gateway's own if the agent cannot change it."""
     names = [shutil.which("python3", path=PATH), *(Path("/usr/bin").glob("python3.*[0-9]"))]
     system = [Path(name).resolve() for name in names if name]
-    recent = [each for each in system if _numbers(Path(each.name)) >= [3, 11]]
+    recent = [each for each in system if _version(Path(each.name)) >= [3, 11]]
     if recent:
         return str(recent[0])
     own = os.path.realpath(sys.executable)
@@ -205,23 +194,23 @@ def _find_python(instance: Instance) -> str:
 def _program(kind: str, name: str, folder: Path, wanted: str | None) -> tuple[str, str]:
     """The installed version, and the path of the program to run."""
     try:
-        version, offered = (_offer_npm if kind == "npm" else _offer_pypi)(name, folder)
+        version, offered = (_metadata_npm if kind == "npm" else _metadata_pypi)(name, folder)
     except (OSError, ValueError, StopIteration):
         raise Problem(f"{name} was installed without readable metadata.") from None
     programs = folder / ("node_modules/.bin" if kind == "npm" else "bin")
     offered = [each for each in offered if "/" not in each and (programs / each).is_file()]
     if not offered:
         raise Problem(f"{name} has no program to run.", "Check that it is an MCP server.")
-    namesakes = [each for each in offered if _plain(each) == _plain(name.rpartition("/")[2])]
-    if wanted is None and (namesakes or len({(programs / each).resolve() for each in offered}) < 2):
-        wanted = (namesakes or offered)[0]
+    matching = [each for each in offered if _folded(each) == _folded(name.rpartition("/")[2])]
+    if wanted is None and (matching or len({(programs / each).resolve() for each in offered}) < 2):
+        wanted = (matching or offered)[0]
     if wanted not in offered:
         cause = f"has no program {brief(wanted)}" if wanted else "has several programs"
         raise Problem(f"{name} {cause}.", f"Name one with --program. {suggestion('', offered)}")
     return brief(version), str(programs / str(wanted))
 
 
-def _plain(name: str) -> str:
+def _folded(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -231,16 +220,16 @@ def _inside(folder: Path, path: Path) -> Path:
     return path
 
 
-def _offer_npm(name: str, folder: Path) -> tuple[str, list[str]]:
+def _metadata_npm(name: str, folder: Path) -> tuple[str, list[str]]:
     text = _inside(folder, folder / "node_modules" / name / "package.json").read_text("utf-8-sig")
     manifest = msgspec.json.decode(text, type=_Manifest)
     names = [name] if isinstance(manifest.bin, str) else manifest.bin
     return manifest.version, [each.rpartition("/")[2] for each in names]
 
 
-def _offer_pypi(name: str, folder: Path) -> tuple[str, list[str]]:
+def _metadata_pypi(name: str, folder: Path) -> tuple[str, list[str]]:
     found = folder.glob("lib/*/site-packages/*.dist-info")
-    info = next(each for each in found if _plain(each.name.partition("-")[0]) == _plain(name))
+    info = next(each for each in found if _folded(each.name.partition("-")[0]) == _folded(name))
     for each in info.iterdir():
         _inside(folder, each)
     distribution = importlib.metadata.PathDistribution(info)

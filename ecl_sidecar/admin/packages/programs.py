@@ -18,7 +18,7 @@ from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
 SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".jar")
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 DOWNLOADERS = {
     **dict.fromkeys(("npx", "npm exec", "pnpx", "pnpm dlx", "yarn dlx", "bunx"), "--npm"),
     **dict.fromkeys(("uvx", "uv tool run", "pipx run"), "--pypi"),
@@ -69,20 +69,20 @@ def code_words(command: Sequence[str]) -> dict[int, str]:
 
 
 def past_hidden_links(file: str, hidden: list[str]) -> Iterator[str]:
-    """Names for the file, of which a server can follow the last.
+    """The file, then each path that it resolves to, up to one that a server can open.
 
-    It sees no loose link in a home, such as those that pipx puts in `~/.local/bin`.
+    A server cannot see a lone symlink in a home, such as those that pipx puts in `~/.local/bin`.
     """
     yield file
     step = Path(file)
-    for _ in range(_MOST_LINKS):
+    for _ in range(_MAX_LINKS):
         real = Path(os.path.realpath(step.parent), step.name)
         is_hidden = is_within(str(step), hidden) or is_within(str(real), hidden)
-        is_loose = real.is_symlink() and _installation(real) == real
-        step = next(_leads_to(real)) if is_loose else real
+        is_lone_link = real.is_symlink() and _installation(real) == real
+        step = next(_leads_to(real)) if is_lone_link else real
         if is_hidden:
             yield str(step)
-        if not is_loose:
+        if not is_lone_link:
             return
 
 
@@ -91,7 +91,7 @@ def code_of(command: tuple[str, ...]) -> set[str]:
     found: set[str] = set()
     seen: set[Path] = set()
     todo = [Path(file) for file in code_words(command).values()]
-    while todo and len(seen) < _MOST_LINKS:
+    while todo and len(seen) < _MAX_LINKS:
         file = todo.pop()
         if file in seen or not _is_file(file):
             continue

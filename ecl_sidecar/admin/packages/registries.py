@@ -33,6 +33,8 @@ _LOCAL_PATH = re.compile(r"""(?:^|[\s,="']|file://)(/[^/\s,"'][^\s,"']*)""")
 
 
 class Settings(NamedTuple):
+    """What a build step is given to reach a registry."""
+
     env: dict[str, str]
     files: dict[str, str]
     """By their name in the download's home."""
@@ -106,9 +108,8 @@ def _pip_settings(config: Path) -> dict[str, str]:
             parser.read_string(_text(path))
         except configparser.Error:  # its message would quote the line, and so perhaps a password
             raise Problem(f"{path} is not a pip configuration.", "Correct it.") from None
-    pairs = [
-        pair for each in ("global", "install") if each in parser for pair in parser.items(each)
-    ]
+    sections = filter(parser.has_section, ("global", "install"))
+    pairs = [pair for section in sections for pair in parser.items(section)]
     pairs += [(name.removeprefix("PIP_"), value) for name, value in _variables("PIP_.+").items()]
     return {name.lower().replace("_", "-"): value for name, value in pairs}
 

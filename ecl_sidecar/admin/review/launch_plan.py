@@ -98,7 +98,7 @@ def _resolve_safely(
     def reachable() -> list[str]:
         return [path for path in look() if os.stat(path)]
 
-    return list(as_account(instance.agent, reachable))
+    return as_account(instance.agent, reachable, list[str])
 
 
 def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:

@@ -213,6 +213,33 @@ def test_the_spawner_holds_no_library_that_reads_messages_or_keys(gateway, p):
     assert not loaded(gateway.launcher.pid)
 
 
+LEAF_MODULES = "__main__ claim claim.launch clock errors files instance linux paths process"
+REPORT_MODULES = """
+import atexit, sys
+atexit.register(lambda: print("modules:", *sys.modules))  # no forked child runs this
+from ecl_sidecar.__main__ import main
+main()
+"""
+
+
+def test_root_loads_only_the_spawner_and_its_leaf_modules(root, deploy):
+    gateway = deploy(serve=False)
+    gateway.run("secret", "set", "p", "TOKEN", stdin="for-p-alone")
+    gateway.declare(puppet(more='grant = "allow"\nsecrets = ["TOKEN"]'))
+    command = gateway.command
+    # This spelling of --home is read by click, which must not stay loaded either.
+    gateway.command = [sys.executable, "-c", REPORT_MODULES, f"--home={gateway.home}"]
+    gateway.serve().command = command
+    assert text_of(gateway.client().call("echo", text="started")) == "started"
+    gateway.stop()
+    loaded = set(gateway.service_log().partition("modules:")[2].split())
+    ours = {name.removeprefix("ecl_sidecar.") for name in loaded if name.startswith("ecl_sidecar.")}
+    assert {name for name in ours if not name.startswith("spawner")} == set(LEAF_MODULES.split())
+    others = {name.partition(".")[0] for name in loaded if name[0] != "_"}
+    others -= {*sys.stdlib_module_names, "sitecustomize", "typing_extensions"}
+    assert others == {"ecl_sidecar", "msgspec"}
+
+
 def test_code_that_the_agent_can_change_is_reported_and_gets_no_secret(gateway):
     as_agent(gateway, "cp", str(PUPPET), ".")
     as_agent(gateway, "sh", "-c", "mkdir bin && ln -s ../puppet.py bin/linked.py")

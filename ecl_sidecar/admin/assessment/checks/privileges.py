@@ -24,7 +24,7 @@ from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
 from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress
-from ecl_sidecar.process import fork
+from ecl_sidecar.process import idle_child
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
@@ -177,7 +177,7 @@ def cannot_signal_the_gateway(target: Target) -> Faults:
             parents = launcher.parents()
             running += [launcher.pid, *(spawner.pid for spawner in parents[:1])]
             above += [each.pid for each in parents[1:] if agent.uid in each.uids()]
-    with _stand_in(gateway) as stand_in:
+    with idle_child(lambda: linux.drop_privileges(gateway.uid, gateway.gid)) as stand_in:
         targets = running or [stand_in]
         reached = as_account(agent, lambda: list(filter(_can_signal, targets)), list[int])
     if reached:
@@ -192,27 +192,6 @@ def _can_signal(pid: int) -> bool:
     except (PermissionError, ProcessLookupError):
         return False
     return True
-
-
-@contextlib.contextmanager
-def _stand_in(account: Account) -> Iterator[int]:
-    ours, theirs = socket.socketpair()
-
-    def idle() -> None:
-        ours.close()
-        linux.drop_privileges(account.uid, account.gid)
-        theirs.send(b".")
-        theirs.recv(1)
-
-    child = fork(idle)
-    theirs.close()
-    try:
-        if not ours.recv(1):
-            raise NotCheckable(f"No process could be started as {account.name}.")
-        yield child
-    finally:
-        ours.close()
-        os.waitpid(child, 0)
 
 
 def is_no_operator(target: Target) -> Faults:
