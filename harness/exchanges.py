@@ -370,7 +370,7 @@ class Exchange:
         return self
 
     def record(self, changes=None):
-        return orjson.dumps(edit(plain(self.members), changes or {}))
+        return verbatim(edit(plain(self.members), changes or {}))
 
     def bundle(self, changes=None, without=()):
         kept = [one for one in self.signed if not one.id.endswith(tuple(without))]
@@ -379,7 +379,7 @@ class Exchange:
             "envelopes": [one.envelope() for one in kept],
             "observations": [one.envelope() for one in self.observations],
         }
-        return orjson.dumps(edit(plain(bundle), changes or {}))
+        return verbatim(edit(plain(bundle), changes or {}))
 
     def verify(self, changes=None):
         """The report on the bundle and the record, which `changes` alters."""

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
-import orjson
-
 from ecl_sidecar.audit import tally as tallying
 from ecl_sidecar.audit import verify
 from ecl_sidecar.audit.chain_verifier import Trust
 from ecl_sidecar.audit.export_format import REPORT
 from ecl_sidecar.audit.tally import Result, Tally
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.ecl.timestamps import SECOND, instant
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.private_folder import PrivateFolder
@@ -90,7 +89,7 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
 
 def _data(value: object) -> bytes:
     """With no `<`, nothing can end the element that holds it."""
-    return orjson.dumps(value).replace(b"<", rb"\u003c")
+    return verbatim(value).replace(b"<", rb"\u003c")
 
 
 def _hash(text: str) -> str:

@@ -8,7 +8,7 @@ import orjson
 
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.decision.http_binding import ANSWER_BYTES, read_answer
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.ecl.findings import LIMIT_EXCEEDED, Invalid
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
@@ -44,7 +44,7 @@ class ServiceClient:
         try:
             token, detail = await self._bearer_token(), None
             headers = {"authorization": f"Bearer {token}", "content-type": "application/json"}
-            async with self.http.stream("POST", headers, orjson.dumps(message)) as response:
+            async with self.http.stream("POST", headers, verbatim(message)) as response:
                 if response.status == 200:
                     return read_answer(await response.read(ANSWER_BYTES))
                 self._token_until = 0.0

@@ -2,9 +2,10 @@
 
 import re
 
-from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.ecl.extensions import DECISION_BASIS, extension
+from ecl_sidecar.ecl.extensions import DECISION_BASIS
 from ecl_sidecar.ecl.findings import rule
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.extensions import DecisionBasis, Input
 from ecl_sidecar.ecl.timestamps import instant
 
 ONE_WAY = rule("decision-basis-one-way", 175)
@@ -23,78 +24,81 @@ def _normal(name: str) -> str:
     return re.sub("%..", lambda escape: escape[0].upper(), name)
 
 
-def basis_problem(response: Json) -> str | None:
+def basis_problem(response: DecisionResponse) -> str | None:
     """What is wrong with the basis that a response records, read without the request."""
-    basis = extension(response, DECISION_BASIS)
+    basis = DECISION_BASIS.of(response)
     if not basis:
         return None
-    inputs = {_normal(entry["input"]): entry for entry in basis["inputs"]}
-    if len(inputs) < len(basis["inputs"]):
+    inputs = {_normal(entry.input): entry for entry in basis.inputs}
+    if len(inputs) < len(basis.inputs):
         return "The decision basis lists an input twice."
-    admits = response["outcome"] == "admit"
-    alone = basis.get("verifiable_only_outcome")
+    admits = response.outcome == "admit"
+    alone = basis.verifiable_only_outcome
     supported = False
     for name, entry in inputs.items():
-        verifiable, available = entry["class"] == "verifiable", entry["status"] == "available"
+        verifiable, available = entry.input_class == "verifiable", entry.status == "available"
         for origin in _origins(entry, inputs):
             if origin == name or origin not in inputs:
                 return f"The input {name} derives from itself or from one that is not listed."
-            if verifiable and inputs[origin]["class"] != "verifiable":
+            if verifiable and inputs[origin].input_class != "verifiable":
                 return f"The verifiable input {name} derives from one that is not verifiable."
-            available = available and inputs[origin]["status"] == "available"
-        if entry["effect"] == "supports":
+            available = available and inputs[origin].status == "available"
+        if entry.effect == "supports":
             if not (verifiable and available):
                 return f"The input {name} supports the outcome but is not verifiable and available."
             supported = True
-        if entry["required"] and not available and (admits or (verifiable and alone == "admit")):
+        if entry.required and not available and (admits or (verifiable and alone == "admit")):
             return f"The required input {name} was not available for the admit."
     if not supported and (admits or alone == "admit"):
         return "No verifiable input supports the admit."
-    if supported and alone not in (None, "admit"):
+    if supported and alone and alone != "admit":
         return "An input supports the action although the verifiable inputs do not admit it."
-    if alone and _STRICTNESS.index(response["outcome"]) < _STRICTNESS.index(alone):
+    if alone and _STRICTNESS.index(response.outcome) < _STRICTNESS.index(alone):
         return "The outcome is less strict than the verifiable inputs alone would make it."
-    return _timing_problem(basis, instant(response["evaluated_at"]))
+    return _timing_problem(basis, instant(response.evaluated_at))
 
 
-def _origins(entry: Json, inputs: dict[str, Json]) -> set[str]:
+def _origins(entry: Input, inputs: dict[str, Input]) -> set[str]:
     """The inputs that an entry was computed from, directly or through others."""
     origins: set[str] = set()
-    waiting = list(entry.get("derived_from", ()))
+    waiting = list(entry.derived_from or ())
     while waiting:
         name = _normal(waiting.pop())
         if name not in origins:
             origins.add(name)
-            waiting += inputs.get(name, {}).get("derived_from", ())
+            if name in inputs:
+                waiting += inputs[name].derived_from or ()
     return origins
 
 
-def _timing_problem(basis: Json, evaluated: int) -> str | None:
-    timed = "received_at" in basis
-    for entry in basis["inputs"]:
-        name, available = entry["input"], entry["status"] == "available"
-        if timed and available and not ("obtained_at" in entry and "value_at" in entry):
+def _timing_problem(basis: DecisionBasis, evaluated: int) -> str | None:
+    received = basis.received_at
+    for entry in basis.inputs:
+        name, available = entry.input, entry.status == "available"
+        if received and available and not (entry.obtained_at and entry.value_at):
             return f"The available input {name} lacks its times."
         latest = evaluated
-        if "obtained_at" in entry:
-            if not timed or instant(basis["received_at"]) > evaluated:
+        if entry.obtained_at:
+            if not received or instant(received) > evaluated:
                 return "The decision basis does not show the request received before the decision."
-            obtained = instant(entry["obtained_at"])
+            obtained = instant(entry.obtained_at)
             if available and obtained > evaluated:
                 return f"The available input {name} was obtained after the decision."
             latest = min(obtained, evaluated)
-        if "value_at" in entry and instant(entry["value_at"]) > latest:
+        if entry.value_at and instant(entry.value_at) > latest:
             return f"The input {name} describes a time after it was obtained or used."
     return None
 
 
-def request_problem(response: Json, request: Json) -> str | None:
+def request_problem(response: DecisionResponse, request: DecisionRequest) -> str | None:
     """What is wrong with the basis, given the request that the response answers."""
-    basis = extension(response, DECISION_BASIS)
-    actor = _normal(request["actor"]["id"])
-    for entry in basis.get("inputs", ()):
-        if entry["class"] == "verifiable" and _normal(entry["source"]) == actor:
-            return f"The input {entry['input']} counts as verifiable but comes from the actor."
-    if "received_at" in basis and instant(basis["received_at"]) < instant(request["issued_at"]):
+    basis = DECISION_BASIS.of(response)
+    if basis is None:
+        return None
+    actor = _normal(request.actor.id)
+    for entry in basis.inputs:
+        if entry.input_class == "verifiable" and _normal(entry.source) == actor:
+            return f"The input {entry.input} counts as verifiable but comes from the actor."
+    if basis.received_at and instant(basis.received_at) < instant(request.issued_at):
         return "The decision basis has the request received before it was issued."
     return None

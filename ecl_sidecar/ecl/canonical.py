@@ -2,6 +2,17 @@
 
 A number with a fraction or an exponent is read as a `LosslessFloat`, never as a `float`, so the
 text as written is still there when MG1-004 asks whether RFC 8785 represents it exactly.
+
+Each JSON library in this project has one purpose:
+
+- jiter parses untrusted text. It is the fast parser that reports a repeated member and keeps the
+  text of a number.
+- msgspec turns parsed values into typed models, and writes models. A model holds only restricted
+  JSON (IE1-001), so with sorted members that is RFC 8785, but for names beyond U+FFFF.
+- orjson writes opaque MCP content, since it refuses the integers that RFC 8785 would round. It
+  also reads back the files that we wrote.
+- rfc8785 writes the rare number that needs an exponent, and is the reference in tests.
+- json names the fault in text that jiter refused, and serves `connect`, which imports no package.
 """
 
 import base64
@@ -14,6 +25,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, NamedTuple
 
 import jiter
+import msgspec
 import orjson
 import rfc8785
 
@@ -105,7 +117,7 @@ class Content(NamedTuple):
     """That form has the value written for every number (MG1-004)."""
 
     @property
-    def digest(self) -> Json:
+    def digest(self) -> Any:
         return digest(self.canonical)
 
     def held(self) -> Any:
@@ -122,9 +134,14 @@ class _Numbers:
     most, count = math.inf, 0
 
     def __call__(self, number: Any) -> orjson.Fragment:
+        if isinstance(number, msgspec.Struct):
+            return orjson.Fragment(canonical(number))
         self.count += 1
         if self.count > self.most:
             raise OverLimit(f"it holds more than {self.most:,} numbers that are not plain integers")
+        return orjson.Fragment(self.form(number))
+
+    def form(self, number: Any) -> bytes:
         written = _digits(number)
         nearest = float(written)
         if math.isinf(nearest):
@@ -136,7 +153,7 @@ class _Numbers:
         safe = abs(nearest) <= MAX_SAFE_INTEGER
         self.whole = self.whole and safe and nearest.is_integer()
         self.exact = self.exact and safe and (form == written or _same_value(form, written))
-        return orjson.Fragment(form)
+        return form
 
 
 def _digits(number: Any) -> bytes:
@@ -182,17 +199,37 @@ def content(value: Any, most_rewritten: float = math.inf) -> Content:
         return Content(value, text, numbers.whole, numbers.exact)
     if not text or _order_may_differ(text):
         numbers.count = 0
-        text = orjson.dumps(_rebuilt(value, numbers, sort=True))
+        text = orjson.dumps(_rebuilt(value, numbers, sort=True), default=numbers)
     return Content(value, text, numbers.whole and not has_noncharacter(text), numbers.exact)
 
 
 def canonical(value: Any) -> bytes:
+    """The RFC 8785 form of a JSON value or a model."""
+    if isinstance(value, msgspec.Struct):
+        text = _encode_sorted(value)
+        if text.isascii() or not _order_may_differ(text):
+            return text
+        value = jiter.from_json(text, float_mode="lossless-float")
     try:  # nearly every value is ASCII, with no number to rewrite
-        if (text := orjson.dumps(value, option=_SORTED)).isascii():
+        if (text := orjson.dumps(value, _nested_model, _SORTED)).isascii():
             return text
     except orjson.JSONEncodeError:
         pass
     return content(value).canonical
+
+
+def _nested_model(value: Any) -> orjson.Fragment:
+    if not isinstance(value, msgspec.Struct):
+        raise TypeError
+    return orjson.Fragment(canonical(value))
+
+
+def _raw_number(number: Any) -> msgspec.Raw:
+    return msgspec.Raw(_Numbers().form(number))
+
+
+_encode_sorted = msgspec.json.Encoder(enc_hook=_raw_number, order="sorted").encode
+_encode_as_given = msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(_digits(number))).encode
 
 
 def has_noncharacter(text: bytes) -> bool:
@@ -201,8 +238,9 @@ def has_noncharacter(text: bytes) -> bool:
     return suspect and _NONCHARACTER.search(text) is not None
 
 
-def _as_written(number: Any) -> orjson.Fragment:
-    return orjson.Fragment(_digits(number))
+def _as_written(value: Any) -> orjson.Fragment:
+    is_model = isinstance(value, msgspec.Struct)
+    return orjson.Fragment(_encode_as_given(value) if is_model else _digits(value))
 
 
 def verbatim(value: Any) -> bytes:
@@ -210,12 +248,12 @@ def verbatim(value: Any) -> bytes:
     try:
         return orjson.dumps(value, default=_as_written)
     except orjson.JSONEncodeError:
-        return orjson.dumps(_rebuilt(value, _as_written, sort=False))
+        return orjson.dumps(_rebuilt(value, _as_written, sort=False), default=_as_written)
 
 
-def digest(data: bytes) -> Json:
+def digest(data: bytes) -> Any:
     return {"algorithm": SHA256, "value": hashlib.sha256(data).hexdigest()}
 
 
-def digest_of(value: Any) -> Json:
+def digest_of(value: Any) -> Any:
     return digest(canonical(value))

@@ -1,14 +1,21 @@
 """What binds one event to the request and response that it records (EBMP-2 section 10)."""
 
-from ecl_sidecar.ecl.canonical import Json, digest_of
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import UNSET
+
 from ecl_sidecar.ecl.dcmp import same_attempt
-from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON, extension
+from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON
 from ecl_sidecar.ecl.findings import DECISION_BINDING_INVALID, DIGEST_MISMATCH, EXPIRED, Finding
-from ecl_sidecar.ecl.models.ebmp import NON_RELEASE_STATES
+from ecl_sidecar.ecl.models.common import Digest, Payload
+from ecl_sidecar.ecl.models.dcmp import Authorization, DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import NON_RELEASE_STATES, Authority, Event, Execution
+from ecl_sidecar.ecl.models.extensions import McpBinding
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import MILLISECOND, instant
 
-_OUTCOMES_OF_STATE = {
+_OUTCOMES_OF_STATE: dict[str, tuple[str | None, ...]] = {
     "held": ("hold",),
     "challenged": ("challenge",),
     "denied": ("deny", "admit", None),
@@ -32,126 +39,136 @@ def unbound(detail: str) -> Finding:
     return Finding(DECISION_BINDING_INVALID, detail)
 
 
-def authorization(response: Signed | None) -> Json:
+def authorization(response: Signed[DecisionResponse] | None) -> Authorization | None:
     """What a response grants: nothing, unless it is an admit."""
-    granted: Json = response.payload.get("authorization", {}) if response else {}
-    return granted
+    return (response.payload.authorization or None) if response else None
 
 
-def uses_allowed(granted: Json) -> float:
-    uses: float = granted.get("max_uses", float("inf"))
-    return 1 if granted["use_policy"] == "single_use" else uses
+def uses_allowed(granted: Authorization) -> float:
+    return 1 if granted.use_policy == "single_use" else granted.max_uses or float("inf")
 
 
-def inside_window(granted: Json, observed_at: str, guard_ms: int) -> bool:
+def inside_window(granted: Authorization, observed_at: str, guard_ms: int) -> bool:
     """Whether a release that begins within the guard after an observation is authorized."""
     at = instant(observed_at)
-    end = instant(granted["valid_until"]) - guard_ms * MILLISECOND
-    return instant(granted["valid_from"]) <= at < end
+    end = instant(granted.valid_until) - guard_ms * MILLISECOND
+    return instant(granted.valid_from) <= at < end
 
 
-def names(successor: Json, predecessor: Signed) -> int:
+def links_to(successor: Payload, predecessor: Signed[Payload]) -> int:
     """How often an object lists another among its predecessors, by identifier and digest."""
-    listed = successor["workflow"]["causal_predecessors"]
-    return sum(
-        one["id"] == predecessor.id and one["digest"] == predecessor.digest for one in listed
-    )
+    wanted = predecessor.id, predecessor.digest
+    return sum((one.id, one.digest) == wanted for one in successor.workflow.causal_predecessors)
 
 
-def execution_finding(record: Json, request: Json, response: Signed | None) -> Finding | None:
+names: Any = links_to  # COMPAT
+
+
+def execution_finding(
+    record: Event[Execution], request: DecisionRequest, response: Signed[DecisionResponse] | None
+) -> Finding | None:
     """The first of EBMP2-047 to EBMP2-051 and EBMP2-075 that an execution event fails."""
-    name, event, action = record["event_type"], record["event"], request["action"]
+    name, event, action = record.event_type, record.event, request.action
     decisive = name in ("execution_released", "execution_terminal")
     if decisive and not (  # 047
-        event["action_id"] == action["action_id"]
-        and event.get("operation") in (None, action["operation"])
-        and event.get("parameters_digest") in (None, action["parameters_digest"])
-        and event.get("target", action["target"])["uri"] == action["target"]["uri"]
+        event.action_id == action.action_id
+        and event.operation in (UNSET, action.operation)
+        and event.parameters_digest in (UNSET, action.parameters_digest)
+        and (event.target or action.target).uri == action.target.uri
         and same_attempt(record, request)
     ):
         return unbound(f"The {name} event is of another action or attempt than its request.")
     if found := decision_finding(record, response):
         return found
-    if decisive and (problem := _mcp_problem(record, extension(request, MCP_BINDING))):
-        return unbound(problem)
-    if name == "execution_released":  # 050
-        granted = authorization(response)
-        if not inside_window(granted, record["observed_at"], event["release_guard_ms"]):
-            return Finding(EXPIRED, "The release, with its guard, is outside the authorization.")
+    if decisive and (decided := MCP_BINDING.of(request)):  # 075
+        recorded = MCP_BINDING.of(record)
+        if recorded and not _repeats(recorded, decided):
+            return unbound(f"The {name} event names another call than the one decided.")
+        if event.state in ("succeeded", "failed") and not (recorded and recorded.response_digest):
+            return unbound("The terminal event does not bind the server's response.")
+    granted, guard_ms = authorization(response), event.release_guard_ms
+    if guard_ms and not (granted and inside_window(granted, record.observed_at, guard_ms)):  # 050
+        return Finding(EXPIRED, "The release, with its guard, is outside the authorization.")
     return None
 
 
-def decision_finding(record: Json, response: Signed | None) -> Finding | None:
+def _repeats(recorded: McpBinding, decided: McpBinding) -> bool:
+    members = McpBinding.__struct_fields__
+    return all(
+        getattr(decided, one, UNSET) in (UNSET, getattr(recorded, one, UNSET)) for one in members
+    )
+
+
+def decision_finding(
+    record: Event[Execution], response: Signed[DecisionResponse] | None
+) -> Finding | None:
     """The part of those rules that reads only the response."""
-    name, event, granted = record["event_type"], record["event"], authorization(response)
-    decision = event.get("decision", {})
-    if decision.get("uri") != (response.id if response else None):  # 048
+    name, event, granted = record.event_type, record.event, authorization(response)
+    decision = event.decision or None
+    if (decision and decision.uri) != (response and response.id):  # 048
         return unbound(f"The {name} event does not name the response to its request.")
-    if response and decision.get("digest") != response.digest:
+    if response and decision and decision.digest != response.digest:
         return Finding(DIGEST_MISMATCH, f"The {name} event gives its response another digest.")
     if response and not same_attempt(record, response.payload):
         return unbound(f"The {name} event is of another attempt than its response.")
-    if "authority" in event:  # 049
-        if event["authority"]["uri"] != granted.get("authorization_id"):
+    if event.authority:  # 049
+        if not granted or event.authority.uri != granted.authorization_id:
             return unbound(f"The {name} event names an authority that was not granted.")
-        if event["authority"].get("digest") != digest_of(granted):
+        if event.authority.digest != Digest.of_json(granted):
             return Finding(DIGEST_MISMATCH, f"The {name} event gives its authority another digest.")
     if name in ("execution_released", "execution_terminal"):  # 050 and 051
-        outcome = response.payload["outcome"] if response else None
-        if outcome not in _OUTCOMES_OF_STATE.get(event["state"], ("admit",)):
-            return unbound(f"The state {event['state']} cannot follow {outcome or 'no decision'}.")
+        outcome = response.payload.outcome if response else None
+        if outcome not in _OUTCOMES_OF_STATE.get(event.state, ("admit",)):
+            return unbound(f"The state {event.state} cannot follow {outcome or 'no decision'}.")
     return None
 
 
-def _mcp_problem(record: Json, decided: Json) -> str | None:
-    """EBMP2-075."""
-    if not decided:
-        return None
-    recorded = extension(record, MCP_BINDING)
-    if recorded and any(recorded.get(member) != value for member, value in decided.items()):
-        return f"The {record['event_type']} event names another call than the one decided."
-    if record["event"]["state"] in ("succeeded", "failed") and "response_digest" not in recorded:
-        return "The terminal event does not bind the server's response."
-    return None
-
-
-def late_release(terminal: Json) -> str | None:
+def late_release(terminal: Payload) -> str | None:
     """EBMP2-072."""
-    if extension(terminal, MCP_BINDING).get("released_after_valid_until") is True:
+    if (binding := MCP_BINDING.of(terminal)) and binding.released_after_valid_until is True:
         return "The gateway states that the release may have come after the authorization ended."
     return None
 
 
-def completed_after_window(terminal: Json, response: Signed | None) -> bool:
-    completed = extension(terminal, MCP_BINDING).get("forward_completed_at")
-    granted = authorization(response)
-    return bool(completed and granted and instant(completed) >= instant(granted["valid_until"]))
+def completed_after_window(terminal: Payload, response: Signed[DecisionResponse] | None) -> bool:
+    binding, granted = MCP_BINDING.of(terminal), authorization(response)
+    completed = binding and binding.forward_completed_at
+    return bool(completed and granted and instant(completed) >= instant(granted.valid_until))
 
 
-def authority_finding(record: Json, response: Signed) -> Finding | None:
+def authority_finding(
+    record: Event[Authority], response: Signed[DecisionResponse]
+) -> Finding | None:
     """EBMP2-052, for the response that granted the event's authorization."""
-    if names(record, response) != 1:
+    if links_to(record, response) != 1:
         return Finding(DIGEST_MISMATCH, "An authority event does not name its response once.")
     if not same_attempt(record, response.payload):
         return unbound("An authority event is of another attempt than its response.")
     return None
 
 
-def non_release_problem(events: list[Json]) -> str | None:
-    """EBMP2-053, for the `event` members of one attempt."""
-    ended = NON_RELEASE_STATES.intersection(event["state"] for event in events)
+def non_release_problem(events: Sequence[Authority | Execution]) -> str | None:
+    """EBMP2-053, for the events of one attempt."""
+    ended = NON_RELEASE_STATES.intersection(event.state for event in events)
     if ended and any(
-        event["state"] in ("consumed", "released")
-        or (event["kind"] == "execution" and ("authority" in event or event.get("side_effects")))
+        event.state in ("consumed", "released")
+        or (isinstance(event, Execution) and (event.authority or event.side_effects))
         for event in events
     ):
         return f"The attempt ends {min(ended)}, yet it used its authority or had an effect."
     return None
 
 
-def reason_problem(terminal: Json, response: Signed | None) -> str | None:
+def outcome_reason(terminal: Payload) -> str | None:
+    reason = OUTCOME_REASON.of(terminal)
+    return reason.code if reason else None
+
+
+def reason_problem(
+    terminal: Event[Execution], response: Signed[DecisionResponse] | None
+) -> str | None:
     """EBMP2-056."""
-    state, code = terminal["event"]["state"], extension(terminal, OUTCOME_REASON).get("code")
+    state, code = terminal.event.state, outcome_reason(terminal)
     if code and code not in REGISTERED_ERRORS:
         return f"The outcome reason {code} is not a registered error."
     if code and state == "succeeded":

@@ -1,19 +1,19 @@
 """The registered extensions, and the rules for any object that carries some (XR1)."""
 
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Generic, TypeVar
 
-from ecl_sidecar.ecl.canonical import Json
+from msgspec import UNSET, inspect, structs
+
 from ecl_sidecar.ecl.findings import Finding, Invalid, rule
-from ecl_sidecar.ecl.models import check
 from ecl_sidecar.ecl.models import extensions as values
+from ecl_sidecar.ecl.models import parse_as
+from ecl_sidecar.ecl.models.common import Extension, Model, Payload
+from ecl_sidecar.ecl.models.integrity import Envelope
 
-APPROVAL_RECORD = "ecl.ext.approval-record.v1"
-CONTROL_CHANGE = "ecl.ext.control-change.v1"
-COUPLING = "ecl.ext.consequence-coupling.v1"
-DECISION_BASIS = "ecl.ext.decision-basis.v1"
-DISCHARGE = "ecl.ext.obligation-discharge.v1"
-MCP_BINDING = "ecl.ext.mcp-binding.v1"
-OUTCOME_REASON = "ecl.ext.outcome-reason.v1"
+V = TypeVar("V", bound=Model)
 
 _UNKNOWN_CRITICAL = rule("unknown-critical-extension-rejected", 100)
 _UNALLOCATED = rule("extension-namespace-allocated", 105)
@@ -21,69 +21,132 @@ _REPEATED = rule("extension-identifiers-unique", 110)
 _TWO_VERSIONS = rule("extension-single-version", 112)
 VALUE_INVALID = rule("extension-value-valid", 115)
 
-_IMPLEMENTED: dict[tuple[str, int], type] = {
-    (APPROVAL_RECORD, 1): values.ApprovalRecord,
-    (CONTROL_CHANGE, 1): values.ControlChange,
-    (COUPLING, 1): values.Coupling,
-    (DECISION_BASIS, 1): values.DecisionBasis,
-    (DISCHARGE, 1): values.Discharge,
-    (MCP_BINDING, 1): values.McpBinding,
-    (OUTCOME_REASON, 1): values.OutcomeReason,
-    ("ecl.ext.runtime-configuration.v1", 1): values.RuntimeConfiguration,
-}
-_ALLOCATED = {name for name, _ in _IMPLEMENTED} | {
+
+@dataclass(frozen=True, slots=True)
+class ExtensionType(Generic[V]):
+    """Version 1 of an extension: its identifier, and the model of its value."""
+
+    id: str
+    model: type[V]
+
+    def entry(self, value: V, critical: bool = False) -> Extension:
+        return Extension(self.id, 1, critical, value)
+
+    def find(self, carrier: Payload) -> Extension | None:
+        for entry in carrier.extensions:
+            if entry.id == self.id and entry.version == 1:
+                return entry
+        return None
+
+    def parse(self, entry: Extension) -> V:
+        """The entry's value, which is parsed once and kept in the entry. Raises `Invalid`."""
+        value = entry.value
+        if not isinstance(value, self.model):
+            value = parse_as(value, self.model, f"value of {self.id}")
+            structs.force_setattr(entry, "value", value)
+        return value
+
+    def of(self, carrier: Payload) -> V | None:
+        """The value that an object carries. A verified object has no malformed one."""
+        entry = self.find(carrier)
+        if entry is None or not entry.value:
+            return None
+        try:
+            return self.parse(entry)
+        except Invalid:
+            malformed: V = _unchecked(entry.value, inspect.type_info(self.model))
+            return malformed
+
+
+def _unchecked(value: Any, expected: inspect.Type) -> Any:
+    """A malformed value under its model's names, for rules that can still read it (DCMP2-043)."""
+    if isinstance(expected, inspect.ListType) and isinstance(value, list):
+        return [_unchecked(item, expected.item_type) for item in value]
+    if not (isinstance(expected, inspect.StructType) and isinstance(value, dict)):
+        return value
+    with suppress(Invalid):
+        return parse_as(value, expected.cls, "value")
+    members = {
+        field.name: _unchecked(value.get(field.encode_name, UNSET), field.type)
+        for field in expected.fields
+        if field.encode_name in value or not field.required
+    }
+    return SimpleNamespace(**members)
+
+
+APPROVAL_RECORD = ExtensionType("ecl.ext.approval-record.v1", values.ApprovalRecord)
+CONTROL_CHANGE = ExtensionType("ecl.ext.control-change.v1", values.ControlChange)
+COUPLING = ExtensionType("ecl.ext.consequence-coupling.v1", values.Coupling)
+DECISION_BASIS = ExtensionType("ecl.ext.decision-basis.v1", values.DecisionBasis)
+DISCHARGE = ExtensionType("ecl.ext.obligation-discharge.v1", values.Discharge)
+MCP_BINDING = ExtensionType("ecl.ext.mcp-binding.v1", values.McpBinding)
+OUTCOME_REASON = ExtensionType("ecl.ext.outcome-reason.v1", values.OutcomeReason)
+_CONFIGURATION = ExtensionType("ecl.ext.runtime-configuration.v1", values.RuntimeConfiguration)
+METHOD_BINDING: ExtensionType[Model] = ExtensionType(
+    "urn:ecl-sidecar:extension:method-binding:1", values.CallBinding
+)
+"""Our own, unregistered: a `CallBinding` for any other method, or an `UnaskedBinding`."""
+
+_REGISTERED: tuple[ExtensionType[Any], ...] = (
+    *(APPROVAL_RECORD, CONTROL_CHANGE, COUPLING, DECISION_BASIS),
+    *(DISCHARGE, MCP_BINDING, OUTCOME_REASON, _CONFIGURATION),
+)
+_IMPLEMENTED = {(known.id, 1): known for known in _REGISTERED}
+_ALLOCATED = {known.id for known in _REGISTERED} | {
     "ecl.ext.aarm-receipt.v1",
     "ecl.ext.acs-decision.v1",
     "ecl.ext.trusted-time-evidence.v1",
 }
 
 
-def occurrence(carrier: Json, name: str) -> Json | None:
-    """An object's first entry for an extension, at the version implemented here."""
-    entries: list[Json] = carrier["extensions"]
-    for entry in entries:
-        if entry["id"] == name and entry["version"] == 1:
-            return entry
-    return None
+def binding_entry(carrier: Payload) -> Extension | None:
+    """The extension that ties an object to a call."""
+    return MCP_BINDING.find(carrier) or METHOD_BINDING.find(carrier)
 
 
-def extension(carrier: Json, name: str) -> Any:
-    """The value of that entry, or an empty object, which is no extension's valid value."""
-    entry = occurrence(carrier, name)
-    return entry["value"] if entry else {}
+def binding_of(carrier: Payload) -> values.CallBinding | None:
+    """Its value, if that names a mapped call."""
+    value = MCP_BINDING.of(carrier) or METHOD_BINDING.of(carrier)
+    return value if isinstance(value, values.CallBinding) else None
 
 
+# COMPAT begin
+def extension(carrier: Any, known: ExtensionType[Any]) -> Any:
+    return known.of(carrier) or {}
+
+
+# COMPAT end
 def unknown_note(name: str) -> str:
     return f"The extension {name} is unknown here, and was not checked."
 
 
-def extension_notes(carrier: Json) -> list[str]:
+def extension_notes(carrier: Payload | Envelope) -> list[str]:
     """DCMP2-038 has an unknown extension reported even when it is not critical."""
     return [
-        unknown_note(entry["id"])
-        for entry in carrier.get("extensions", ())
-        if (entry["id"], entry["version"]) not in _IMPLEMENTED
+        unknown_note(entry.id)
+        for entry in carrier.extensions or ()
+        if (entry.id, entry.version) not in _IMPLEMENTED
     ]
 
 
-def extension_findings(carrier: Json) -> list[Finding]:
+def extension_findings(carrier: Payload | Envelope) -> list[Finding]:
     found = []
     seen: dict[str, set[int]] = {}
-    for entry in carrier.get("extensions", ()):
-        name, version = entry["id"], entry["version"]
+    for entry in carrier.extensions or ():
+        name, version = entry.id, entry.version
         versions = seen.setdefault(name, set())
         if version in versions:
             found.append(Finding(_REPEATED, f"The extension {name} appears twice."))
         elif versions:
             found.append(Finding(_TWO_VERSIONS, f"The extension {name} has two versions."))
         versions.add(version)
-        if shape := _IMPLEMENTED.get((name, version)):
+        if known := _IMPLEMENTED.get((name, version)):
             try:
-                check(entry["value"], shape, f"value of {name}")
+                known.parse(entry)
             except Invalid as invalid:
                 found.append(Finding(VALUE_INVALID, invalid.detail))
             continue
-        if entry["critical"]:
+        if entry.critical:
             found.append(Finding(_UNKNOWN_CRITICAL, f"The critical extension {name} is unknown."))
         if name.startswith("ecl.") and ":" not in name and name not in _ALLOCATED:
             found.append(Finding(_UNALLOCATED, f"The extension {name} is not registered."))

@@ -1,192 +1,194 @@
 """The rules that one DCMP-2 message or EBMP-2 record must satisfy by itself."""
 
+from collections.abc import Collection
+from typing import Any, get_args
+
+from msgspec import UNSET
+
 from ecl_sidecar.ecl.basis import ONE_WAY, basis_problem
-from ecl_sidecar.ecl.canonical import Json, digest_of
 from ecl_sidecar.ecl.extensions import (
     APPROVAL_RECORD,
     CONTROL_CHANGE,
     COUPLING,
     VALUE_INVALID,
-    extension,
     extension_findings,
 )
-from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Finding, Invalid, Rules, rule, violations
-from ecl_sidecar.ecl.models import check, dcmp, ebmp
+from ecl_sidecar.ecl.findings import Finding, Rules, rule, violations
+from ecl_sidecar.ecl.models import ebmp
+from ecl_sidecar.ecl.models.common import Digest, Payload
+from ecl_sidecar.ecl.models.dcmp import Control, DecisionRequest, DecisionResponse, Message
+from ecl_sidecar.ecl.models.ebmp import AnyEvent, Authority, Execution
 from ecl_sidecar.ecl.timestamps import SECOND, instant
 
-_STATES_OF_TYPE = {
-    "authority_issued": ("issued", "active"),
-    "authority_consumed": ("consumed", "revoked", "expired", "superseded"),
-    "release_prepared": ("prepared",),
-    "execution_released": ("released",),
-    "execution_observed": ("running",),
+_BODY_AND_STATES: dict[ebmp.EventType, tuple[type, Collection[str]]] = {
+    "request_received": (ebmp.RequestReceived, ()),
+    "decision_recorded": (ebmp.DecisionRecorded, ()),
+    "authority_issued": (Authority, ("issued", "active")),
+    "authority_consumed": (Authority, ("consumed", "revoked", "expired", "superseded")),
+    "release_prepared": (Execution, ("prepared",)),
+    "execution_released": (Execution, ("released",)),
+    "execution_observed": (Execution, ("running",)),
+    "execution_terminal": (Execution, ()),
+    "human_intervention": (ebmp.Intervention, ()),
+    "verification": (ebmp.Verification, ()),
+    "safe_state_transition": (ebmp.StateChange, ()),
+    "fleet_transition": (ebmp.StateChange, ()),
+    "lifecycle_transition": (ebmp.Lifecycle, ()),
 }
-_PERMITTING_RESULTS = {
-    "budget_result": ("authorized",),
-    "witness_result": ("satisfied", "required_before_release"),
-    "quorum_result": ("met",),
-}
+_TERMINAL_STATES, _UNKNOWN_STATES = get_args(ebmp.TerminalState), get_args(ebmp.UnknownState)
 
 
-def type_of(payload: Json) -> str:
-    """The message type, or `event_record` or `bundle_manifest`."""
-    name: str = payload.get(
-        "message_type" if payload["protocol"] == "DCMP-2" else "object_type", ""
-    )
-    return name
+# COMPAT begin
+def own_time(payload: Any) -> int:
+    return int(payload.time)
 
 
-def own_time(payload: Json) -> int:
-    return instant(payload.get("issued_at") or payload["observed_at"])
+def author(payload: Any) -> str:
+    return str(payload.author)
 
 
-def author(payload: Json) -> str:
-    principal: str = (payload.get("issuer") or payload["producer"])["id"]
-    return principal
-
-
-def check_shape(payload: Json) -> None:
-    """For a payload whose `protocol` is known to be one of the two."""
-    name = type_of(payload)
-    shapes = dcmp.BY_TYPE if payload["protocol"] == "DCMP-2" else ebmp.BY_TYPE
-    if not isinstance(name, str) or name not in shapes:
-        raise Invalid(SCHEMA_INVALID, f"The payload is of no {payload['protocol']} type.")
-    check(payload, shapes[name], name)
-
-
-def semantic_findings(payload: Json) -> list[Finding]:
-    """The rules that a payload of the right shape breaks."""
+# COMPAT end
+def semantic_findings(payload: Payload) -> list[Finding]:
+    """The rules that a payload breaks."""
     found = extension_findings(payload)
-    return found + violations(_RULES[type_of(payload)], payload, malformed=has_malformed(found))
+    return found + violations(_RULES[payload.type_name], payload, malformed=has_malformed(found))
 
 
 def has_malformed(findings: list[Finding]) -> bool:
     return bool(findings) and any(finding.id == VALUE_INVALID for finding in findings)
 
 
-def _threshold(payload: Json) -> str | None:
+def _threshold(payload: Payload) -> str | None:
     """IE1-013."""
-    policy = payload["integrity_policy"]
-    required, eligible = policy.get("required_key_ids", ()), policy.get("eligible_key_ids")
-    if policy["required"] != (policy["threshold"] > 0) or policy["threshold"] < len(required):
+    policy = payload.integrity_policy
+    required, eligible = policy.required_key_ids or (), policy.eligible_key_ids
+    if policy.required != (policy.threshold > 0) or policy.threshold < len(required):
         return "The signature threshold contradicts the rest of the integrity policy."
     if eligible and not set(required).issubset(eligible):
         return "The integrity policy requires a key that is not eligible."
     return None
 
 
-def _own_cause(payload: Json) -> str | None:
+def _own_cause(payload: Payload) -> str | None:
     """DCMP2-027."""
-    identifier = payload.get("message_id") or payload["object_id"]
-    for predecessor in payload["workflow"]["causal_predecessors"]:
-        if predecessor["id"] == identifier:
-            return f"{identifier} lists itself as a predecessor."
+    for predecessor in payload.workflow.causal_predecessors:
+        if predecessor.id == payload.id:
+            return f"{payload.id} lists itself as a predecessor."
     return None
 
 
-def _expiry(message: Json) -> str | None:
+def _expiry(message: Message) -> str | None:
     """DCMP2-032."""
-    if "expires_at" in message and instant(message["expires_at"]) <= instant(message["issued_at"]):
+    if message.expires_at and instant(message.expires_at) <= instant(message.issued_at):
         return "The message expires no later than it was issued."
-    granted = message.get("authorization")
-    if granted and instant(granted["valid_until"]) <= instant(granted["valid_from"]):
+    granted = isinstance(message, DecisionResponse) and message.authorization
+    if granted and instant(granted.valid_until) <= instant(granted.valid_from):
         return "The authorization ends no later than it starts."
     return None
 
 
-def _parameters_digest(request: Json) -> str | None:
+def _parameters_digest(request: DecisionRequest) -> str | None:
     """DCMP2-007."""
-    action = request["action"]
-    if "parameters" in action and digest_of(action["parameters"]) != action["parameters_digest"]:
+    action = request.action
+    if (
+        action.parameters is not UNSET
+        and Digest.of_json(action.parameters) != action.parameters_digest
+    ):
         return "The request's parameters do not have the digest that it gives."
     return None
 
 
-def _debit(request: Json) -> str | None:
+def _debit(request: DecisionRequest) -> str | None:
     """DCMP2-055."""
-    debit = request["action"].get("budget_debit")
-    return "The budget debit is negative." if debit and debit["amount"][0] == "-" else None
+    debit = request.action.budget_debit
+    return "The budget debit is negative." if debit and debit.amount[0] == "-" else None
 
 
-def _control_plane(control: Json) -> str | None:
+def _control_plane(control: Control) -> str | None:
     """DCMP2-025."""
-    urgent = control["operation"] in ("halt", "quarantine")
-    if urgent and control["authority"]["plane"] != "emergency":
+    urgent = control.operation in ("halt", "quarantine")
+    if urgent and control.authority.plane != "emergency":
         return "A halt or quarantine is not issued on the emergency plane."
     return None
 
 
-def _coupling(response: Json) -> str | None:
+def _coupling(response: DecisionResponse) -> str | None:
     """DCMP2-052."""
-    results = extension(response, COUPLING)
-    if not results or response["outcome"] != "admit":
+    results = COUPLING.of(response)
+    if not results or response.outcome != "admit":
         return None
-    if "blocker_reason" in results:
+    if results.blocker_reason:
         return "The admit names a blocker."
-    for name, permitting in _PERMITTING_RESULTS.items():
-        if name in results and results[name]["outcome"] not in permitting:
-            return f"The admit has a {name} that does not permit it."
-    deferred = results.get("witness_result", {}).get("outcome") == "required_before_release"
-    if deferred and all(one["satisfaction"] != "before_release" for one in response["obligations"]):
+    budget, witness, quorum = results.budget_result, results.witness_result, results.quorum_result
+    if budget and budget.outcome != "authorized":
+        return "The admit has a budget_result that does not permit it."
+    if witness and witness.outcome not in ("satisfied", "required_before_release"):
+        return "The admit has a witness_result that does not permit it."
+    if quorum and quorum.outcome != "met":
+        return "The admit has a quorum_result that does not permit it."
+    deferred = witness and witness.outcome == "required_before_release"
+    if deferred and all(one.satisfaction != "before_release" for one in response.obligations):
         return "The admit defers a witness but has no obligation before the release."
     return None
 
 
-def _kind(record: Json) -> str | None:
+def _state(record: AnyEvent) -> str | None:
+    return record.event.state if isinstance(record.event, Authority | Execution) else None
+
+
+def _kind(record: AnyEvent) -> str | None:
     """EBMP2-046."""
-    name, event = record["event_type"], record["event"]
-    states = _STATES_OF_TYPE.get(name)
-    if event["kind"] != ebmp.KINDS[name] or (states and event["state"] not in states):
-        return f"The {name} event has the kind or state of another type."
+    body, states = _BODY_AND_STATES[record.event_type]
+    if not isinstance(record.event, body) or (states and _state(record) not in states):
+        return f"The {record.event_type} event has the kind or state of another type."
     return None
 
 
-def _terminal_state(record: Json) -> str | None:
+def _terminal_state(record: AnyEvent) -> str | None:
     """EBMP2-011 and EBMP2-013."""
-    name, event = record["event_type"], record["event"]
-    state = event.get("state")
-    if (name == "execution_terminal") != (state in ebmp.TERMINAL_STATES):
+    name, event, state = record.event_type, record.event, _state(record)
+    if (name == "execution_terminal") != (state in _TERMINAL_STATES):
         return f"The {name} event cannot be in state {state}."
-    accounted = "side_effects" in event and event.get("residual_state")
-    if state in ebmp.UNCERTAIN_STATES and not accounted:
+    unknown = isinstance(event, Execution) and state in _UNKNOWN_STATES and event
+    if unknown and (unknown.side_effects is UNSET or not unknown.residual_state):
         return f"The {state} outcome lacks its side effects or residual state."
     return None
 
 
-def _derived_artifact(record: Json) -> str | None:
+def _derived_artifact(record: AnyEvent) -> str | None:
     """EBMP2-040."""
-    event = record["event"]
-    if event["kind"] != "lifecycle":
+    event = record.event
+    if not isinstance(event, ebmp.Lifecycle):
         return None
-    if event["operation"] in ("redact", "supersede") and "derived_artifact" not in event:
+    if event.operation in ("redact", "supersede") and not event.derived_artifact:
         return "The lifecycle event does not name the artifact that it derived."
-    if event["operation"] == "redact" and "redaction_manifest" not in event:
+    if event.operation == "redact" and not event.redaction_manifest:
         return "The redaction does not name its manifest."
     return None
 
 
-def _review_time(record: Json) -> str | None:
+def _review_time(record: AnyEvent) -> str | None:
     """EBMP2-063."""
-    event = record["event"]
-    if event["kind"] != "intervention" or event["operation"] not in ("approve", "reject"):
+    event = record.event
+    if not isinstance(event, ebmp.Intervention) or event.operation not in ("approve", "reject"):
         return None
-    if shown := extension(record, APPROVAL_RECORD):
-        taken = instant(event["issued_at"]) - instant(shown["presented_at"])
-        if taken // SECOND < shown["minimum_review_seconds"]:
+    if shown := APPROVAL_RECORD.of(record):
+        taken = instant(event.issued_at) - instant(shown.presented_at)
+        if taken // SECOND < shown.minimum_review_seconds:
             return "The person decided before the minimum review time had passed."
     return None
 
 
-def _control_change(record: Json) -> str | None:
+def _control_change(record: AnyEvent) -> str | None:
     """EBMP2-064."""
-    change = extension(record, CONTROL_CHANGE)
+    change = CONTROL_CHANGE.of(record)
     if not change:
         return None
-    if not change["approved_by"] or change["requested_by"] in change["approved_by"]:
+    if not change.approved_by or change.requested_by in change.approved_by:
         return "The control change is approved by its requester, or by nobody."
-    start = change["effective_at"]
-    weakens = change["change"] in ("disable", "bypass", "auto_approve")
-    if weakens and instant(change.get("expires_at", start)) <= instant(start):
+    start = change.effective_at
+    weakens = change.change in ("disable", "bypass", "auto_approve")
+    if weakens and instant(change.expires_at or start) <= instant(start):
         return "A change that weakens a control does not expire after it takes effect."
     return None
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from ecl_sidecar.ecl import keys
-from ecl_sidecar.ecl.canonical import Json, digest_of
 from ecl_sidecar.ecl.findings import (
     EXPIRED,
     INTEGRITY_INVALID,
@@ -15,8 +14,9 @@ from ecl_sidecar.ecl.findings import (
     SIGNATURE_POLICY_INVALID,
     Invalid,
 )
-from ecl_sidecar.ecl.models import check
-from ecl_sidecar.ecl.models.integrity import Signature, TrustDocument
+from ecl_sidecar.ecl.models import parse_as
+from ecl_sidecar.ecl.models.common import Digest, PolicyReference
+from ecl_sidecar.ecl.models.integrity import Signature, TrustDocument, TrustedKey
 from ecl_sidecar.ecl.signing import signing_input
 from ecl_sidecar.ecl.strict_json import parse_strict
 from ecl_sidecar.ecl.timestamps import instant
@@ -36,6 +36,8 @@ _ROLES = frozenset({DECISION_REQUEST, DECISION_RESPONSE, CONTROL, OBSERVATION, T
 
 @dataclass(frozen=True, slots=True)
 class Key:
+    """A public key of a trust policy, ready to verify with."""
+
     key_id: str
     suite_id: str
     public_key: bytes
@@ -52,10 +54,10 @@ class Key:
     def ended(self, at: int) -> bool:
         return self.revoked(at) or (self.valid_until is not None and self.valid_until <= at)
 
-    def signed(self, entry: Json, message: bytes) -> bool:
+    def signed(self, entry: Signature, message: bytes) -> bool:
         """IE1-040 steps 6 (d) and (e). Raises `Invalid` for a signature in the wrong encoding."""
         try:
-            return keys.verifies(self.verify, keys.decode_base64(entry["signature"]), message)
+            return keys.verifies(self.verify, keys.decode_base64(entry.signature), message)
         except ValueError:
             detail = f"The signature by {self.key_id} is not canonically encoded."
             raise Invalid(INTEGRITY_INVALID, detail) from None
@@ -67,26 +69,25 @@ def bad_signature(key: Key) -> Invalid:
 
 @dataclass(frozen=True, slots=True)
 class TrustPolicy:
-    document: Json
-    reference: Json
+    """One version of a trust policy."""
+
+    document: TrustDocument
+    reference: PolicyReference
     """How a signed payload names this version."""
     keys: dict[str, Key]
 
     @classmethod
     def load(cls, data: bytes) -> Self:
         try:
-            document = parse_strict(data, MAX_POLICY_BYTES)
+            value = parse_strict(data, MAX_POLICY_BYTES)
         except Invalid as invalid:
             if invalid.id == LIMIT_EXCEEDED:  # TP1-007
                 raise
             raise Invalid(SCHEMA_INVALID, invalid.detail) from None  # TP1-002
-        check(document, TrustDocument, "trust policy")
-        reference = {
-            "id": document["policy_id"],
-            "version": document["version"],
-            "digest": digest_of(document),
-            "epoch": document["epoch"],
-        }
+        document = parse_as(value, TrustDocument, "trust policy")
+        reference = PolicyReference(
+            document.policy_id, document.version, Digest.of_json(value), document.epoch
+        )
         return cls(document, reference, _read_keys(document))
 
     def within(self, current: "TrustPolicy") -> Self:
@@ -99,10 +100,10 @@ class TrustPolicy:
         }
         return replace(self, keys=held)
 
-    def acceptable_keys(self, signatures: list[Json], *, purpose: str, at: int) -> list[Key]:
+    def acceptable_keys(self, signatures: list[Signature], *, purpose: str, at: int) -> list[Key]:
         """The key of each. Raises `Invalid` unless all are acceptable."""
         return [
-            self.acceptable_key(each["key_id"], each["suite_id"], purpose=purpose, at=at)
+            self.acceptable_key(each.key_id, each.suite_id, purpose=purpose, at=at)
             for each in signatures
         ]
 
@@ -121,55 +122,47 @@ class TrustPolicy:
         return key
 
     def verify_signature(
-        self, entry: Json, payload_type: str, data: bytes, *, purpose: str, at: int
+        self, signature: object, payload_type: str, data: bytes, *, purpose: str, at: int
     ) -> Key:
-        """The key that made one entry of `signatures`, if that signature counts at `at`."""
-        check(entry, Signature, "signature")
-        key = self.acceptable_key(entry["key_id"], entry["suite_id"], purpose=purpose, at=at)
+        """The key that made a `Signature`, typed or as JSON, if it counts at `at`."""
+        entry = parse_as(signature, Signature, "signature")
+        key = self.acceptable_key(entry.key_id, entry.suite_id, purpose=purpose, at=at)
         if not key.signed(entry, signing_input(payload_type, data)):
             raise bad_signature(key)
         return key
 
 
-def _read_keys(document: Json) -> dict[str, Key]:
+def _read_keys(document: TrustDocument) -> dict[str, Key]:
     """TP1-003."""
-    revoked = {one["key_id"]: instant(one["effective_at"]) for one in document["revocations"]}
+    revoked = {one.key_id: instant(one.effective_at) for one in document.revocations}
     by_id = {}
-    for entry in document["keys"]:
-        key_id = entry["key_id"]
+    for entry in document.keys:
+        key_id = entry.key_id
         try:
             by_id[key_id] = _read_key(entry, revoked.get(key_id))
         except ValueError as error:
             raise Invalid(SEMANTIC_INVALID, f"The key {key_id} is unusable: {error}.") from None
-    if len({key.public_key for key in by_id.values()}) < len(document["keys"]):
+    if len({key.public_key for key in by_id.values()}) < len(document.keys):
         raise Invalid(SEMANTIC_INVALID, "The trust policy repeats a key or a key identifier.")
-    if len(revoked.keys() & by_id.keys()) < len(document["revocations"]):
+    if len(revoked.keys() & by_id.keys()) < len(document.revocations):
         raise Invalid(SEMANTIC_INVALID, "The trust policy revokes an unknown key, or one twice.")
     return by_id
 
 
-def _read_key(entry: Json, revoked_at: int | None) -> Key:
-    purposes = frozenset(entry["purposes"])
+def _read_key(entry: TrustedKey, revoked_at: int | None) -> Key:
+    purposes = frozenset(entry.purposes)
     if purposes - _ROLES - {EVIDENCE_EVENT, APPROVAL}:
         raise ValueError("a purpose is not registered")
     if len(purposes & _ROLES) > 1:
         raise ValueError("it holds two roles")  # TP1-009
     if APPROVAL in purposes and EVIDENCE_EVENT not in purposes:
         raise ValueError("it approves without the evidence-event purpose")
-    start = instant(entry["valid_from"])
-    end = instant(entry["valid_until"]) if "valid_until" in entry else None
+    start = instant(entry.valid_from)
+    end = instant(entry.valid_until) if entry.valid_until else None
     if end is not None and end <= start:
         raise ValueError("its validity ends no later than it starts")
-    suite, public_key = entry["suite_id"], keys.decode_base64(entry["public_key"])
+    suite, public_key = entry.suite_id, keys.decode_base64(entry.public_key)
     verify = keys.verifier(suite, public_key)
     return Key(
-        entry["key_id"],
-        suite,
-        public_key,
-        entry["principal"],
-        purposes,
-        start,
-        end,
-        revoked_at,
-        verify,
+        entry.key_id, suite, public_key, entry.principal, purposes, start, end, revoked_at, verify
     )

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ecl_sidecar.ecl.bundle import verifier
-from ecl_sidecar.ecl.extensions import unknown_note
+from ecl_sidecar.ecl.extensions import METHOD_BINDING, unknown_note
 from ecl_sidecar.ecl.findings import Finding, Invalid
-from ecl_sidecar.ecl.messages import METHOD_BINDING
 from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES, rule_findings
 from ecl_sidecar.ecl.record.consistency import Agreement
 from ecl_sidecar.ecl.record.parser import Record, read_record
@@ -48,7 +47,7 @@ def verify_exchange(
 
 
 def _agreed(report: Report, record: Record, agreement: Agreement) -> Report:
-    notes = [note for note in report.notes if note != unknown_note(METHOD_BINDING)]
+    notes = [note for note in report.notes if note != unknown_note(METHOD_BINDING.id)]
     notes += agreement.notes()
     if not record.is_own:
         established = (*report.established, RECORD_RULES, MATCHES_BUNDLE)

@@ -146,7 +146,7 @@ class Note(Struct, omit_defaults=True):
 class _SignedObject(Struct):
     role: Role
     payload: msgspec.Raw
-    signatures: list[Json]
+    signatures: list[Any]
 
 
 class _Versioned(Struct):
@@ -241,9 +241,12 @@ class History:
         record = {name: value for name, value in self._members.items() if value is not None}
         for role in _RECORD_ROLES:
             if each := self.signed(role):
-                record[role] = each.payload
+                record[role] = msgspec.json.decode(each.data)
         if response := self.signed("decision_response"):
-            record["decision"] = {"status": "answered", "response": response.payload}
+            record["decision"] = {
+                "status": "answered",
+                "response": msgspec.json.decode(response.data),
+            }
         if "forwarded" in record:
             record["forwarded"] = {"request": record["call"]} | record["forwarded"]
         if "returned_at" in record and "returned" not in record:

@@ -170,9 +170,11 @@ def test_a_response_needs_the_named_issuer_and_a_key_that_is_good_now():
 
 def test_a_deferred_witness_is_an_obligation_before_the_release():
     witness = {"outcome": "required_before_release", "reference": {"uri": "urn:test:witness"}}
-    response = {
+    coupling = extension("ecl.ext.consequence-coupling.v1", {"witness_result": witness})
+    changes = {
         "obligations": [APPROVAL, APPROVAL | {"id": "urn:a:b", "satisfaction": "after_execution"}],
-        "extensions": [extension("ecl.ext.consequence-coupling.v1", {"witness_result": witness})],
+        "extensions": lambda given: [*given, coupling],
     }
-    pending = [one["id"] for one in pre_release_obligations(response)]
+    response = Exchange(changes={"response": changes}).attempt.response.payload
+    pending = [one.id for one in pre_release_obligations(response)]
     assert pending == [APPROVAL["id"], "urn:test:witness"]

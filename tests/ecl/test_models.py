@@ -7,11 +7,11 @@ import jsonschema_rs
 import pytest
 
 from ecl_sidecar.ecl.canonical import verbatim
+from ecl_sidecar.ecl.envelope import parse_payload
 from ecl_sidecar.ecl.findings import Invalid
-from ecl_sidecar.ecl.models import check, is_uri
+from ecl_sidecar.ecl.models import is_uri, parse_as
 from ecl_sidecar.ecl.models.integrity import Envelope, TrustDocument
 from ecl_sidecar.ecl.record.parser import read_record
-from ecl_sidecar.ecl.semantics import check_shape
 from harness.exchanges import OWN, POLICY, plain
 from harness.fuzzing import reshaped, samples
 from harness.shared import SHARED, needs_shared
@@ -29,7 +29,7 @@ def validator(name):
 
 def objects(protocol):
     signed = [one for each in samples() for one in each.signed + each.observations]
-    return [one.payload for one in signed if one.payload["protocol"] == protocol]
+    return [plain(one.payload) for one in signed if one.payload.protocol == protocol]
 
 
 def records():
@@ -37,17 +37,20 @@ def records():
 
 
 FORMATS = {
-    "dcmp-2": (lambda: objects("DCMP-2"), check_shape),
-    "ebmp-2": (lambda: objects("EBMP-2"), check_shape),
+    "dcmp-2": (lambda: objects("DCMP-2"), parse_payload),
+    "ebmp-2": (lambda: objects("EBMP-2"), parse_payload),
     "ecl-binding-mcp-gateway-exchange-v1": (
         records,
         lambda value: read_record(verbatim(value), {}),
     ),
     "ecl-integrity-envelope-v1": (
         lambda: [samples()[0].signed[0].envelope()],
-        lambda value: check(value, Envelope, "envelope"),
+        lambda value: parse_as(value, Envelope, "envelope"),
     ),
-    "ecl-trust-policy-v1": (lambda: [POLICY], lambda value: check(value, TrustDocument, "policy")),
+    "ecl-trust-policy-v1": (
+        lambda: [POLICY],
+        lambda value: parse_as(value, TrustDocument, "policy"),
+    ),
 }
 
 

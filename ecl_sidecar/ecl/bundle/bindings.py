@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from msgspec import UNSET
+
 from ecl_sidecar.ecl import dcmp, ebmp
 from ecl_sidecar.ecl.bundle.contents import Contents, History
-from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import (
     AUDIENCE_MISMATCH,
     DECISION_BINDING_INVALID,
@@ -15,6 +16,15 @@ from ecl_sidecar.ecl.findings import (
     SEMANTIC_INVALID,
     Finding,
     ranked,
+)
+from ecl_sidecar.ecl.models.common import Payload
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import (
+    Authority,
+    DecisionRecorded,
+    Execution,
+    RequestReceived,
+    is_event,
 )
 
 _RESPONSE_ORDER = (REQUEST_BINDING_INVALID, DIGEST_MISMATCH, AUDIENCE_MISMATCH, SCOPE_MISMATCH)
@@ -44,40 +54,57 @@ def _history_findings(history: History) -> Iterator[Finding]:
     response = history.response
     consumptions = []
     for record in history.events:
-        if response and record["event"]["kind"] == "authority":
+        found = None
+        if response and is_event(record, Authority):
             found = ebmp.authority_finding(record, response)
-            if not found and record["event"]["state"] == "consumed":
-                consumptions.append(record["event"])
-        else:
+            if not found and record.event.state == "consumed":
+                consumptions.append(record.event)
+        elif is_event(record, Execution):
             found = ebmp.execution_finding(record, history.request.payload, response)
         if found:
             yield found
-        elif record["event_type"] == "execution_terminal" and (late := ebmp.late_release(record)):
+        elif record.event_type == "execution_terminal" and (late := ebmp.late_release(record)):
             yield Finding(EXPIRED, late)
-    if problem := ebmp.non_release_problem([record["event"] for record in history.events]):
+    if problem := ebmp.non_release_problem([record.event for record in history.events]):
         yield ebmp.unbound(problem)
-    if consumptions:  # EBMP2-073
-        allowed = ebmp.uses_allowed(ebmp.authorization(response))
-        counts = [event["use_count"] for event in consumptions if "use_count" in event]
+    if consumptions and (granted := ebmp.authorization(response)):  # EBMP2-073
+        allowed = ebmp.uses_allowed(granted)
+        counts = [event.use_count for event in consumptions if event.use_count is not UNSET]
         in_range = {count for count in counts if 1 <= count <= allowed}
         if len(consumptions) > allowed or len(in_range) < len(counts):
             yield ebmp.unbound("The uses recorded are not those that the authorization allows.")
 
 
-def _reference_problem(record: Json, contents: Contents) -> str | None:
+def _reference_problem(record: Payload, contents: Contents) -> str | None:
     """EBMP2-054."""
-    event = record.get("event", {})
-    kind = event.get("kind")
-    if kind not in ("request", "decision"):
+    wanted: type[Payload]
+    if is_event(record, RequestReceived):
+        name, kind, wanted, reference = (
+            record.event_type,
+            "request",
+            DecisionRequest,
+            record.event.request,
+        )
+    elif is_event(record, DecisionRecorded):
+        name, kind, wanted, reference = (
+            record.event_type,
+            "decision",
+            DecisionResponse,
+            record.event.decision,
+        )
+    else:
         return None
-    held = contents.by_id.get(event[kind]["uri"])
-    message = held.signed.payload if held else {}
-    wanted = "decision_request" if kind == "request" else "decision_response"
-    if not held or message.get("message_type") != wanted or not dcmp.same_attempt(record, message):
-        return f"The {record['event_type']} event refers to no {kind} of its attempt."
-    if event[kind].get("digest") not in (None, held.signed.digest):
-        return f"The {record['event_type']} event gives its {kind} another digest."
-    if kind == "decision" and any(event[name] != message[name] for name in ("outcome", "policy")):
+    held = contents.by_id.get(reference.uri)
+    message = held and held.signed.of_type(wanted)
+    if not message or not dcmp.same_attempt(record, message.payload):
+        return f"The {name} event refers to no {kind} of its attempt."
+    if reference.digest not in (UNSET, message.digest):
+        return f"The {name} event gives its {kind} another digest."
+    if (
+        is_event(record, DecisionRecorded)
+        and isinstance(response := message.payload, DecisionResponse)
+        and (record.event.outcome, record.event.policy) != (response.outcome, response.policy)
+    ):
         return "The decision recorded is not the one that the response gives."
     return None
 
@@ -87,6 +114,6 @@ def reason_findings(contents: Contents) -> list[Finding]:
     return ranked(
         Finding(SEMANTIC_INVALID, problem)
         for history in contents.histories.values()
-        for terminal in history.of_type("execution_terminal")
+        for terminal in history.executions("execution_terminal")
         if (problem := ebmp.reason_problem(terminal, history.response))
     )

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 from ecl_sidecar.ecl import obligations
 from ecl_sidecar.ecl.bundle.contents import Contents, History
-from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.ebmp import authorization, unbound
 from ecl_sidecar.ecl.findings import OBLIGATION_UNPROVEN, Finding, ranked, rule
+from ecl_sidecar.ecl.models.ebmp import Event, Execution
 
 _ACYCLIC = rule("bundle-causal-graph-acyclic", 210)
 _PREDECESSOR_DIGEST = rule("bundle-predecessor-digest-valid", 220)
@@ -33,34 +33,34 @@ def causal_findings(contents: Contents) -> list[Finding]:
         found.append(Finding(_ACYCLIC, "The causal predecessors form a cycle."))
     for history in contents.histories.values():
         found += _progress_findings(history, contents)
-        for released in history.of_type("execution_released"):
+        for released in history.executions("execution_released"):
             found += _obligation_findings(released, history, contents)
     return ranked(found)
 
 
 def _edge_findings(contents: Contents) -> Iterator[Finding]:
     for name, one in contents.by_id.items():
-        later = one.signed.payload["workflow"]
-        for edge in later["causal_predecessors"]:
-            if edge["id"] not in contents.by_id:
+        later = one.signed.payload.workflow
+        for edge in later.causal_predecessors:
+            if edge.id not in contents.by_id:
                 continue
-            predecessor = contents.by_id[edge["id"]].signed
-            earlier = predecessor.payload["workflow"]
-            if edge["digest"] != predecessor.digest:
-                yield Finding(_PREDECESSOR_DIGEST, f"{name} gives {edge['id']} another digest.")
-            if earlier["workflow_id"] == later["workflow_id"]:
-                related = earlier["attempt"] <= later["attempt"]
-                if earlier["sequence"] >= later["sequence"]:
-                    yield Finding(_SEQUENCE, f"{name} is not sequenced after {edge['id']}.")
+            predecessor = contents.by_id[edge.id].signed
+            earlier = predecessor.payload.workflow
+            if edge.digest != predecessor.digest:
+                yield Finding(_PREDECESSOR_DIGEST, f"{name} gives {edge.id} another digest.")
+            if earlier.workflow_id == later.workflow_id:
+                related = earlier.attempt <= later.attempt
+                if earlier.sequence >= later.sequence:
+                    yield Finding(_SEQUENCE, f"{name} is not sequenced after {edge.id}.")
             else:
-                related = earlier["workflow_id"] == later.get("parent_workflow_id")
-            if not related or earlier["root_trace_id"] != later["root_trace_id"]:  # EBMP2-077
-                yield Finding(_CONTEXT, f"{name} follows {edge['id']} from another context.")
+                related = earlier.workflow_id == later.parent_workflow_id
+            if not related or earlier.root_trace_id != later.root_trace_id:  # EBMP2-077
+                yield Finding(_CONTEXT, f"{name} follows {edge.id} from another context.")
 
 
 def _has_cycle(contents: Contents) -> bool:
     graph = {
-        name: [edge["id"] for edge in one.signed.payload["workflow"]["causal_predecessors"]]
+        name: [edge.id for edge in one.signed.payload.workflow.causal_predecessors]
         for name, one in contents.by_id.items()
     }
     try:
@@ -72,38 +72,40 @@ def _has_cycle(contents: Contents) -> bool:
 
 def _progress_findings(history: History, contents: Contents) -> Iterator[Finding]:
     steps = sorted(
-        (record["workflow"]["sequence"], record["object_id"], record["event"]["state"])
+        (record.workflow.sequence, record.object_id, record.event.state)
         for record in history.events
-        if record["event"]["kind"] == "execution"
+        if isinstance(record.event, Execution)
     )
     for before, after in pairwise(state for _, _, state in steps):
         if after not in _NEXT_STATES.get(before, ()):
             yield Finding(_TRANSITION, f"An attempt goes from {before} to {after}.")
 
-    consumed, released = history.in_state("consumed"), history.in_state("released")
-    if history.in_state("succeeded") and not (consumed and released):  # EBMP2-055
+    consumed, released = history.reached("consumed"), history.reached("released")
+    granted = authorization(history.response)
+    if history.reached("succeeded") and not (consumed and released):  # EBMP2-055
         problem = "An attempt succeeded without a recorded consumption and release."
-    elif (
-        released and not consumed and authorization(history.response)["use_policy"] == "single_use"
-    ):
+    elif released and not consumed and granted and granted.use_policy == "single_use":
         problem = "A single-use authorization was released without being consumed."  # EBMP2-074
     else:
         return
     # An absent predecessor could be the missing event.
     messages = [signed.payload for signed in (history.request, history.response) if signed]
-    if not any(map(contents.absent_predecessors, messages + history.events)):
+    if not any(map(contents.absent_predecessors, [*messages, *history.events])):
         yield unbound(problem)
 
 
-def _obligation_findings(released: Json, history: History, contents: Contents) -> Iterator[Finding]:
+def _obligation_findings(
+    released: Event[Execution], history: History, contents: Contents
+) -> Iterator[Finding]:
     """As the rule's registry entry says, a proof that fails has an error code of its own."""
-    response = history.response.payload if history.response else {}
+    assert history.response, "Stage 7 refuses a release that has no admit."
+    response = history.response.payload
     if problem := obligations.listing_problem(released, response):
         yield Finding(_DISCHARGED, problem)
     if problem := obligations.staleness_problem(released):
         yield Finding(OBLIGATION_UNPROVEN, problem)
     for entry in obligations.entries_of(released):
-        proof = contents.by_id.get(entry["proof"]["reference"])
+        proof = contents.by_id.get(entry.proof.reference)
         obligation = obligations.obligation_of(entry, response)
         if proof and obligation:
             problem = obligations.proof_problem(
@@ -113,8 +115,8 @@ def _obligation_findings(released: Json, history: History, contents: Contents) -
                 obligation=obligation,
                 request=history.request,
                 response=response,
-                released=released,
+                latest_write=obligations.write_deadline(released),
             )
             if problem:
-                misnamed = entry["proof"]["digest"] != proof.signed.digest
+                misnamed = entry.proof.digest != proof.signed.digest
                 yield Finding(_DISCHARGED if misnamed else OBLIGATION_UNPROVEN, problem)

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Finding
+from ecl_sidecar.ecl.models.common import Payload
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import Authority, Event, EventType, Execution, is_event
+from ecl_sidecar.ecl.models.integrity import Envelope
 from ecl_sidecar.ecl.report import Dependency
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.trust import Key
@@ -13,8 +16,8 @@ from ecl_sidecar.ecl.trust import Key
 class Held:
     """One envelope of the bundle."""
 
-    envelope: Json
-    signed: Signed
+    envelope: Envelope
+    signed: Signed[Payload]
     is_observation: bool
     keys: list[Key] = field(default_factory=list)
     """Every key that signed it. Empty until it is known to be historically valid."""
@@ -24,19 +27,23 @@ class Held:
 class History:
     """One request, with its response and the authority and execution events of its attempt."""
 
-    request: Signed
-    response: Signed | None = None
-    events: list[Json] = field(default_factory=list)
+    request: Signed[DecisionRequest]
+    response: Signed[DecisionResponse] | None = None
+    events: list[Event[Authority | Execution]] = field(default_factory=list)
 
-    def of_type(self, event_type: str) -> list[Json]:
-        return [record for record in self.events if record["event_type"] == event_type]
+    def executions(self, event_type: EventType) -> list[Event[Execution]]:
+        return [
+            one for one in self.events if is_event(one, Execution) and one.event_type == event_type
+        ]
 
-    def in_state(self, state: str) -> list[Json]:
-        return [record for record in self.events if record["event"]["state"] == state]
+    def reached(self, state: str) -> bool:
+        return any(record.event.state == state for record in self.events)
 
 
 @dataclass(slots=True)
 class Contents:
+    """The objects of a bundle, and what the stages have found out about them so far."""
+
     held: list[Held] = field(default_factory=list)
     by_id: dict[str, Held] = field(default_factory=dict)
     """Empty until every object is known to satisfy its schema and its own rules."""
@@ -45,6 +52,12 @@ class Contents:
     dependencies: list[Dependency] = field(default_factory=list)
     distrusted_now: list[Finding] = field(default_factory=list)
 
-    def absent_predecessors(self, payload: Json) -> list[str]:
-        listed = payload["workflow"]["causal_predecessors"]
-        return [one["id"] for one in listed if one["id"] not in self.by_id]
+    def absent_predecessors(self, payload: Payload) -> list[str]:
+        listed = payload.workflow.causal_predecessors
+        return [one.id for one in listed if one.id not in self.by_id]
+
+
+def continued_ids(payload: Payload) -> tuple[str, ...]:
+    """The request, challenge and approval that a continuation names."""
+    link = isinstance(payload, DecisionRequest) and payload.continues
+    return (link.request_id, link.response_id, link.approval_id) if link else ()

@@ -1,14 +1,15 @@
 """What a verdict does and does not say: its scope (EBMP2-076) and evidence levels (EBMP2-061)."""
 
 from ecl_sidecar.ecl import obligations
-from ecl_sidecar.ecl.bundle.contents import Contents, Held
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.bundle.contents import Contents, Held, continued_ids
 from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, pre_release_obligations, same_attempt
-from ecl_sidecar.ecl.ebmp import names
+from ecl_sidecar.ecl.ebmp import links_to
 from ecl_sidecar.ecl.extensions import extension_notes
+from ecl_sidecar.ecl.models.common import Digest
+from ecl_sidecar.ecl.models.dcmp import Challenge, ChallengeResponse, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import Event, Execution, Verification, is_event
 from ecl_sidecar.ecl.models.integrity import PUBLISHED_BYTES
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Level
-from ecl_sidecar.ecl.semantics import author, own_time
 
 
 def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]:
@@ -20,17 +21,17 @@ def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]
     releases = [
         (released, history.response.payload)
         for history in histories
-        for released in history.of_type("execution_released")
+        for released in history.executions("execution_released")
         if history.response
     ]
     all_named_held = all(
         identifier in contents.by_id
         for history in histories
-        for identifier in history.request.payload.get("continues", {}).values()
+        for identifier in continued_ids(history.request.payload)
     ) and all(
-        one.signed.payload["request_id"] in contents.histories
+        one.signed.payload.request_id in contents.histories
         for one in contents.by_id.values()
-        if "request_id" in one.signed.payload
+        if isinstance(one.signed.payload, DecisionResponse | Challenge | ChallengeResponse)
     )
     unreleased = " (no-release-recorded)" if (valid or histories) and not releases else ""
     items = {
@@ -48,22 +49,24 @@ def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]
         items["prerelease-obligations-discharge-recorded"] = True
         items[f"prerelease-obligations-proofs-verified{gap}"] = not gap
         items["prerelease-obligations-met"] = False
-    carried = (one for _, response in releases for one in response["obligations"])
-    if any(one["satisfaction"] != "before_release" for one in carried):
+    carried = (one for _, response in releases for one in response.obligations)
+    if any(one.satisfaction != "before_release" for one in carried):
         items["post-release-obligations-met"] = False
     items |= dict.fromkeys(NEVER_ESTABLISHED, False)
     return items if valid else dict.fromkeys(items, False)
 
 
-def _proof_gap(releases: list[tuple[Json, Json]], contents: Contents) -> str:
+def _proof_gap(
+    releases: list[tuple[Event[Execution], DecisionResponse]], contents: Contents
+) -> str:
     gap = ""
     for released, response in releases:
         for entry in obligations.entries_of(released):
-            if entry["proof"]["reference"] not in contents.by_id:
+            if entry.proof.reference not in contents.by_id:
                 return " (proof-not-ecl-object)"
             obligation = obligations.obligation_of(entry, response)
             named = obligation and obligations.named_issuer(obligation, response)
-            if not named and entry["type"] != APPROVAL_OBLIGATION:
+            if not named and entry.type != APPROVAL_OBLIGATION:
                 gap = " (issuer-not-named)"
     return gap
 
@@ -72,7 +75,7 @@ def notes(contents: Contents) -> list[str]:
     said: set[str] = set()
     for one in contents.by_id.values():
         said.update(extension_notes(one.signed.payload), extension_notes(one.envelope))
-        if "countersignatures" in one.envelope:
+        if one.envelope.countersignatures:
             said.add("Countersignatures were not checked: keys are judged at each object's time.")
         if len(one.signed.data) > PUBLISHED_BYTES:
             said.add(f"{one.signed.id} is larger than the published envelope schema allows.")
@@ -83,29 +86,30 @@ def evidence_levels(contents: Contents, *, may_corroborate: bool) -> dict[str, L
     levels: dict[str, Level] = {}
     observations = [one for one in contents.held if one.is_observation]
     for name, one in contents.by_id.items():
-        if one.signed.payload.get("event_type") == "execution_terminal":
-            event = one.signed.payload["event"]
-            effects = event.get("side_effects", ()) if event["state"] == "succeeded" else ()
+        record = one.signed.payload
+        if is_event(record, Execution) and record.event_type == "execution_terminal":
             levels[name] = "issuer-asserted" if one.keys else "none"
-            if may_corroborate and effects:
+            effects = record.event.side_effects
+            if may_corroborate and record.event.state == "succeeded" and effects:
                 seen = [_observed_effect(other, one) for other in observations]
-                if all((effect["uri"], effect.get("digest")) in seen for effect in effects):
+                if all((effect.uri, effect.digest) in seen for effect in effects):
                     levels[name] = "corroborated"
     return levels
 
 
-def _observed_effect(observation: Held, terminal: Held) -> tuple[str, Json] | None:
+def _observed_effect(observation: Held, terminal: Held) -> tuple[str, Digest] | None:
     """The effect of a terminal event that an observation independently confirms."""
     seen, claimed = observation.signed.payload, terminal.signed.payload
-    subject = seen["event"]["subject"]
     own_keys = {key.public_key for key in terminal.keys}
-    confirms = (
-        seen["event"]["decision"] == "pass"
-        and "digest" in subject
-        and names(seen, terminal.signed)
+    if (
+        is_event(seen, Verification)
+        and seen.event.decision == "pass"
+        and seen.event.subject.digest
+        and links_to(seen, terminal.signed)
         and same_attempt(seen, claimed)
-        and own_time(seen) >= own_time(claimed)
-        and author(seen) != author(claimed)
+        and seen.time >= claimed.time
+        and seen.author != claimed.author
         and own_keys.isdisjoint(key.public_key for key in observation.keys)
-    )
-    return (subject["uri"], subject["digest"]) if confirms else None
+    ):
+        return seen.event.subject.uri, seen.event.subject.digest
+    return None

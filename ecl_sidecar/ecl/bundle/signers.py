@@ -17,7 +17,6 @@ from ecl_sidecar.ecl.findings import (
     ranked,
 )
 from ecl_sidecar.ecl.report import Dependency
-from ecl_sidecar.ecl.semantics import own_time, type_of
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import Key, TrustPolicy
 
@@ -38,9 +37,9 @@ _PURPOSES = {
 
 def check_versions(trust: TrustPolicy, earlier: Sequence[TrustPolicy]) -> None:
     """The part of stage 1 that concerns the caller's policies (TP1-001)."""
-    current = trust.reference
+    current = trust.document
     for policy in earlier:
-        if policy.reference["id"] != current["id"] or policy.reference["epoch"] > current["epoch"]:
+        if policy.document.policy_id != current.policy_id or policy.document.epoch > current.epoch:
             detail = "A policy given as earlier is not an earlier version of the current one."
             raise Invalid(SIGNATURE_POLICY_INVALID, detail)
 
@@ -62,20 +61,20 @@ def _evaluate(
     one: Held, contents: Contents, trust: TrustPolicy, earlier: Sequence[TrustPolicy], at: int
 ) -> None:
     signed, payload = one.signed, one.signed.payload
-    signed_at = own_time(payload)
+    signed_at = payload.time
     if signed_at > at:
         raise Invalid(CLOCK_REGRESSED, "The object is dated after the time of this verification.")
-    purpose = purposes.OBSERVATION if one.is_observation else _PURPOSES.get(type_of(payload))
+    purpose = purposes.OBSERVATION if one.is_observation else _PURPOSES.get(payload.type_name)
     if purpose is None:
-        raise Invalid(SIGNATURE_POLICY_INVALID, f"A bundle cannot carry a {type_of(payload)}.")
-    named = payload["integrity_policy"]["trust_policy"]
+        raise Invalid(SIGNATURE_POLICY_INVALID, f"A bundle cannot carry a {payload.type_name}.")
+    named = payload.integrity_policy.trust_policy
     policy = next((version for version in (trust, *earlier) if version.reference == named), None)
     if policy is None:
-        detail = f"Version {named['version']} of {named['id']}, as signed, was not supplied."
+        detail = f"Version {named.version} of {named.id}, as signed, was not supplied."
         raise Invalid(SIGNATURE_POLICY_INVALID, detail)
 
     counted = check_signers(signed, policy, purpose, signed_at, every_key=True)
-    keys = [policy.keys[entry["key_id"]] for entry in signed.signatures]
+    keys = [policy.keys[entry.key_id] for entry in signed.signatures]
     revoked = None
     for key in keys:
         revoked_at = key.revoked_at if policy is trust else _revoked_at(key, trust)
@@ -88,10 +87,10 @@ def _evaluate(
             Dependency(
                 object_id=signed.id,
                 key_id=key.key_id,
-                at=payload.get("issued_at") or payload["observed_at"],
-                policy_version=named["version"],
+                at=payload.heading()[3],
+                policy_version=named.version,
                 historical_status=historical,
-                current_policy_version=trust.reference["version"],
+                current_policy_version=trust.reference.version,
                 current_status=current.id if current else None,
                 revoked_at=None if revoked_at is None else timestamp(revoked_at),
             )

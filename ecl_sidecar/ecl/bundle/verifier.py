@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ecl_sidecar.ecl.bundle import bindings, causality, objects, pairing, scope, signers
-from ecl_sidecar.ecl.bundle.contents import Contents
+from ecl_sidecar.ecl.bundle.contents import Contents, continued_ids
 from ecl_sidecar.ecl.ebmp import completed_after_window
 from ecl_sidecar.ecl.findings import CLOSURE_INCOMPLETE, Finding, Invalid
 from ecl_sidecar.ecl.report import Report, Verdict
@@ -85,7 +85,7 @@ def _report(contents: Contents, found: list[Finding], at: int, accept_retired_ke
         completion_after_window=any(
             completed_after_window(terminal, history.response)
             for history in contents.histories.values()
-            for terminal in history.of_type("execution_terminal")
+            for terminal in history.executions("execution_terminal")
         ),
     )
 
@@ -94,7 +94,7 @@ def _absent(contents: Contents) -> list[str]:
     named = set()
     for one in contents.held:
         named.update(contents.absent_predecessors(one.signed.payload))
-        named.update(one.signed.payload.get("continues", {}).values())
+        named.update(continued_ids(one.signed.payload))
     return sorted(named - contents.by_id.keys())
 
 
@@ -102,6 +102,6 @@ def _gap(contents: Contents, absent: list[str]) -> str | None:
     if absent:
         return f"The bundle names {absent[0]} but does not hold it."
     for request_id, history in sorted(contents.histories.items()):
-        if not history.of_type("execution_terminal"):
+        if not history.executions("execution_terminal"):
             return f"The request {request_id} has no terminal event."
     return None

@@ -1,9 +1,11 @@
-"""The structure of the standard's objects.
+"""The standard's objects, as the types that the rest of the code passes around.
 
-The classes here only check values, which stay plain dicts everywhere else. A member whose default
-is `ABSENT` may be left out, but may not be null.
+`parse_as` checks received JSON and returns a model. What we build ourselves is not parsed again.
+A `Maybe` member is `UNSET`, which is falsy, when it is left out. It is never null.
 """
 
-from ecl_sidecar.ecl.models.common import check, is_uri
+from ecl_sidecar.ecl.models.common import decode_text, is_uri, parse_as, to_json
 
-__all__ = ["check", "is_uri"]
+check = parse_as  # COMPAT
+
+__all__ = ["check", "decode_text", "is_uri", "parse_as", "to_json"]

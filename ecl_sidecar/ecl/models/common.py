@@ -1,51 +1,122 @@
-"""Strings and small objects that every format uses."""
+"""The base of every model, and the strings and small objects that every format uses."""
 
+import hashlib
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    Self,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+)
 
 import msgspec
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
-from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER
+from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER, Json, canonical, parse, verbatim
 from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Invalid
+from ecl_sidecar.ecl.strict_json import MAX_DEPTH, MAX_VALUES
+from ecl_sidecar.ecl.timestamps import instant
 
-ABSENT: Any = msgspec.UNSET
-Shape = TypeVar("Shape")
+SHA256 = "ecl.digest.sha-256.v1"
+
+T = TypeVar("T")
+Maybe: TypeAlias = T | UnsetType
+
+if TYPE_CHECKING:
+    from typing import Annotated as Form
+else:
+
+    class Form(type):
+        """`Form[str, name, pattern, longest]` is a plain `str` that `parse_as` checks.
+
+        msgspec's own `pattern` would match each string anew. A custom type reaches `decode_text`,
+        which remembers its matches, and the objects of an exchange repeat most of their strings.
+        """
+
+        __instancecheck__ = str.__instancecheck__
+
+        def __class_getitem__(cls, given):
+            _, name, pattern, longest = given
+            return cls(name, (), {"pattern": re.compile(pattern, re.ASCII), "longest": longest})
 
 
-class Text(str):
-    """A whole string of the form, and at most the length, that a subclass gives."""
-
-    form: ClassVar[re.Pattern[str]]
-    most: ClassVar[int]
-
-    def __init_subclass__(cls, form: str, most: int) -> None:
-        cls.form, cls.most = re.compile(form, re.ASCII), most
+def _has_form(form: Any, value: object) -> bool:
+    return type(value) is str and len(value) <= form.longest and bool(form.pattern.fullmatch(value))
 
 
-def _text(kind: type[Text], value: object) -> Text:
-    if type(value) is str and len(value) <= kind.most and kind.form.fullmatch(value):
-        return kind(value)
-    raise ValueError(f"Expected a string of the form {kind.__name__}")
+def _checked_text(form: type, value: object) -> object:
+    if not _has_form(form, value):
+        raise ValueError(f"Expected a string of the form {form.__name__}")
+    return value
 
 
-# The objects of an exchange repeat most of their strings, so each is matched once.
-_remembered_text: Callable[..., Text] = lru_cache(maxsize=1024)(_text)
+decode_text: Callable[[type, Any], Any] = lru_cache(maxsize=1024)(_checked_text)
+"""The `dec_hook` for anything that holds a model."""
 
 
-def check(value: Any, shape: type[Shape], name: str) -> Shape:
-    """Raises `Invalid` unless the value has the shape. `name` is what the finding calls it."""
+def parse_as(value: object, model: type[T], name: str) -> T:
+    """A JSON value as a model. Raises `Invalid`, whose detail calls the value by `name`."""
     try:
-        return msgspec.convert(value, shape, dec_hook=_remembered_text)
+        return msgspec.convert(value, model, dec_hook=decode_text)
     except (msgspec.ValidationError, UnicodeError) as error:
         problem = re.sub(r"^unhashable type: '\w+'", "Expected a string", str(error))
         raise Invalid(SCHEMA_INVALID, f"The {name} is malformed: {problem[:300]!a}.") from None
 
 
-class Closed(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, gc=False):
-    """An object with no members but those listed."""
+def to_json(model: object) -> Json:
+    """A model as plain JSON values, for free-form content and for printing."""
+    members: Json = parse(verbatim(model), MAX_DEPTH, MAX_VALUES)
+    return members
+
+
+# COMPAT begin
+if TYPE_CHECKING:
+    _Compat = dict[str, Any]
+else:
+
+    class _Compat:
+        __slots__ = ()
+
+        def __getitem__(self, name):
+            return to_json(self)[name]
+
+        def __contains__(self, name):
+            return name in to_json(self)
+
+        def get(self, name, default=None):
+            return to_json(self).get(name, default)
+
+        def items(self):
+            return to_json(self).items()
+
+        def __or__(self, other):
+            return to_json(self) | other
+
+        def __ror__(self, other):
+            return other | to_json(self)
+
+
+def _compat_eq(self: Any, other: Any) -> Any:
+    if isinstance(other, dict):
+        return to_json(self) == to_json(other)
+    return msgspec.Struct.__eq__(self, other)
+
+
+# COMPAT end
+@dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
+class Model(msgspec.Struct, _Compat, frozen=True, forbid_unknown_fields=True, gc=False):
+    """An immutable JSON object that has no members but those listed."""
+
+    if not TYPE_CHECKING:  # COMPAT
+        __eq__ = _compat_eq  # COMPAT
+        __ne__ = lambda self, other: _compat_eq(self, other) is not True  # noqa: E731  # COMPAT
+        __hash__ = msgspec.Struct.__hash__  # COMPAT
 
 
 def require(holds: object, problem: str) -> None:
@@ -54,7 +125,7 @@ def require(holds: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def distinct(*lists: Sequence[str]) -> None:
+def distinct(*lists: Maybe[Sequence[str]]) -> None:
     for items in lists:
         if items and len(set(items)) < len(items):
             raise ValueError("A list repeats an item")
@@ -89,39 +160,26 @@ _LEAP_YEAR = r"\d\d(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][26]
 _MONTH_AND_DAY = (
     r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
 )
-TO_THE_SECOND = (
+_TO_THE_SECOND = (
     rf"(?!0000)(?:\d{{4}}-(?:{_MONTH_AND_DAY})|(?:{_LEAP_YEAR})-02-29)"
     r"T(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d"
 )
 _VERSION = r"\.v[1-9]\d*"
 _REGISTERED = rf"ecl\.[a-z\d][a-z\d._-]*{_VERSION}"
-_EXTENSION_NAME = re.compile(
-    rf"(?a){_REGISTERED}|(?!ecl\.)(?=.{{7}})[a-z\d-]+(?:\.[a-z\d-]+)+{_VERSION}"
-)
-_RESERVED_URI = re.compile(r"https?://externalcontrollayer\.ai(?:[/:?#]|\Z)")
+_EXTENSION_NAME = rf"{_REGISTERED}|(?!ecl\.)(?=.{{7}})[a-z\d-]+(?:\.[a-z\d-]+)+{_VERSION}"
+_RESERVED_URI = r"https?://externalcontrollayer\.ai(?:[/:?#]|\Z)"
+_EXTENSION_ID = rf"(?!.{{257}})(?:{_EXTENSION_NAME})|(?!{_RESERVED_URI}){_URI}"
 
-
-class Uri(Text, form=_URI, most=512): ...
-
-
-class Registered(Text, form=_REGISTERED, most=256): ...
-
-
-class Token(Text, form="[!-~]+", most=256): ...
-
-
-class Timestamp(Text, form=TO_THE_SECOND + r"(?:\.\d{1,9})?Z", most=30): ...
-
-
-class MediaType(Text, form=r"[\w!#$&^.+-]+/[\w!#$&^.+-]+(?:;[ -~]+)?", most=255): ...
-
-
-class Amount(Text, form=r"-?(?:0|[1-9]\d*)(?:\.\d+)?", most=128): ...
-
-
-class Hexadecimal(Text, form="(?:[0-9a-f][0-9a-f]){16,}", most=256): ...
-
-
+ExtensionId = Form[str, "ExtensionId", _EXTENSION_ID, 512]
+Uri = Form[str, "Uri", _URI, 512]
+Registered = Form[str, "Registered", _REGISTERED, 256]
+Token = Form[str, "Token", "[!-~]+", 256]
+Timestamp = Form[str, "Timestamp", _TO_THE_SECOND + r"(?:\.\d{1,9})?Z", 30]
+MediaType = Form[str, "MediaType", r"[\w!#$&^.+-]+/[\w!#$&^.+-]+(?:;[ -~]+)?", 255]
+Amount = Form[str, "Amount", r"-?(?:0|[1-9]\d*)(?:\.\d+)?", 128]
+Digits = Form[str, "Digits", r"0|[1-9]\d*", 64]
+KeyTime = Form[str, "KeyTime", _TO_THE_SECOND + r"(?:\.\d{3}|\.\d{6})?Z", 27]
+Hexadecimal = Form[str, "Hexadecimal", "(?:[0-9a-f][0-9a-f]){16,}", 256]
 Count = Annotated[int, Meta(ge=0, le=MAX_SAFE_INTEGER)]
 Guard = Annotated[int, Meta(ge=1, le=60_000)]
 Label = Annotated[str, size(1, 256)]
@@ -131,93 +189,120 @@ Outcome = Literal["admit", "challenge", "hold", "deny"]
 
 def is_uri(text: object) -> bool:
     """Whether a value may stand where the standard asks for a URI (IE1-038, and 512 at most)."""
-    return isinstance(text, str) and len(text) <= Uri.most and bool(Uri.form.fullmatch(text))
+    return _has_form(Uri, text)
 
 
-class Digest(Closed):
+class Digest(Model):
     algorithm: Registered
     value: Hexadecimal
 
+    @classmethod
+    def of(cls, data: bytes) -> Self:
+        return cls(SHA256, hashlib.sha256(data).hexdigest())
 
-class Resource(Closed, kw_only=True):
+    @classmethod
+    def of_json(cls, value: object) -> Self:
+        """The digest of the RFC 8785 form of a JSON value or a model."""
+        return cls.of(canonical(value))
+
+
+class Resource(Model, kw_only=True):
     uri: Uri
-    media_type: MediaType = ABSENT
-    version: Token = ABSENT
-    digest: Digest = ABSENT
+    media_type: Maybe[MediaType] = UNSET
+    version: Maybe[Token] = UNSET
+    digest: Maybe[Digest] = UNSET
 
 
 class PinnedResource(Resource, kw_only=True):
-    digest: Digest
+    digest: Digest = msgspec.field()
 
 
-class Principal(Closed):
+class Principal(Model):
     id: Uri
     type: Registered
-    trust_domain: Uri = ABSENT
-    proof_reference: Resource = ABSENT
+    trust_domain: Maybe[Uri] = UNSET
+    proof_reference: Maybe[Resource] = UNSET
 
 
-class Policy(Closed):
+class PolicyReference(Model):
     id: Uri
     version: Token
     digest: Digest
-    epoch: Count = ABSENT
+    epoch: Maybe[Count] = UNSET
 
 
-class Extension(Closed):
-    id: Annotated[str, size(1, 512)]
+class Extension(Model):
+    id: ExtensionId
     version: Annotated[int, Meta(ge=1, le=2**31 - 1)]
     critical: bool
     value: Any
-
-    def __post_init__(self) -> None:
-        if len(self.id) > 256 or not _EXTENSION_NAME.fullmatch(self.id):
-            require(is_uri(self.id) and not _RESERVED_URI.match(self.id), "Not an extension id")
+    """Free-form. `ecl.extensions` gives the typed value of those that are known."""
 
 
 Extensions = Annotated[list[Extension], size(0, 64)]
 
 
-class IntegrityPolicy(Closed):
+class IntegrityPolicy(Model):
     required: bool
     accepted_suites: Annotated[list[Registered], size(1, 16)]
     threshold: Annotated[int, Meta(ge=0, le=32)]
-    trust_policy: Policy
-    eligible_key_ids: Annotated[list[Uri], size(0, 128)] = ABSENT
-    required_key_ids: Annotated[list[Uri], size(0, 32)] = ABSENT
-    verification_time_policy: Registered = ABSENT
-    revocation_policy: Registered = ABSENT
+    trust_policy: PolicyReference
+    eligible_key_ids: Maybe[Annotated[list[Uri], size(0, 128)]] = UNSET
+    required_key_ids: Maybe[Annotated[list[Uri], size(0, 32)]] = UNSET
+    verification_time_policy: Maybe[Registered] = UNSET
+    revocation_policy: Maybe[Registered] = UNSET
 
     def __post_init__(self) -> None:
         distinct(self.accepted_suites, self.eligible_key_ids, self.required_key_ids)
 
 
-class Reason(Closed):
+class Reason(Model):
     code: Registered
-    detail: Annotated[str, size(0, 2048)] = ABSENT
-    retryable: bool = ABSENT
+    detail: Maybe[Annotated[str, size(0, 2048)]] = UNSET
+    retryable: Maybe[bool] = UNSET
 
 
-class Predecessor(Closed):
+class Predecessor(Model):
     id: Uri
     digest: Digest
-    relation: Registered = ABSENT
+    relation: Maybe[Registered] = UNSET
 
 
-class Workflow(Closed):
+class Workflow(Model):
     workflow_id: Uri
     root_trace_id: Uri
     attempt: Count
     sequence: Count
     causal_predecessors: Annotated[list[Predecessor], size(0, 128)]
-    parent_workflow_id: Uri = ABSENT
-    idempotency_key: Token = ABSENT
+    parent_workflow_id: Maybe[Uri] = UNSET
+    idempotency_key: Maybe[Token] = UNSET
 
 
-class Payload(Closed):
-    """What DCMP-2 messages and EBMP-2 records have in common."""
+class Payload(Model):
+    """Any object that is signed: a DCMP-2 message or an EBMP-2 record."""
 
+    protocol: str
     schema_version: Literal["2.0"]
     workflow: Workflow
     extensions: Extensions
     integrity_policy: IntegrityPolicy
+
+    def heading(self) -> tuple[str, str, Principal, str]:
+        """The type, identifier, author and time, for which each protocol has its own names."""
+        raise NotImplementedError
+
+    @property
+    def type_name(self) -> str:
+        return self.heading()[0]
+
+    @property
+    def id(self) -> str:
+        return self.heading()[1]
+
+    @property
+    def author(self) -> str:
+        return self.heading()[2].id
+
+    @property
+    def time(self) -> int:
+        return instant(self.heading()[3])

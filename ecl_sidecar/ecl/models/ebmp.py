@@ -1,22 +1,24 @@
 """EBMP-2 events and manifests."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeGuard, TypeVar, get_args
+
+from msgspec import UNSET
 
 from ecl_sidecar.ecl.models.common import (
-    ABSENT,
-    Closed,
     Count,
     Digest,
+    Digits,
     Guard,
+    Maybe,
+    Model,
     Outcome,
     Payload,
     PinnedResource,
-    Policy,
+    PolicyReference,
     Principal,
     Reason,
     Registered,
     Resource,
-    Text,
     Timestamp,
     Token,
     Uri,
@@ -25,67 +27,65 @@ from ecl_sidecar.ecl.models.common import (
     size,
 )
 
-KINDS = {
-    "request_received": "request",
-    "decision_recorded": "decision",
-    "authority_issued": "authority",
-    "authority_consumed": "authority",
-    "release_prepared": "execution",
-    "execution_released": "execution",
-    "execution_observed": "execution",
-    "execution_terminal": "execution",
-    "human_intervention": "intervention",
-    "verification": "verification",
-    "safe_state_transition": "state",
-    "fleet_transition": "state",
-    "lifecycle_transition": "lifecycle",
-}
-NON_RELEASE_STATES = frozenset({"denied", "held", "challenged", "expired_before_release"})
-UNCERTAIN_STATES = frozenset({"partially_succeeded", "timed_out", "cancelled", "unknown"})
-TERMINAL_STATES = (
-    NON_RELEASE_STATES | UNCERTAIN_STATES | {"succeeded", "failed", "rolled_back", "compensated"}
-)
-_EXECUTION_STATES = TERMINAL_STATES | {"not_started", "prepared", "released", "running"}
+EventType = Literal[
+    "request_received",
+    "decision_recorded",
+    "authority_issued",
+    "authority_consumed",
+    "release_prepared",
+    "execution_released",
+    "execution_observed",
+    "execution_terminal",
+    "human_intervention",
+    "verification",
+    "safe_state_transition",
+    "fleet_transition",
+    "lifecycle_transition",
+]
+NonReleaseState = Literal["denied", "held", "challenged", "expired_before_release"]
+UnknownState = Literal["partially_succeeded", "timed_out", "cancelled", "unknown"]
+TerminalState = Literal[
+    NonReleaseState, UnknownState, "succeeded", "failed", "rolled_back", "compensated"
+]
+ExecutionState = Literal[TerminalState, "not_started", "prepared", "released", "running"]
+NON_RELEASE_STATES: frozenset[str] = frozenset(get_args(NonReleaseState))
 
 
-class Body(Closed, tag_field="kind", tag=str.lower):
-    """The `event` member. Its `kind` is the name of the class."""
+class Body(Model, tag_field="kind", tag=str.lower):
+    """The `event` member. Its `kind` is the name of the class, unless a tag is given."""
 
 
-class Request(Body):
+class RequestReceived(Body, tag="request"):
     request: Resource
 
 
-class Decision(Body):
+class DecisionRecorded(Body, tag="decision"):
     decision: Resource
     outcome: Outcome
-    policy: Policy
-    reasons: Annotated[list[Reason], size(0, 64)] = ABSENT
+    policy: PolicyReference
+    reasons: Maybe[Annotated[list[Reason], size(0, 64)]] = UNSET
 
 
 class Authority(Body):
     authorization_id: Uri
     state: Literal["issued", "active", "consumed", "revoked", "expired", "superseded"]
-    authority: Resource = ABSENT
-    use_count: Count = ABSENT
+    authority: Maybe[Resource] = UNSET
+    use_count: Maybe[Count] = UNSET
 
 
 class Execution(Body):
     action_id: Uri
     attempt_id: Uri
-    state: str
-    decision: Resource = ABSENT
-    authority: Resource = ABSENT
-    target: Resource = ABSENT
-    operation: Token = ABSENT
-    parameters_digest: Digest = ABSENT
-    result: Resource = ABSENT
-    side_effects: Annotated[list[Resource], size(0, 1024)] = ABSENT
-    residual_state: Annotated[str, size(0, 4096)] = ABSENT
-    release_guard_ms: Guard = ABSENT
-
-    def __post_init__(self) -> None:
-        require(self.state in _EXECUTION_STATES, "Not an execution state")
+    state: ExecutionState
+    decision: Maybe[Resource] = UNSET
+    authority: Maybe[Resource] = UNSET
+    target: Maybe[Resource] = UNSET
+    operation: Maybe[Token] = UNSET
+    parameters_digest: Maybe[Digest] = UNSET
+    result: Maybe[Resource] = UNSET
+    side_effects: Maybe[Annotated[list[Resource], size(0, 1024)]] = UNSET
+    residual_state: Maybe[Annotated[str, size(0, 4096)]] = UNSET
+    release_guard_ms: Maybe[Guard] = UNSET
 
 
 class Intervention(Body):
@@ -112,12 +112,12 @@ class Verification(Body):
         distinct(self.rules)
 
 
-class State(Body):
+class StateChange(Body, tag="state"):
     scope: Uri
     prior_state: Registered
     new_state: Registered
     trigger: Reason
-    frontiers: Annotated[dict[str, Count], size(0, 64)] = ABSENT
+    frontiers: Maybe[Annotated[dict[str, Count], size(0, 64)]] = UNSET
 
 
 class Lifecycle(Body):
@@ -135,17 +135,14 @@ class Lifecycle(Body):
         "release_hold",
         "destroy",
     ]
-    policy: Policy
+    policy: PolicyReference
     prior_digest: Digest
-    derived_artifact: Resource = ABSENT
-    redaction_manifest: Resource = ABSENT
-    destruction_proof: Resource = ABSENT
+    derived_artifact: Maybe[Resource] = UNSET
+    redaction_manifest: Maybe[Resource] = UNSET
+    destruction_proof: Maybe[Resource] = UNSET
 
 
-class Digits(Text, form=r"0|[1-9]\d*", most=64): ...
-
-
-class Ticks(Closed):
+class Ticks(Model):
     clock_id: Uri
     ticks: Digits
     unit: Literal["nanosecond", "microsecond", "millisecond"]
@@ -153,32 +150,53 @@ class Ticks(Closed):
 
 class Evidence(Payload, kw_only=True):
     protocol: Literal["EBMP-2"]
+    object_type: str
     object_id: Uri
     producer: Principal
     observed_at: Timestamp
-    monotonic_observation: Ticks = ABSENT
+    monotonic_observation: Maybe[Ticks] = UNSET
+
+    def heading(self) -> tuple[str, str, Principal, str]:
+        return self.object_type, self.object_id, self.producer, self.observed_at
 
 
-class Event(Evidence):
+AnyBody = (
+    RequestReceived
+    | DecisionRecorded
+    | Authority
+    | Execution
+    | Intervention
+    | Verification
+    | StateChange
+    | Lifecycle
+)
+B = TypeVar("B", bound=AnyBody, covariant=True)
+
+
+class Event(Evidence, Generic[B], kw_only=True):
+    """An event record, generic in its body."""
+
     object_type: Literal["event_record"]
-    event_type: str
-    event: (
-        Request | Decision | Authority | Execution | Intervention | Verification | State | Lifecycle
-    )
+    event_type: EventType
+    event: B
 
     def __post_init__(self) -> None:
-        require(self.event_type in KINDS, "Not an event type")
-        guarded = isinstance(self.event, Execution) and self.event.release_guard_ms is not ABSENT
+        guarded = isinstance(self.event, Execution) and self.event.release_guard_ms is not UNSET
         require(
             guarded == (self.event_type == "execution_released"),
             "A release, and no other event, has `release_guard_ms`",
         )
 
 
+AnyEvent = Event[AnyBody]
 Identifiers = Annotated[list[Uri], size(0, 1_000_000)]
 
 
-class Closure(Closed):
+def is_event(payload: object, body: type[B]) -> TypeGuard[Event[B]]:
+    return isinstance(payload, Event) and isinstance(payload.event, body)
+
+
+class Closure(Model):
     status: Literal["complete", "incomplete", "indeterminate"]
     terminal_action_ids: Identifiers
     open_action_ids: Identifiers
@@ -188,13 +206,13 @@ class Closure(Closed):
         distinct(self.terminal_action_ids, self.open_action_ids, self.unresolved_predecessor_ids)
 
 
-class Manifest(Evidence):
+class Manifest(Evidence, kw_only=True):
     object_type: Literal["bundle_manifest"]
     bundle_profile: Registered
     records: Annotated[list[Resource], size(1, 1_000_000)]
     closure: Closure
-    registry_snapshot: Resource = ABSENT
-    trust_bundle: Resource = ABSENT
+    registry_snapshot: Maybe[Resource] = UNSET
+    trust_bundle: Maybe[Resource] = UNSET
 
 
 BY_TYPE: dict[str, type[Payload]] = {"event_record": Event, "bundle_manifest": Manifest}

@@ -2,19 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta
 
 from ecl_sidecar.ecl.models.common import (
-    ABSENT,
-    TO_THE_SECOND,
-    Closed,
     Count,
     Digest,
     Extensions,
+    KeyTime,
+    Maybe,
     MediaType,
+    Model,
     Registered,
     Resource,
-    Text,
     Token,
     Uri,
     distinct,
@@ -27,20 +26,17 @@ PUBLISHED_BYTES = 12 * 2**20
 MAX_PAYLOAD_BYTES = 16 * 2**20
 """A gateway keeps the evidence of a larger request too. A report says when it read one."""
 
-# msgspec reads `bytes` from padded base64, much faster than a pattern could check the text.
-Base64 = Annotated[bytes, size(1, PUBLISHED_BYTES)]
+_BASE64 = r"\A(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?\Z"
 
 
-class KeyTime(Text, form=TO_THE_SECOND + r"(?:\.\d{3}|\.\d{6})?Z", most=27): ...
-
-
-class Signature(Closed):
+class Signature(Model):
     key_id: Uri
     suite_id: Registered
-    signature: Base64
+    signature: Annotated[str, size(4, PUBLISHED_BYTES // 3 * 4), Meta(pattern=_BASE64)]
+    """Kept as text, because IE1-040 checks its encoding at a later step."""
 
 
-class SignedPayload(Closed):
+class SignedPayload(Model):
     envelope_version: Literal["ECL-IE-1"]
     payload_type: MediaType
     payload: Annotated[bytes, size(1, MAX_PAYLOAD_BYTES)]
@@ -48,56 +44,56 @@ class SignedPayload(Closed):
     signatures: Annotated[list[Signature], size(1, 32)]
 
 
-class Countersignature(Closed):
+class Countersignature(Model):
     counter_id: Uri
     claim: Registered
     attestation: SignedPayload
 
 
 class Envelope(SignedPayload):
-    verification_material: Annotated[list[Resource], size(0, 64)] = ABSENT
-    time_evidence: Annotated[list[Resource], size(0, 16)] = ABSENT
-    extensions: Extensions = ABSENT
-    envelope_artifact_version: Annotated[int, Meta(ge=2, le=64)] = ABSENT
-    countersignatures: Annotated[list[Countersignature], size(1, 16)] = ABSENT
+    verification_material: Maybe[Annotated[list[Resource], size(0, 64)]] = UNSET
+    time_evidence: Maybe[Annotated[list[Resource], size(0, 16)]] = UNSET
+    extensions: Maybe[Extensions] = UNSET
+    envelope_artifact_version: Maybe[Annotated[int, Meta(ge=2, le=64)]] = UNSET
+    countersignatures: Maybe[Annotated[list[Countersignature], size(1, 16)]] = UNSET
 
     def __post_init__(self) -> None:
         if self.countersignatures:
             require(self.envelope_artifact_version, "A countersigned envelope has no version")
 
 
-class Bundle(Closed):
+class Bundle(Model):
     """The outside of a bundle, which EBMP2-068 checks before it counts and checks the envelopes."""
 
     schema_version: Literal["ecl_evidence_bundle_v1"]
     envelopes: Annotated[list[Any], Meta(min_length=1)]
-    observations: list[Any] = ABSENT
+    observations: Maybe[list[Any]] = UNSET
 
 
-class TrustedKey(Closed):
+class TrustedKey(Model):
     key_id: Uri
     suite_id: Registered
     public_key: Annotated[str, size(1, 4096)]
     principal: Uri
     purposes: Annotated[list[Registered], size(1, 16)]
     valid_from: KeyTime
-    valid_until: KeyTime = ABSENT
+    valid_until: Maybe[KeyTime] = UNSET
 
     def __post_init__(self) -> None:
         distinct(self.purposes)
 
 
-class Revocation(Closed):
+class Revocation(Model):
     key_id: Uri
     effective_at: KeyTime
     reason: Annotated[str, size(1, 2048)]
 
 
-class TrustDocument(Closed):
+class TrustDocument(Model):
     schema_version: Literal["ecl_trust_policy_v1"]
     policy_id: Uri
     version: Token
     epoch: Count
     revocation_policy: Registered
-    keys: Annotated[list[TrustedKey], size(1, 128)]
+    keys: Annotated[list[TrustedKey], size(1, 128)]  # type: ignore[assignment]  # COMPAT
     revocations: Annotated[list[Revocation], size(0, 128)]

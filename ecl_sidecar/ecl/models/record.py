@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct
 
 from ecl_sidecar.ecl.models.common import (
-    ABSENT,
-    Closed,
     Guard,
     Label,
+    Maybe,
+    Model,
     Registered,
     Timestamp,
     Token,
@@ -22,13 +22,13 @@ from ecl_sidecar.ecl.models.extensions import Discharge, McpRevision, ReviewedTo
 MAX_ENCODED_BYTES = 1_398_104 // 4 * 3
 OWN_VERSION = "ecl_sidecar_exchange_v1"
 
-Held = dict[str, Any]
+McpContent = dict[str, Any]
 """MCP content, as itself or `Encoded`. Either way it is checked against a class below."""
 Embedded = dict[str, Any]
 """A message or an event. It is checked apart, unless a bundle that holds it has been."""
 
 
-class Encoded(Closed):
+class Encoded(Model):
     rfc8785: Annotated[bytes, size(1, MAX_ENCODED_BYTES)]
 
 
@@ -47,80 +47,85 @@ class RpcError(Struct):
 class RpcResponse(Struct):
     jsonrpc: Literal["2.0"]
     id: str | int | None
-    result: dict[str, Any] = ABSENT
-    error: RpcError = ABSENT
+    result: Maybe[dict[str, Any]] = UNSET
+    error: Maybe[RpcError] = UNSET
 
     def __post_init__(self) -> None:
-        require((self.result is ABSENT) != (self.error is ABSENT), "Not one of result and error")
+        require((self.result is UNSET) != (self.error is UNSET), "Not one of result and error")
 
 
 class Tool(Struct):
     name: ToolName
 
 
-class Server(Closed):
+class Server(Model):
     id: Uri
     name: Label
     version: Label
 
 
 class Mapping(ReviewedTool):
+    """The reviewed action that a tool stands for (MG1-002)."""
+
     action_class: Registered
     operation: Token
     risk_class: Registered
     evidence_profile: Registered
-    target_argument: Annotated[str, size(1, 128)] = ABSENT
-    target_uri: Uri = ABSENT
+    target_argument: Maybe[Annotated[str, size(1, 128)]] = UNSET
+    target_uri: Maybe[Uri] = UNSET
 
 
-class Decision(Closed):
+class Decision(Model):
     status: Literal["answered", "unavailable", "invalid"]
-    response: Embedded = ABSENT
-    error: Registered = ABSENT
+    response: Maybe[Embedded] = UNSET
+    error: Maybe[Registered] = UNSET
 
 
-class Forwarded(Closed):
-    request: Held
+class Forwarded(Model):
+    request: McpContent
     forwarded_at: Timestamp
-    forward_completed_at: Timestamp = ABSENT
+    forward_completed_at: Maybe[Timestamp] = UNSET
 
 
-class Recovery(Closed):
+class Recovery(Model):
     recovered_at: Timestamp
     classification: Literal["not-released", "outcome-unknown", "outcome-recorded"]
 
 
-class Members(Closed):
+class Members(Model):
+    """An exchange record as written, before its content and its signed objects are read."""
+
+    schema_version: str
     mcp_revision: McpRevision
     server: Server
-    call: Held
+    call: McpContent
     received_at: Timestamp
-    mapping: Mapping = ABSENT
-    tool_definition: Held = ABSENT
-    decision_request: Embedded = ABSENT
-    decision: Decision = ABSENT
-    prior_uses: Annotated[int, Meta(ge=0, le=1_000_000)] = ABSENT
-    release_guard_milliseconds: Guard = ABSENT
-    prepared: Embedded = ABSENT
-    obligation_discharge: Discharge = ABSENT
-    released: Embedded = ABSENT
-    forwarded: Forwarded = ABSENT
-    server_response: Held = ABSENT
-    returned: Held = ABSENT
-    returned_at: Timestamp = ABSENT
-    terminal: Embedded = ABSENT
-    recovery: Recovery = ABSENT
+    mapping: Maybe[Mapping] = UNSET
+    tool_definition: Maybe[McpContent] = UNSET
+    decision_request: Maybe[Embedded] = UNSET
+    decision: Maybe[Decision] = UNSET
+    prior_uses: Maybe[Annotated[int, Meta(ge=0, le=1_000_000)]] = UNSET
+    release_guard_milliseconds: Maybe[Guard] = UNSET
+    prepared: Maybe[Embedded] = UNSET
+    obligation_discharge: Maybe[Discharge] = UNSET
+    released: Maybe[Embedded] = UNSET
+    forwarded: Maybe[Forwarded] = UNSET
+    server_response: Maybe[McpContent] = UNSET
+    returned: Maybe[McpContent] = UNSET
+    returned_at: Maybe[Timestamp] = UNSET
+    terminal: Maybe[Embedded] = UNSET
+    recovery: Maybe[Recovery] = UNSET
 
     def __post_init__(self) -> None:
-        answered = self.returned is not ABSENT and self.returned_at is not ABSENT
+        answered = self.returned is not UNSET and self.returned_at is not UNSET
         require(answered or self.recovery, "Neither a response returned nor a recovery")
 
 
-class Exchange(Members, kw_only=True):
+class PublishedRecord(Members):
     schema_version: Literal["ecl_mcp_gateway_exchange_v1"]
 
 
-class OwnExchange(Members, kw_only=True):
+class OwnRecord(Members):
     """For an exchange that the published format cannot hold."""
 
     schema_version: Literal["ecl_sidecar_exchange_v1"]

@@ -1,31 +1,27 @@
 """From a call to its decision request and its forward (MG1-002 to MG1-005, MG1-013 to MG1-015)."""
 
+from msgspec import UNSET
+
 from ecl_sidecar.ecl import ebmp, obligations
-from ecl_sidecar.ecl.canonical import Json, canonical, digest_of
-from ecl_sidecar.ecl.extensions import DISCHARGE, MCP_BINDING, extension, occurrence
+from ecl_sidecar.ecl.canonical import canonical
+from ecl_sidecar.ecl.extensions import DISCHARGE, MCP_BINDING
 from ecl_sidecar.ecl.models import is_uri
-from ecl_sidecar.ecl.models.extensions import ReviewedTool
+from ecl_sidecar.ecl.models.common import Digest, Maybe
+from ecl_sidecar.ecl.models.dcmp import Action, Authorization, DecisionRequest
+from ecl_sidecar.ecl.models.ebmp import Execution, is_event
+from ecl_sidecar.ecl.models.extensions import McpBinding
+from ecl_sidecar.ecl.models.record import Mapping, Server
 from ecl_sidecar.ecl.record.parser import Record
 from ecl_sidecar.ecl.timestamps import instant
 
 _BOUND_MEMBERS = {"jsonrpc", "id", "method", "params"}
-_DIGESTED_PARAMS = {
-    "inputResponses": "input_responses_digest",
-    "requestState": "request_state_digest",
-}
-ACTION_FROM_MAPPING = {
-    "action_class": "action_class",
-    "operation": "operation",
-    "risk_class": "risk_class",
-    "required_evidence_profile": "evidence_profile",
-}
 
 
 def unmapped(record: Record) -> str | None:
-    call, mapping = record.call.value, record.members.get("mapping")
-    if mapping is None or not record.has_published_method:
+    call, mapping = record.call.value, record.members.mapping
+    if not mapping or not record.has_published_method:
         return "The call has no mapping."
-    if call["method"] == "tools/call" and call["params"].get("name") != mapping["tool"]:
+    if call["method"] == "tools/call" and call["params"].get("name") != mapping.tool:
         return "The mapping is that of another tool."
     return None
 
@@ -45,27 +41,37 @@ def unbindable(record: Record) -> str | None:
 
 def _inherits_target(record: Record) -> bool:
     """The arguments that gave a task its target are in the record of the call that created it."""
-    by_argument = "target_argument" in record.members["mapping"]
-    return by_argument and record.call.value["method"] == "tasks/update"
+    return bool(record.mapping.target_argument) and record.call.value["method"] == "tasks/update"
 
 
 def _target(record: Record) -> object:
-    mapping = record.members["mapping"]
-    if "target_argument" in mapping:
-        return record.arguments.value.get(mapping["target_argument"])
-    return mapping.get("target_uri")
+    name = record.mapping.target_argument
+    return record.arguments.value.get(name) if name else record.mapping.target_uri
 
 
 def unreviewed(record: Record, *, needs_definition: bool = True) -> str | None:
     """MG1-008, for a call that has a mapping."""
-    mapping, definition = record.members["mapping"], record.tool_definition
-    if any(mapping[f"server_{name}"] != value for name, value in record.members["server"].items()):
+    mapping, definition = record.mapping, record.tool_definition
+    if record.members.server != Server(
+        mapping.server_id, mapping.server_name, mapping.server_version
+    ):
         return "The server's identity is not the one reviewed."
     if definition is None:
         return "The record lacks the tool's definition." if needs_definition else None
-    if definition.digest != mapping["tool_definition_digest"]:
+    if Digest.of(definition.canonical) != mapping.tool_definition_digest:
         return "The tool's definition is not the one reviewed."
     return None
+
+
+def unmapped_member(action: Action, mapping: Mapping) -> str | None:
+    """The first member of an action that is not as its mapping gives it."""
+    agrees = {
+        "action_class": action.action_class == mapping.action_class,
+        "operation": action.operation == mapping.operation,
+        "risk_class": action.risk_class == mapping.risk_class,
+        "required_evidence_profile": action.required_evidence_profile == mapping.evidence_profile,
+    }
+    return next((name for name, holds in agrees.items() if not holds), None)
 
 
 def forwarded_on_failure(record: Record) -> str | None:
@@ -83,32 +89,32 @@ def request_problem(record: Record) -> str | None:
         return None
     if problem := unmapped(record) or unbindable(record):
         return f"A decision was requested for a call that cannot have one. {problem}"
-    mapping, action = record.members["mapping"], record.request.payload["action"]
-    for name, source in ACTION_FROM_MAPPING.items():
-        if action[name] != mapping[source]:
-            return f"The request's {name} is not the mapping's."
-    if not _inherits_target(record) and action["target"]["uri"] != _target(record):
+    mapping, request, action = record.mapping, record.request.payload, record.request.payload.action
+    if name := unmapped_member(action, mapping):
+        return f"The request's {name} is not the mapping's."
+    if not _inherits_target(record) and action.target.uri != _target(record):
         return "The request's target is not the one that the mapping derives."
-    if "parameters" not in action or canonical(action["parameters"]) != record.arguments.canonical:
+    if action.parameters is UNSET or canonical(action.parameters) != record.arguments.canonical:
         return "The request's parameters are not the call's arguments."
-    binding = occurrence(record.request.payload, MCP_BINDING)
-    if binding is None or not binding["critical"]:
+    entry = MCP_BINDING.find(request)
+    if entry is None or not entry.critical:
         return "The request lacks the critical MCP binding."
-    reviewed = {name: mapping[name] for name in ReviewedTool.__struct_fields__}
-    revision = {"mcp_revision": record.members["mcp_revision"]}
-    if binding["value"] != reviewed | revision | _call_binding(record):
+    expected = McpBinding(
+        *mapping.reviewed(),
+        mcp_revision=record.members.mcp_revision,
+        method=record.call.value["method"],
+        params_digest=record.params_digest,
+        input_responses_digest=_param_digest(record, "inputResponses"),
+        request_state_digest=_param_digest(record, "requestState"),
+    )
+    if MCP_BINDING.of(request) != expected:
         return "The request's MCP binding is not that of the call and its mapping."
     return None
 
 
-def _call_binding(record: Record) -> Json:
-    """The members of the MCP binding that come from the call."""
+def _param_digest(record: Record, name: str) -> Maybe[Digest]:
     params = record.call.value["params"]
-    binding = {"method": record.call.value["method"], "params_digest": record.params_digest}
-    for name, member in _DIGESTED_PARAMS.items():
-        if name in params:
-            binding[member] = digest_of(params[name])
-    return binding
+    return Digest.of_json(params[name]) if name in params else UNSET
 
 
 def forward_problem(record: Record) -> str | None:
@@ -117,7 +123,7 @@ def forward_problem(record: Record) -> str | None:
     granted = ebmp.authorization(record.response)
     if record.request is None or not granted:
         return "The call was released without an admit."
-    if record.members.get("prior_uses", 0) >= ebmp.uses_allowed(granted):
+    if (record.members.prior_uses or 0) >= ebmp.uses_allowed(granted):
         return "The call was released on an authorization that was used up."
     request = record.request.payload
     return (
@@ -128,44 +134,53 @@ def forward_problem(record: Record) -> str | None:
     )
 
 
-def _release_problem(record: Record, request: Json, granted: Json) -> str | None:
-    guard_ms = record.members.get("release_guard_milliseconds", 0)
-    forwarded_at = record.members.get("forwarded", {}).get("forwarded_at")
+def _release_problem(
+    record: Record, request: DecisionRequest, granted: Authorization
+) -> str | None:
+    guard_ms, forward = record.members.release_guard_milliseconds or 0, record.members.forwarded
     if record.released is None:
-        if ebmp.inside_window(granted, forwarded_at, guard_ms):
+        if forward and ebmp.inside_window(granted, forward.forwarded_at, guard_ms):
             return None
         return "The forward, with its guard, is outside the authorization."
     released = record.released.payload
-    if released["event_type"] != "execution_released":
+    if not is_event(released, Execution) or released.event_type != "execution_released":
         return "The record's release is an event of another type."
-    if released["event"]["release_guard_ms"] != guard_ms:
+    if released.event.release_guard_ms != guard_ms:
         return "The release event and the record give different release guards."
-    if forwarded_at and instant(forwarded_at) != instant(released["observed_at"]):
+    if forward and instant(forward.forwarded_at) != released.time:
         return "The time of the forward is not the final observation."
     unbound = ebmp.execution_finding(released, request, record.response)
     return unbound.detail if unbound else None
 
 
-def _substitution(record: Record, request: Json) -> str | None:
+def _substitution(record: Record, request: DecisionRequest) -> str | None:
     if record.forwarded and record.forwarded.canonical != record.call.canonical:
         return "The request forwarded is not the call."
-    if record.arguments.digest != request["action"]["parameters_digest"]:
+    if Digest.of(record.arguments.canonical) != request.action.parameters_digest:
         return "The arguments forwarded are not those admitted."
-    admitted = extension(request, MCP_BINDING)
-    if admitted and any(admitted.get(name) != own for name, own in _call_binding(record).items()):
+    admitted = MCP_BINDING.of(request)
+    if admitted and not (
+        (admitted.method, admitted.params_digest)
+        == (record.call.value["method"], record.params_digest)
+        and _param_digest(record, "inputResponses") in (UNSET, admitted.input_responses_digest)
+        and _param_digest(record, "requestState") in (UNSET, admitted.request_state_digest)
+    ):
         return "The call forwarded is not the one that the admitted request binds."
     return None
 
 
 def discharge_problem(record: Record) -> str | None:
+    """The conditions of EBMP2-070 that need no proof at hand: 1 to 4, and the first test of 7."""
     if not (record.shows_release and record.response and ebmp.authorization(record.response)):
         return None
-    response, released = record.response.payload, record.released
-    if released is None or released.payload["event_type"] != "execution_released":
+    response, released = record.response.payload, record.released and record.released.payload
+    if not is_event(released, Execution) or released.event_type != "execution_released":
         pending = obligations.undischarged([], response)
         return f"No release event records a discharge of {pending[0]}." if pending else None
-    if problem := obligations.discharge_problem(released.payload, response):
+    if problem := obligations.listing_problem(released, response) or obligations.staleness_problem(
+        released
+    ):
         return problem
-    if extension(released.payload, DISCHARGE) != record.members.get("obligation_discharge", {}):
+    if (DISCHARGE.of(released) or UNSET) != record.members.obligation_discharge:
         return "The record's discharge is not the one in its release event."
     return None

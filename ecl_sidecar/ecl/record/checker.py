@@ -6,6 +6,7 @@ from ecl_sidecar.ecl import dcmp
 from ecl_sidecar.ecl.basis import ONE_WAY
 from ecl_sidecar.ecl.extensions import extension_notes
 from ecl_sidecar.ecl.findings import Finding, Invalid, Rules, ranked, rule, violations
+from ecl_sidecar.ecl.models.common import Payload
 from ecl_sidecar.ecl.record import calls, responses
 from ecl_sidecar.ecl.record.parser import Record, read_record
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Report
@@ -57,7 +58,7 @@ def check_record(data: bytes) -> Report:
     return Report("verified", established=(RECORD_RULES,), unchecked=_UNCHECKED, notes=notes)
 
 
-def rule_findings(record: Record, checked: Mapping[bytes, Signed]) -> list[Finding]:
+def rule_findings(record: Record, checked: Mapping[bytes, Signed[Payload]]) -> list[Finding]:
     """`checked` has objects known to keep their own rules, by their canonical bytes."""
     found = []
     for signed in record.objects:

@@ -1,12 +1,17 @@
 """Whether a record, which nobody signs, says what its bundle's signatures vouch for."""
 
+from typing import Any
+
 from ecl_sidecar.ecl.bundle.contents import Contents, History
 from ecl_sidecar.ecl.canonical import Content, Json, canonical
-from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON, extension
+from ecl_sidecar.ecl.ebmp import outcome_reason
+from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING, ExtensionType
 from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, Invalid
-from ecl_sidecar.ecl.messages import METHOD_BINDING
+from ecl_sidecar.ecl.models import to_json
+from ecl_sidecar.ecl.models.common import Digest, Payload
+from ecl_sidecar.ecl.models.ebmp import Event, EventType, Execution
 from ecl_sidecar.ecl.models.extensions import ReviewedTool
-from ecl_sidecar.ecl.record.calls import ACTION_FROM_MAPPING, unreviewed
+from ecl_sidecar.ecl.record.calls import unmapped_member, unreviewed
 from ecl_sidecar.ecl.record.parser import Record
 from ecl_sidecar.ecl.record.responses import as_returned, ecl_data
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause
@@ -18,9 +23,15 @@ def _require(holds: object, problem: str) -> None:
         raise Invalid(DIGEST_MISMATCH, problem)
 
 
-def _binding(payload: Json, name: str) -> Json:
-    value = extension(payload, name)  # No schema has checked the value of METHOD_BINDING.
+def _binding(payload: Payload, extension: ExtensionType[Any]) -> Json:
+    """As plain JSON, because no schema holds a bundle to the members of `METHOD_BINDING`."""
+    entry = extension.find(payload)
+    value = entry and to_json(entry.value)
     return value if isinstance(value, dict) else {}
+
+
+def _digest(content: Content) -> Json:
+    return to_json(Digest.of(content.canonical))
 
 
 class Agreement:
@@ -38,9 +49,9 @@ class Agreement:
         self._record = record
         self._terminal, self._history = _ending(record, contents)
         request = self._history.request.payload
-        name = MCP_BINDING if extension(request, MCP_BINDING) else METHOD_BINDING
+        name = MCP_BINDING if MCP_BINDING.find(request) else METHOD_BINDING
         self._asked, self._ended = _binding(request, name), _binding(self._terminal, name)
-        self._reason = extension(self._terminal, OUTCOME_REASON).get("code")
+        self._reason = outcome_reason(self._terminal)
         self._check_objects()
         self._check_call()
         self._check_mapping()
@@ -70,11 +81,9 @@ class Agreement:
         if record.request or history.response:
             same = (record.request, record.response) == (history.request, history.response)
             _require(same, "The record does not hold the request and the decision of its attempt.")
-        for name, signed in (
-            ("release_prepared", record.prepared),
-            ("execution_released", record.released),
-        ):
-            same = history.of_type(name) == ([signed.payload] if signed else [])
+        kinds: tuple[EventType, ...] = "release_prepared", "execution_released"
+        for name, signed in zip(kinds, (record.prepared, record.released), strict=True):
+            same = history.executions(name) == ([signed.payload] if signed else [])
             _require(same, f"The record and the bundle differ on the {name} event.")
         if self._ended:  # EBMP2-075, which a bundle is held to only for the registered extension
             same = all(self._ended.get(name) == value for name, value in self._asked.items())
@@ -87,11 +96,11 @@ class Agreement:
             _require(not (record.released or record.is_own), "Nothing signed names the call.")
             return
         if "call_digest" in asked:
-            same = call.digest == asked["call_digest"]
+            same = _digest(call) == asked["call_digest"]
         elif "params_digest" in asked:
             same = (
                 "call" not in record.malformed
-                and record.params_digest == asked["params_digest"]
+                and to_json(record.params_digest) == asked["params_digest"]
                 and asked.get("method") in (None, call.value["method"])
             )
         else:
@@ -99,29 +108,27 @@ class Agreement:
         _require(same, "The bundle's request is for another call than the record's.")
 
     def _check_mapping(self) -> None:
-        record, mapping = self._record, self._record.members.get("mapping")
-        if mapping is None or "mapping_id" not in self._asked:
+        record, mapping = self._record, self._record.members.mapping
+        if not mapping or "mapping_id" not in self._asked:
             return
-        action = self._history.request.payload["action"]
-        same = all(
-            mapping[name] == self._asked.get(name) for name in ReviewedTool.__struct_fields__
-        )
+        action = self._history.request.payload.action
+        same = to_json(ReviewedTool(*mapping.reviewed())).items() <= self._asked.items()
         if record.request:
-            same &= all(action[name] == mapping[own] for name, own in ACTION_FROM_MAPPING.items())
+            same &= not unmapped_member(action, mapping)
         _require(same, "The record's mapping is not the one that the request names.")
         if record.released and (problem := unreviewed(record, needs_definition=False)):
             raise Invalid(DIGEST_MISMATCH, problem)
 
     def _check_forward(self) -> None:
         record, released = self._record, self._record.released
-        sent = bool(released) and self._terminal["event"]["state"] != "cancelled"
+        sent = bool(released) and self._terminal.event.state != "cancelled"
         _require(sent == bool(record.forwarded), "The bundle differs on whether the call was sent.")
-        if record.forwarded and released:
-            forward = record.members["forwarded"]
+        if record.forwarded and released and (forward := record.members.forwarded):
             _require(
                 record.forwarded.canonical == record.call.canonical
-                and instant(forward["forwarded_at"]) == instant(released.payload["observed_at"])
-                and forward.get("forward_completed_at") == self._ended.get("forward_completed_at"),
+                and instant(forward.forwarded_at) == released.payload.time
+                and (forward.forward_completed_at or None)
+                == self._ended.get("forward_completed_at"),
                 "The forward is not the one that the bundle shows.",
             )
 
@@ -129,7 +136,7 @@ class Agreement:
         record, answer = self._record, self._record.server_response
         if not answer and not record.is_own and record.recovered_as == "outcome-recorded":
             return  # MG1-016 does not make a journal keep the response.
-        same = self._ended.get("response_digest") == (answer.digest if answer else None)
+        same = self._ended.get("response_digest") == (_digest(answer) if answer else None)
         _require(same, "The record does not hold the response that the terminal event binds.")
         if answer and "server_response" not in record.malformed and answer.value["id"] is not None:
             _require(self._answers_call(answer), "The call does not have the response's id.")
@@ -162,10 +169,10 @@ class Agreement:
 
     def _gives_the_cause(self, returned: Json) -> bool:
         decided = self._history.response
-        outcome = decided.payload["outcome"] if decided else None
+        outcome = decided.payload.outcome if decided else None
         causes = (
             [CAUSE_OF_OUTCOME[outcome]]
-            if outcome in CAUSE_OF_OUTCOME
+            if outcome and outcome in CAUSE_OF_OUTCOME
             else [
                 cause
                 for cause in Cause
@@ -184,9 +191,10 @@ class Agreement:
         return bool(response.value["id"] == self._record.call.value["id"])
 
 
-def _ending(record: Record, contents: Contents) -> tuple[Json, History]:
+def _ending(record: Record, contents: Contents) -> tuple[Event[Execution], History]:
     if record.terminal:
         for history in contents.histories.values():
-            if record.terminal.payload in history.of_type("execution_terminal"):
-                return record.terminal.payload, history
+            for terminal in history.executions("execution_terminal"):
+                if terminal.id == record.terminal.id:
+                    return terminal, history
     raise Invalid(DIGEST_MISMATCH, "The record has no terminal event to tie it to the bundle.")

@@ -6,41 +6,37 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from msgspec import UNSET
+
 from ecl_sidecar.ecl import dcmp
-from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest, parse
+from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, parse
 from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Invalid
 from ecl_sidecar.ecl.keys import decode_base64
-from ecl_sidecar.ecl.models import check
-from ecl_sidecar.ecl.models import record as shapes
-from ecl_sidecar.ecl.models.dcmp import Request, Response
-from ecl_sidecar.ecl.models.ebmp import Event
-from ecl_sidecar.ecl.semantics import type_of
-from ecl_sidecar.ecl.signing import Signed
+from ecl_sidecar.ecl.models import parse_as
+from ecl_sidecar.ecl.models import record as models
+from ecl_sidecar.ecl.models.common import Digest, Maybe, Payload
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import AnyEvent, Event
+from ecl_sidecar.ecl.signing import Q, Signed
 from ecl_sidecar.ecl.strict_json import MAX_DEPTH, parse_strict
-
-_SHAPES: dict[str, type] = {
-    "decision_request": Request,
-    "decision_response": Response,
-    "event_record": Event,
-}
 
 
 @dataclass(frozen=True)
 class Record:
     """A record of the right shape. Its messages and events come without their signatures."""
 
-    members: Json
+    members: models.Members
     call: Content
     tool_definition: Content | None
     forwarded: Content | None
     server_response: Content | None
     returned: Content | None
-    request: Signed | None
-    response: Signed | None
+    request: Signed[DecisionRequest] | None
+    response: Signed[DecisionResponse] | None
     """Only that of an answered decision: an invalid response is kept, but decides nothing."""
-    prepared: Signed | None
-    released: Signed | None
-    terminal: Signed | None
+    prepared: Signed[AnyEvent] | None
+    released: Signed[AnyEvent] | None
+    terminal: Signed[AnyEvent] | None
     malformed: set[str]
     """The members whose content is not of the published shape. Only the own format has any."""
     oversize: set[str]
@@ -48,7 +44,7 @@ class Record:
 
     @property
     def is_own(self) -> bool:
-        return bool(self.members["schema_version"] == shapes.OWN_VERSION)
+        return isinstance(self.members, models.OwnRecord)
 
     @property
     def has_published_method(self) -> bool:
@@ -64,19 +60,22 @@ class Record:
         return self.malformed <= {"tool_definition"}
 
     @property
-    def objects(self) -> list[Signed]:
+    def objects(self) -> list[Signed[Payload]]:
         held = (self.request, self.response, self.prepared, self.released, self.terminal)
         return [signed for signed in held if signed]
 
     @property
+    def mapping(self) -> models.Mapping:
+        assert self.members.mapping, "A rule asks `unmapped` first."
+        return self.members.mapping
+
+    @property
     def status(self) -> str | None:
-        status: str | None = self.members.get("decision", {}).get("status")
-        return status
+        return self.members.decision.status if self.members.decision else None
 
     @property
     def recovered_as(self) -> str | None:
-        classification: str | None = self.members.get("recovery", {}).get("classification")
-        return classification
+        return self.members.recovery.classification if self.members.recovery else None
 
     @property
     def shows_release(self) -> bool:
@@ -87,8 +86,8 @@ class Record:
         return bool(self.prepared or self.released)
 
     @cached_property
-    def params_digest(self) -> Json:
-        return content(self.call.value["params"]).digest
+    def params_digest(self) -> Digest:
+        return Digest.of_json(self.call.value["params"])
 
     @cached_property
     def arguments(self) -> Content:
@@ -103,71 +102,76 @@ class Record:
         return unbound.detail if unbound else dcmp.repeated_obligation(self.response.payload)
 
 
-def read_record(data: bytes, checked: Mapping[bytes, Signed], *, or_own: bool = False) -> Record:
-    """Raises `Invalid`. `checked` has objects whose shape is known, by their canonical bytes."""
-    members = parse_strict(data)
-    is_own = isinstance(members, dict) and members.get("schema_version") == shapes.OWN_VERSION
+def read_record(
+    data: bytes, checked: Mapping[bytes, Signed[Payload]], *, or_own: bool = False
+) -> Record:
+    """Raises `Invalid`. `checked` has objects that are parsed already, by their canonical bytes."""
+    value = parse_strict(data)
+    is_own = isinstance(value, dict) and value.get("schema_version") == models.OWN_VERSION
     if is_own and not or_own:
         raise Invalid(SCHEMA_INVALID, "A record in this format is verified only with its bundle.")
-    check(members, shapes.OwnExchange if is_own else shapes.Exchange, "record")
+    members: models.Members = parse_as(
+        value, models.OwnRecord if is_own else models.PublishedRecord, "record"
+    )
     malformed, oversize = set(), set()
 
-    def embedded(holder: Json, name: str, kind: str) -> Signed | None:
-        if name not in holder:
+    def embedded(given: Maybe[Json], name: str, model: type[Q]) -> Signed[Q] | None:
+        if given is UNSET:
             return None
-        payload = holder[name]
-        text = canonical(payload)
-        if text in checked and type_of(payload) == kind:
-            return checked[text]
-        check(payload, _SHAPES[kind], f"record's {name}")
-        return Signed(payload, text, digest(text), [])
+        text = canonical(given)
+        known = checked[text].of_type(model) if text in checked else None
+        return known or Signed(
+            parse_as(given, model, f"record's {name}"), text, Digest.of(text), []
+        )
 
-    def held(holder: Json, name: str, shape: type) -> Content:
-        label, plain = f"record's {name}", holder[name]
-        if plain.keys() == {"rfc8785"}:
+    def mcp_content(given: Json, name: str, model: type) -> Content:
+        label = f"record's {name}"
+        if given.keys() == {"rfc8785"}:
             if not is_own:
-                check(plain, shapes.Encoded, label)
-            read = _decoded(plain["rfc8785"], label)
-            plain = json.loads(read.canonical, parse_float=_number)
-            if len(read.canonical) > shapes.MAX_ENCODED_BYTES:
+                parse_as(given, models.Encoded, label)
+            read = _decoded(given["rfc8785"], label)
+            given = json.loads(read.canonical, parse_float=_number)
+            if len(read.canonical) > models.MAX_ENCODED_BYTES:
                 oversize.add(name)
         else:
-            read = content(plain)
+            read = content(given)
         try:
-            check(plain, shape, label)
+            parse_as(given, model, label)
         except Invalid:
             if not is_own:
                 raise
             malformed.add(name)
         return read
 
-    def optional(holder: Json, name: str, shape: type) -> Content | None:
-        return held(holder, name, shape) if name in holder else None
+    def optional(given: Maybe[Json], name: str, model: type) -> Content | None:
+        return None if given is UNSET else mcp_content(given, name, model)
 
-    def copy(holder: Json, name: str, shape: type, of: str, read: Content | None) -> Content | None:
+    def copy(
+        given: Maybe[Json], name: str, model: type, of: str, read: Content | None
+    ) -> Content | None:
         """A member that repeats another, as it nearly always does, shares its memory."""
-        if read is None or of in malformed or holder.get(name) != members[of]:
-            return optional(holder, name, shape)
-        # To Python, true equals 1, so only the bytes can tell of content that is not encoded.
-        same = not read.restricted or canonical(holder[name]) == read.canonical
-        return read if same else held(holder, name, shape)
+        same = read is not None and of not in malformed and given == value[of]
+        # To Python, true equals 1, so content that is not encoded is also compared as bytes.
+        if same and read and (not read.restricted or canonical(given) == read.canonical):
+            return read
+        return optional(given, name, model)
 
-    decision, forwarded = members.get("decision", {}), members.get("forwarded", {})
-    response = embedded(decision, "response", "decision_response")
-    call = held(members, "call", shapes.RpcRequest)
-    answer = optional(members, "server_response", shapes.RpcResponse)
+    decision, forwarded = members.decision, members.forwarded
+    response = embedded(decision and decision.response, "response", DecisionResponse)
+    call = mcp_content(members.call, "call", models.RpcRequest)
+    answer = optional(members.server_response, "server_response", models.RpcResponse)
     record = Record(
         members,
         call=call,
-        tool_definition=optional(members, "tool_definition", shapes.Tool),
-        forwarded=copy(forwarded, "request", shapes.RpcRequest, "call", call),
+        tool_definition=optional(members.tool_definition, "tool_definition", models.Tool),
+        forwarded=copy(forwarded and forwarded.request, "request", models.RpcRequest, "call", call),
         server_response=answer,
-        returned=copy(members, "returned", shapes.RpcResponse, "server_response", answer),
-        request=embedded(members, "decision_request", "decision_request"),
-        response=response if decision.get("status") == "answered" else None,
-        prepared=embedded(members, "prepared", "event_record"),
-        released=embedded(members, "released", "event_record"),
-        terminal=embedded(members, "terminal", "event_record"),
+        returned=copy(members.returned, "returned", models.RpcResponse, "server_response", answer),
+        request=embedded(members.decision_request, "decision_request", DecisionRequest),
+        response=response if decision and decision.status == "answered" else None,
+        prepared=embedded(members.prepared, "prepared", Event),
+        released=embedded(members.released, "released", Event),
+        terminal=embedded(members.terminal, "terminal", Event),
         malformed=malformed,
         oversize=oversize,
     )

@@ -1,10 +1,22 @@
 """What the caller was told, and what the evidence says came of it (MG1-006, MG1-010, MG1-016)."""
 
+from msgspec import UNSET
+
 from ecl_sidecar.ecl import ebmp, obligations
 from ecl_sidecar.ecl.canonical import Json, canonical
-from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON, extension
+from ecl_sidecar.ecl.extensions import MCP_BINDING
 from ecl_sidecar.ecl.findings import INTEGRITY_INVALID, REQUEST_BINDING_INVALID, RESPONSE_INVALID
-from ecl_sidecar.ecl.models.ebmp import NON_RELEASE_STATES
+from ecl_sidecar.ecl.models.common import Digest
+from ecl_sidecar.ecl.models.ebmp import (
+    NON_RELEASE_STATES,
+    AnyEvent,
+    Event,
+    Execution,
+    TerminalState,
+    is_event,
+)
+from ecl_sidecar.ecl.models.extensions import DischargeEntry
+from ecl_sidecar.ecl.models.record import Members
 from ecl_sidecar.ecl.record.calls import unbindable, unmapped, unreviewed
 from ecl_sidecar.ecl.record.parser import Record
 from ecl_sidecar.ecl.refusals import (
@@ -31,7 +43,7 @@ _AFTER_A_DECISION = {
 }
 
 
-def terminal_state(response: Json) -> str:
+def terminal_state(response: Json) -> TerminalState:
     """The state that a server's response reads as."""
     if "error" in response:
         return "failed"
@@ -67,9 +79,10 @@ def _first_causes(record: Record) -> list[Cause]:
     if record.response is None or record.decision_problem:
         return [Cause.DECISION_INVALID]
     response = record.response.payload
-    if response["outcome"] != "admit":
-        return [CAUSE_OF_OUTCOME[response["outcome"]]]
-    entries = record.members.get("obligation_discharge", {}).get("obligations", [])
+    if response.outcome != "admit":
+        return [CAUSE_OF_OUTCOME[response.outcome]]
+    discharge = record.members.obligation_discharge
+    entries = discharge.obligations if discharge else []
     if obligations.undischarged(entries, response):
         # The conformance suite lets -31011 stand when the journal failed between steps 1 and 3.
         if _state(record) == "cancelled" and not record.shows_consumption:
@@ -79,10 +92,11 @@ def _first_causes(record: Record) -> list[Cause]:
     return [*stale, Cause.EVIDENCE_UNAVAILABLE, Cause.AUTHORIZATION_UNUSABLE]
 
 
-def _may_be_stale(entries: list[Json], members: Json) -> bool:
-    refused = instant(members.get("returned_at") or members["recovery"]["recovered_at"])
-    latest = refused + members.get("release_guard_milliseconds", 0) * MILLISECOND
-    return any(instant(one["fresh_until"]) <= latest for one in entries if "fresh_until" in one)
+def _may_be_stale(entries: list[DischargeEntry], members: Members) -> bool:
+    refused = members.returned_at or (members.recovery and members.recovery.recovered_at)
+    assert refused, "The model requires one of the two."
+    latest = instant(refused) + (members.release_guard_milliseconds or 0) * MILLISECOND
+    return any(instant(one.fresh_until) <= latest for one in entries if one.fresh_until)
 
 
 def ecl_data(returned: Json) -> Json:
@@ -100,7 +114,7 @@ def _error_problem(record: Record, returned: Json, causes: list[Cause]) -> str |
         return "The error does not have the call's id."
     reasons: tuple[str | None, ...] = _SEVERAL_REASONS.get(cause, (cause.reason,))
     if record.response and cause in CAUSE_OF_OUTCOME.values():
-        reasons = (next((one["code"] for one in record.response.payload["reasons"]), None),)
+        reasons = (next((one.code for one in record.response.payload.reasons), None),)
     if ecl.get("code") != cause.label or ecl.get("reason") not in reasons:
         return "The error's data does not give the name and the reason of its cause."
     expected = "request_id" in ecl or (record.response and cause in _AFTER_A_DECISION)
@@ -110,7 +124,8 @@ def _error_problem(record: Record, returned: Json, causes: list[Cause]) -> str |
 
 
 def _state(record: Record) -> str | None:
-    return record.terminal.payload["event"].get("state") if record.terminal else None
+    terminal = record.terminal and record.terminal.payload
+    return terminal.event.state if is_event(terminal, Execution) else None
 
 
 def result_problem(record: Record) -> str | None:
@@ -120,62 +135,60 @@ def result_problem(record: Record) -> str | None:
         # Only a call refused before any decision may go without evidence.
         needed = record.objects or record.forwarded or record.recovered_as
         return "The record has no terminal event." if needed else None
+    for name, signed in (
+        ("release_prepared", record.prepared),
+        ("execution_terminal", record.terminal),
+    ):
+        if signed and (problem := _event_problem(record, signed.payload, name)):
+            return problem
     terminal = record.terminal.payload
+    assert is_event(terminal, Execution), "The loop has checked its type."
     sent = record.forwarded or record.recovered_as == "outcome-unknown"
     return (
-        _evidence_problem(record, terminal)
+        ebmp.non_release_problem([terminal.event])
+        or ebmp.reason_problem(terminal, record.response)
         or _recovery_problem(record, terminal)
         or (_forward_problem if sent else _unsent_problem)(record, terminal)
     )
 
 
-def _evidence_problem(record: Record, terminal: Json) -> str | None:
+def _event_problem(record: Record, event: AnyEvent, event_type: str) -> str | None:
     """The rules of EBMP-2 section 10 that a record has the objects for."""
-    for name, signed in (
-        ("release_prepared", record.prepared),
-        ("execution_terminal", record.terminal),
-    ):
-        if signed is None:
-            continue
-        if signed.payload["event_type"] != name or signed.payload["event"]["kind"] != "execution":
-            return f"The record's {name} is an event of another type."
-        if record.request:
-            found = ebmp.execution_finding(signed.payload, record.request.payload, record.response)
-        else:
-            found = ebmp.decision_finding(signed.payload, None)
-        if found:
-            return found.detail
-    return ebmp.non_release_problem([terminal["event"]]) or ebmp.reason_problem(
-        terminal, record.response
-    )
+    if not is_event(event, Execution) or event.event_type != event_type:
+        return f"The record's {event_type} is an event of another type."
+    if record.request:
+        found = ebmp.execution_finding(event, record.request.payload, record.response)
+    else:
+        found = ebmp.decision_finding(event, None)
+    return found.detail if found else None
 
 
-def _recovery_problem(record: Record, terminal: Json) -> str | None:
-    if record.recovered_as in (None, "outcome-recorded"):
+def _recovery_problem(record: Record, terminal: Event[Execution]) -> str | None:
+    recovery, binding = record.members.recovery, MCP_BINDING.of(terminal)
+    if not recovery or recovery.classification == "outcome-recorded":
         return None
-    if record.recovered_as == "not-released":
+    if recovery.classification == "not-released":
         expected = "cancelled" if ebmp.authorization(record.response) else _state(record)
         if record.shows_release or _state(record) != expected:
             return "A call recovered as not released is not recorded as such."
     elif not record.released or record.server_response or _state(record) != "unknown":
         return "A call recovered with an unknown outcome is not recorded as such."
-    marked = extension(terminal, MCP_BINDING).get("recovered_at")
-    recovered = instant(record.members["recovery"]["recovered_at"])
-    if record.request and (not marked or instant(marked) != recovered):
+    marked = binding and binding.recovered_at
+    if record.request and (not marked or instant(marked) != instant(recovery.recovered_at)):
         return "The terminal event does not give the time of the recovery."
     return None
 
 
-def _forward_problem(record: Record, terminal: Json) -> str | None:
-    binding, answer = extension(terminal, MCP_BINDING), record.server_response
-    completed = record.members.get("forwarded", {}).get("forward_completed_at")
-    if not binding or binding.get("forward_completed_at") != completed:
+def _forward_problem(record: Record, terminal: Event[Execution]) -> str | None:
+    binding, answer = MCP_BINDING.of(terminal), record.server_response
+    completed = record.members.forwarded and record.members.forwarded.forward_completed_at
+    if not binding or binding.forward_completed_at != completed:
         return "The terminal event does not record the forward and its completion."
     if answer is None and record.recovered_as == "outcome-recorded" and not record.returned:
         # A journal need not hold the response that its terminal event binds.
         ended = _state(record) in ("succeeded", "failed", "unknown")
         return None if ended else "The terminal state is not that of a forwarded call."
-    if binding.get("response_digest") != (answer.digest if answer else None):
+    if binding.response_digest != (Digest.of(answer.canonical) if answer else UNSET):
         return "The terminal event does not bind the server's response."
     expected = terminal_state(answer.value) if answer else "unknown"
     if _state(record) != expected:
@@ -190,20 +203,20 @@ def _forward_problem(record: Record, terminal: Json) -> str | None:
     return None
 
 
-def _unsent_problem(record: Record, terminal: Json) -> str | None:
+def _unsent_problem(record: Record, terminal: Event[Execution]) -> str | None:
     state = _state(record)
-    if "response_digest" in extension(terminal, MCP_BINDING):
+    if (binding := MCP_BINDING.of(terminal)) and binding.response_digest:
         return "The terminal event binds a response to a call that was not forwarded."
     if state in NON_RELEASE_STATES and not record.shows_consumption:
         return None
-    reason = extension(terminal, OUTCOME_REASON).get("code")
+    reason = ebmp.outcome_reason(terminal)
     # A journal that failed or was cut short may lack the event that shows the consumption.
     consumed = (
         record.shows_consumption
         or record.recovered_as == "not-released"
         or reason == Cause.EVIDENCE_UNAVAILABLE.reason
     )
-    if state != "cancelled" or not consumed or terminal["event"].get("side_effects"):
+    if state != "cancelled" or not consumed or terminal.event.side_effects:
         return f"The state {state} is not what came of this call, which was not forwarded."
     told = ecl_data(record.returned.value).get("reason", reason) if record.returned else reason
     if reason != told or not (reason or record.recovered_as):

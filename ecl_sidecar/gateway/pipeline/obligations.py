@@ -99,7 +99,8 @@ class Proofs:
 
     async def discharge(self, obligations: list[Json], exchange: Exchange) -> list[Json]:
         """Approvals come first, so that no witness goes stale while a person thinks."""
-        deferred = rpc.member(deferred_witness(self._admit.payload), "reference", "uri")
+        witness = deferred_witness(self._admit.payload)
+        deferred = witness and witness.reference.uri
         entries: dict[int, Json] = {}
         witnessed: Json | None = None
         for place, obligation in sorted(
@@ -191,7 +192,7 @@ class Proofs:
             raise _bad("The proof was already used.")
         trust = self._gateway.policies.current().trust  # a key may have been revoked meanwhile
         keys = trust.acceptable_keys(proof.signatures, purpose=verifier.purpose, at=now)
-        said = rpc.member(record, "event", "decision") or rpc.member(record, "event", "operation")
+        said = record.get("event", {}).get("decision") or record.get("event", {}).get("operation")
         if said and said not in ("pass", "approve"):
             raise _bad(f"{issuer} answered `{said}`.")
         fresh_until = _fresh_until(record, declared)
