@@ -24,9 +24,11 @@ _SETTING_NAME = re.compile(
     r"|version|timeout|ttl|limit|size|length|count|ms|seconds|provider|profile|toolset|tool|debug"
     r"|enabled?|accept|agent|scope|audience|issuer|branch|bucket|project|database|collection"
     r"|index|account|tenant|org|team|ref|workspace|channel|arn|s?id|uuid"
-    r"|(project|space|sort|partition|primary) key)s?$|^(lc|python\w*)\b"
+    r"|(project|space|sort|partition|primary|tag) key)s?$|^(lc|python\w*)\b"
 )
 _CREDENTIAL_ID_NAME = re.compile(r"\b(key|secret|session|token) id$")
+_QUALIFIED_NAME = re.compile(r"(token|secret|password|api key) (?!.*(id|arn|name)s?$)")
+"""Such as TOKEN_FOR_ORG, which is a credential if its value looks like one."""
 _PATH_NAME = re.compile(r"(file|path|\bdir|directory|folder|\broot|\bcredentials)$")
 _URL_NAME = re.compile(r"(?<!webhook )\b(url|uri|endpoint)$")
 
@@ -119,11 +121,12 @@ def is_credential(name: str, value: str) -> bool:
     """For an environment variable, a header, an option or a URL's parameter."""
     if is_named_credential(name, value) or has_credential_syntax(value):
         return True
-    if _assigned_credentials(_URL_ORIGIN.sub("", value)):
+    words, rest = _words(name), _URL_ORIGIN.sub("", value)
+    if _assigned_credentials(rest) and not value.startswith("arn:"):
         return True
-    if _SETTING_NAME.search(_words(name)) or _PATH.fullmatch(value):
-        return False
-    return looks_random(_URL_ORIGIN.sub("", value)) or _looks_like_password(value)
+    if _SETTING_NAME.search(words):
+        return bool(_QUALIFIED_NAME.search(words)) and looks_random(rest)
+    return not _PATH.fullmatch(value) and (looks_random(rest) or _looks_like_password(value))
 
 
 def credential_argument(words: Sequence[str], plain: Collection[str]) -> tuple[int, str] | None:

@@ -19,12 +19,14 @@ AUTH_URL=https://login.example.com/oauth SSH_KEY=~/.ssh/id_ed25519 TOKEN_FILE=/t
 GOOGLE_APPLICATION_CREDENTIALS=service-account.json KUBECONFIG=/home/me/.kube/config
 SUPABASE_URL=https://a1b2c3d4e5f6g7h8i9j0.supabase.co DATABASE_URL=postgres://me@db/app
 GIT_AUTHOR_NAME=Someone WAREHOUSE=analytics-eu-west PYTHON=python3.12 PRIVATE_REPOS=included
+FUNCTION_TAG_KEY=team-that-owns-it SECRET_ARN=arn:aws:secretsmanager:eu-west-1:1:secret:db-Xy12Ab
 """.split()
 TOKENS = [
     ("GITHUB_PERSONAL_ACCESS_TOKEN", f"ghp_{RANDOM}"),
     ("ANYTHING", RANDOM),
     ("ANYTHING", "Tr0ub4dor&3"),
     ("USER_ID", f"ghp_{RANDOM}"),
+    ("TOKEN_FOR_ORG", RANDOM),
     ("EXA_API_KEY", UUID),
     ("AWS_SECRET_ACCESS_KEY", f"/{RANDOM}/{RANDOM}"),
     ("SMTP_PASS", "qzvkxwpbtrmlhgfd"),

@@ -7,7 +7,8 @@ import sys
 import click
 
 from ecl_sidecar.admin.review.workflow import lock_in_force
-from ecl_sidecar.cli.common import json_option, on_instance, print_json, print_table
+from ecl_sidecar.cli.common import json_option, on_instance, print_json, print_table, warn
+from ecl_sidecar.credentials import maskable_parts, too_weak_to_mask
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.secrets import MAX_BYTES, Secrets, as_secret
@@ -37,7 +38,9 @@ def read_secret(prompt: str) -> bytes:
 
 
 def store_secret(instance: Instance, name: str, variable: str, data: bytes) -> None:
-    Secrets(instance).set(name, variable, as_secret(data, variable))
+    Secrets(instance).set(name, variable, value := as_secret(data, variable))
+    if not maskable_parts(variable, value):
+        warn(too_weak_to_mask(variable))
 
 
 def _needed(instance: Instance) -> set[tuple[str, str]]:

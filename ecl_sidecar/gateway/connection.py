@@ -20,6 +20,7 @@ from ecl_sidecar.gateway.context import Gateway, Session
 from ecl_sidecar.gateway.notifications import MOST_SUBSCRIPTIONS, Notices
 from ecl_sidecar.gateway.pipeline.call import govern, unknown_server
 from ecl_sidecar.gateway.request import ABANDONED, CANCELLED, STOPPED, Call, Malformed, read_message
+from ecl_sidecar.gateway.screening import screen
 from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.listing import Listing, differences
 from ecl_sidecar.upstream.server import Upstream
@@ -113,6 +114,7 @@ class Connection:
             if call.id in self._open or subscribed or self._upstream.holds(call.id):
                 why = "The id is that of a request which the server may still answer."
                 raise Malformed(call.id, mcp.INVALID_REQUEST, why)
+            call = await screen(call, self._gateway.known_secrets)
         except Malformed as malformed:
             return await self._send(malformed.response)
         if call.method in discovery.UNDECIDED and not call.flaw:

@@ -21,6 +21,7 @@ from ecl_sidecar.gateway.pipeline.bind import Task
 from ecl_sidecar.gateway.pruner import Pruner
 from ecl_sidecar.gateway.token_bucket import Allowance
 from ecl_sidecar.instance import Instance
+from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.server import Upstream
 from ecl_sidecar.upstream.transport import Connect, FetchSecrets
 
@@ -51,6 +52,7 @@ class Gateway:
     clock: Clock
     connect: Connect
     fetch_secrets: FetchSecrets
+    known_secrets: KnownSecrets
     sessions: set[Session] = field(default_factory=set)
     uses: UseCounter = field(default_factory=UseCounter)
     used_proofs: ReplayCache = field(default_factory=ReplayCache)

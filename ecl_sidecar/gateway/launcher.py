@@ -25,6 +25,7 @@ from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.listener import AgentListener
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.connector import connector
+from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.stdio import fetch_secrets
 
 DRAIN_SECONDS = 25
@@ -86,7 +87,10 @@ async def open_gateway(
         summary.server = server
         store.queue(Item(summary, b"{}"))
 
-    return Gateway(instance, policies, store, clock, connector(instance, spawner, refused), secrets)
+    known = KnownSecrets(instance, spawner, lambda: policies.latest.lock.launches())
+    return Gateway(
+        instance, policies, store, clock, connector(instance, spawner, refused), secrets, known
+    )
 
 
 class _Service:
@@ -102,6 +106,7 @@ class _Service:
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             self._tasks.start_soon(self._accept, listeners.operator, operator)
             self._tasks.start_soon(gateway.policies.watch)
+            self._tasks.start_soon(gateway.known_secrets.prefetch)
             async with anyio.create_task_group() as taking:
                 taking.start_soon(self._accept, listeners.agent, self._agents.accept)
                 if listeners.idle_seconds:

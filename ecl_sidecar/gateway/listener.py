@@ -12,6 +12,7 @@ import anyio
 from ecl_sidecar.ecl.canonical import digest_of, verbatim
 from ecl_sidecar.gateway.connection import Connection
 from ecl_sidecar.gateway.context import Gateway
+from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
 
@@ -53,9 +54,13 @@ class AgentListener:
             elif self.count > limits.connections:
                 await _turn_away(channel, "The limit `connections` is reached. Close some clients.")
             elif name := await _greeting(channel):
+                if (await gateway.known_secrets.masker()).secrets_in(verbatim(name)):
+                    name = "secret-as-name"  # the evidence names the server that was asked for
                 await self._serve(channel, name, caller)
             else:
                 await _turn_away(channel, "Use `ecl-sidecar connect NAME` of the same release.")
+        except ServerFault as fault:
+            await _turn_away(channel, str(fault))
         except Exception:
             log.exception("a connection failed inside the gateway")
         finally:

@@ -37,6 +37,8 @@ class Call:
         """The server has it, and its output mode lets the server's progress through."""
         self.unshaped: Json = {}
         """For a call of the gateway's own: the answer as it was before the output stage."""
+        self.refusal: tuple[str, str] | None = None
+        """Why screening refuses it, and the advice to the agent."""
         self.withdrawn = ""
         self._waiting: anyio.CancelScope | None = None
         self._too_late: Callable[[], bool] = bool

@@ -1,5 +1,6 @@
 """The broker's store (MG1-009): one encrypted file for each secret, which only root can open."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from ecl_sidecar.files import flush_folder, make_folder, replace_file
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.encryption import seal, unseal
 
-MIN_LENGTH = 6
 MAX_BYTES = 32 << 10
 _FORMAT = b"ecl-sidecar secret 1\n"
 
@@ -31,10 +31,9 @@ def as_secret(data: bytes, variable: str) -> str:
             f"The value of {variable} is not UTF-8 text of up to {MAX_BYTES >> 10} KiB.",
             "An environment variable can hold only such text.",
         )
-    if len(value) < MIN_LENGTH:
+    if not value.strip():
         raise Problem(
-            f"The value of {variable} is shorter than {MIN_LENGTH} characters.",
-            "Masking it would garble answers. If it is no secret, put it under `env` in the claim.",
+            f"The value of {variable} is empty.", "Type it, or give it on standard input."
         )
     return value
 
@@ -62,10 +61,22 @@ class Secrets:
                 return unseal(self.key(), _FORMAT, path.read_bytes(), path.name.encode()).decode()
             except ValueError:
                 raise Problem(f"The secret {variable} of {server} is damaged.", fix) from None
-        credentials = os.environ.get("CREDENTIALS_DIRECTORY") or self._instance.credentials
-        if credentials and Path(credentials, path.name).exists():
-            return as_secret(Path(credentials, path.name).read_bytes(), variable)
+        if credential := self._systemd_credentials().get(path.name):
+            return as_secret(credential.read_bytes(), variable)
         raise Problem(f"The secret {variable} of {server} is not set.", fix)
+
+    def _systemd_credentials(self) -> dict[str, Path]:
+        folder = os.environ.get("CREDENTIALS_DIRECTORY") or self._instance.credentials
+        return {path.name: path for path in Path(folder).glob("?*.?*")} if folder else {}
+
+    def all_values(self) -> list[tuple[str, str, str]]:
+        """The server, variable and value of every secret that `get` could give."""
+        found = []
+        for name in {*os.listdir(self._instance.secrets), *self._systemd_credentials()}:
+            server, _, variable = name.partition(".")
+            with contextlib.suppress(Problem, FileNotFoundError):
+                found.append((server, variable, self.get(server, variable)))
+        return sorted(found)
 
     def remove(self, server: str, variable: str) -> bool:
         path = self._path(server, variable)

@@ -1,10 +1,13 @@
-"""What a supervisor tells the launcher over a server's control socket."""
+"""What the launcher asks of the spawner, and what a supervisor tells the launcher."""
 
 import contextlib
 import os
 import socket
 
 import msgspec
+
+HASH_SECRETS = b"hash-secrets"
+"""The launcher's request for hashes of the secrets. Any other is a server's fingerprint."""
 
 
 class SupervisorMessage(msgspec.Struct, omit_defaults=True):

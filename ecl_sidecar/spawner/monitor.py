@@ -1,7 +1,8 @@
 """The spawner's loop, and the fork that splits it from the unprivileged worker.
 
-The worker can ask for one thing: to start the server with a given fingerprint, on pipes that it
-supplies. What that server is, and its account, come from `find`, never from the worker.
+The worker can ask for two things. One is to start the server with a given fingerprint, on pipes
+that it supplies. What that server is, and its account, come from `find`, never from the worker.
+The other is for hashes of the secrets, by which it masks them.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import fork, switch_account
-from ecl_sidecar.spawner.messages import SupervisorMessage
+from ecl_sidecar.spawner.messages import HASH_SECRETS, SupervisorMessage
 from ecl_sidecar.spawner.supervisor import start_supervisor
 
 _DESCRIPTORS = 4  # stdin, stdout, stderr and the control socket
@@ -96,7 +97,10 @@ def split(
 
 def _serve_one(instance: Instance, find: Callable[[str], Launch], worker: socket.socket) -> bool:
     fingerprint, descriptors, _, _ = socket.recv_fds(worker, 64, _DESCRIPTORS)
-    if len(descriptors) == _DESCRIPTORS:
+    if fingerprint == HASH_SECRETS and descriptors:
+        with contextlib.suppress(OSError):  # the worker sees that it got no hashes
+            fork(lambda: _hash_secrets(instance, descriptors[0]))
+    elif len(descriptors) == _DESCRIPTORS:
         with socket.socket(fileno=descriptors.pop()) as control:
             try:
                 launch = find(fingerprint.decode("ascii", "replace"))
@@ -109,3 +113,17 @@ def _serve_one(instance: Instance, find: Callable[[str], Launch], worker: socket
     for descriptor in descriptors:
         os.close(descriptor)
     return bool(fingerprint)
+
+
+def _hash_secrets(instance: Instance, file: int) -> None:
+    """Root only reads the store. The hashing is done after root is given up."""
+    from ecl_sidecar.keystore.secrets import Secrets
+
+    def load() -> Callable[[Instance, list[tuple[str, str, str]], int], None]:
+        from ecl_sidecar.upstream.secret_hasher import write_hashes
+
+        return write_hashes
+
+    stored = Secrets(instance).all_values()
+    write = load() if instance.same_account else switch_account(instance.gateway, load)
+    write(instance, stored, file)

@@ -128,6 +128,8 @@ class _Passage:
             exchange.note["tool"] = tool[:128]
         if server is None:
             raise unknown_server(self._gateway, name)
+        if call.refusal:
+            raise bind.not_mapped(*call.refusal)
         if exchange.whole is None:
             why = f"No decision can be bound to this request: {call.flaw}."
             raise bind.not_mapped(why, "Correct it, then call again.")

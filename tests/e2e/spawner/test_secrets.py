@@ -98,7 +98,7 @@ def test_add_names_a_missing_secret_or_asks_for_it(gateway):
     assert value(gateway.client("new"), "os.environ['KEY'][::-1]")[::-1] == "typed-at-add"
 
 
-@pytest.mark.parametrize("data", [b"", b"short\n", b"a\0bcdefg", b"\xff" * 9, b"x" * 40_000])
+@pytest.mark.parametrize("data", [b"", b" \n", b"a\0bcdefg", b"\xff" * 9, b"x" * 40_000])
 def test_a_value_that_cannot_be_a_secret_is_refused(data):
     with pytest.raises(Problem, match="TOKEN"):
         as_secret(data, "TOKEN")

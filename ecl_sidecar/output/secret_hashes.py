@@ -1,0 +1,66 @@
+"""Hashes by which the launcher finds a secret in a text without holding the secret.
+
+Hashing every window of a text would be slow, so each hash comes with an anchor: a few bytes from
+near the secret's end. Only the windows that hold the anchor are hashed.
+"""
+
+import hashlib
+from collections.abc import Iterable
+
+import msgspec
+import orjson
+
+from ecl_sidecar.credentials import maskable_parts, searchable_forms
+
+_MAX_CANDIDATES = 1_000_000
+"""About a second of hashing. Only a text made of one secret's anchor has more."""
+
+
+class SecretHash(msgspec.Struct, frozen=True, array_like=True):
+    """One encoded form of a secret, as it is written inside a JSON string."""
+
+    server: str
+    variable: str
+    digest: bytes
+    length: int
+    anchor: bytes
+    anchor_offset: int
+
+
+class TooManyCandidates(Exception):
+    """A text could not be searched in reasonable time, so it must be taken to hold a secret."""
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2s(data).digest()
+
+
+def _anchor(form: bytes) -> tuple[bytes, int]:
+    """The last window that cannot overlap itself, so that a run of one byte holds none."""
+    size = min(max(len(form) // 5, 3), 6)
+    starts = range(len(form) - size, -1, -1)
+    start = next((at for at in starts if form[at] not in form[at + 1 : at + size]), starts[0])
+    return form[start : start + size], start
+
+
+def hash_secret(server: str, variable: str, value: str) -> list[SecretHash]:
+    """Empty for a setting or a weak password. Lower case is how a host name would carry it."""
+    forms = {*searchable_forms(variable, value), *map(str.lower, maskable_parts(variable, value))}
+    written = (orjson.dumps(form)[1:-1] for form in forms)
+    return [SecretHash(server, variable, _digest(e), len(e), *_anchor(e)) for e in written]
+
+
+def find_secrets(hashes: Iterable[SecretHash], json_text: bytes) -> dict[str, SecretHash]:
+    """The forms of secrets that occur in JSON as `verbatim` writes it, each with its hash."""
+    found, budget = {}, _MAX_CANDIDATES
+    for each in hashes:
+        at = json_text.find(each.anchor, each.anchor_offset)
+        while at >= 0:
+            start = at - each.anchor_offset
+            if _digest(window := json_text[start : start + each.length]) == each.digest:
+                found[orjson.loads(b'"%b"' % window)] = each
+                break
+            if (budget := budget - 1) < 0:
+                raise TooManyCandidates
+            at = json_text.find(each.anchor, at + 1)
+    return found
