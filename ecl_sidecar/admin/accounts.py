@@ -9,6 +9,7 @@ import subprocess
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder
 from ecl_sidecar.instance import Account, Instance
+from ecl_sidecar.spawner.git_config import is_git_copy
 from ecl_sidecar.text import brief
 
 
@@ -55,7 +56,10 @@ def server_account(instance: Instance, server: str) -> Account:
 def forget_unused_account(instance: Instance, server: str) -> None:
     """An account whose home holds files stays, so that its uid never passes to someone else."""
     try:
-        (instance.server_homes / server).rmdir()
+        files = list((home := instance.server_homes / server).iterdir())
+        for copy in files if all(map(is_git_copy, files)) else ():
+            copy.unlink()
+        home.rmdir()
     except FileNotFoundError:
         pass
     except OSError:

@@ -12,6 +12,7 @@ import orjson
 
 from ecl_sidecar.admin.access import resolved
 from ecl_sidecar.admin.packages.programs import connect_command, locate_program, refuse_downloader
+from ecl_sidecar.admin.review.git_notes import git_notes
 from ecl_sidecar.admin.review.launch_plan import hidden_path_hints
 from ecl_sidecar.admin.review.validation import plain_credentials
 from ecl_sidecar.admin.review.workflow import Review
@@ -221,6 +222,8 @@ def conclude(review: Review, yes: bool) -> None:
         click.echo("Nothing has changed since the last review.")
         return
     click.echo("\n".join(lines))
+    for note in git_notes(review.instance, [lock.servers[name].launch for name in review.seen]):
+        warn(note)
     if not yes:
         if not sys.stdin.isatty():
             raise Problem("Nothing was signed.", "Run it in a terminal, or accept with --yes.")

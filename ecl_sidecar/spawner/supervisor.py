@@ -14,6 +14,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch
@@ -21,6 +22,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import call_in_child, fork, import_by_descriptor
 from ecl_sidecar.spawner import sandbox
+from ecl_sidecar.spawner.git_config import read_git_settings, write_git_settings
 from ecl_sidecar.spawner.messages import SupervisorMessage
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -43,6 +45,9 @@ def _supervise(
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
         linux.close_all_but(*stdio, control.fileno())
+        git = None
+        if (launch.share or instance.same_account) and home.startswith(str(instance.server_homes)):
+            git = read_git_settings(instance.agent, PATH)  # before this process holds a secret
         secrets: dict[str, str] = {}
         if launch.secrets:  # in a child, so that the store's key is never in this process
             secrets = call_in_child(lambda: _secrets(instance, launch), dict[str, str])
@@ -58,6 +63,8 @@ def _supervise(
         adapted = bool(select.select([control], [], [], 0)[0])
 
         def run_server(*network: int) -> None:
+            if git:
+                write_git_settings(git, Path(home))
             children_changed, pump = _wake_on_child_exit(), None
             if adapted and (settings := control.recv(1 << 20)):
                 stdio[0], stdio[1], pump = _load_adapter()(settings, stdio[0], stdio[1])
