@@ -6,9 +6,11 @@ from typing import Any
 
 import click
 import msgspec
+import orjson
 
 from ecl_sidecar.admin.review.certificates import subjects_of
 from ecl_sidecar.admin.review.launch_plan import launch_cautions
+from ecl_sidecar.admin.review.schema_notes import schema_notes
 from ecl_sidecar.admin.review.validation import cautions
 from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import Claim, Tool
@@ -119,7 +121,8 @@ def _tools(server: str, old: dict[str, Mapped], new: dict[str, Mapped]) -> Itera
         title = f"{server} / {visible(name)}: {'changed' if was else 'new'}, {grant}"
         if section := _section(title, was, _tool_lines(mapped)):
             yield from section
-            yield from (click.style(f"    {note}", fg="yellow") for note in cautions(mapped))
+            notes = *cautions(mapped), *schema_notes(orjson.loads(mapped.definition))
+            yield from (click.style(f"    {note}", fg="yellow") for note in notes)
 
 
 def _tool_lines(mapped: Mapped) -> list[str]:

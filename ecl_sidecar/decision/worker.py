@@ -1,4 +1,4 @@
-"""A child process that can be killed, for a check that could otherwise stall the launcher."""
+"""Runs checks that could stall the launcher in a process that can be killed."""
 
 import contextlib
 import gc
@@ -23,22 +23,22 @@ Check = Callable[[bytes, bytes], Any]
 """Takes two lines of JSON, and gives a short value that JSON can hold."""
 
 
-class Unfinished(Exception):
+class CheckAborted(Exception):
     def __str__(self) -> str:
         return f"did not finish within {CHECK_SECONDS} s and its memory limit"
 
 
-class Child:
-    """It starts when it is first needed, and makes one check at a time."""
+class Worker:
+    """A child process that makes one check at a time. It starts when it is first needed."""
 
     def __init__(self, check: Check) -> None:
         self._check = check
         self._process: tuple[int, Channel] | None = None
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._lock = anyio.Lock(fast_acquire=True)
 
     async def ask(self, first: bytes, second: bytes) -> Any:
-        """Raises `Unfinished`."""
-        async with self._turn:
+        """Raises `CheckAborted`."""
+        async with self._lock:
             answer = None
             try:
                 with anyio.move_on_after(CHECK_SECONDS):
@@ -51,11 +51,11 @@ class Child:
                 if not isinstance(answer, bytes):
                     self.close()
         if not isinstance(answer, bytes):
-            raise Unfinished
+            raise CheckAborted
         return orjson.loads(answer)
 
     def is_busy(self) -> bool:
-        return self._turn.locked()
+        return self._lock.locked()
 
     def close(self) -> None:
         if self._process:
@@ -69,12 +69,12 @@ def _fork(check: Check) -> tuple[int, Channel]:
     """Not a new interpreter: the gateway's account may be unable to run one."""
     ours, theirs = socket.socketpair()
     with theirs:
-        pid = fork(lambda: _check_for_ever(theirs.fileno(), check))
+        pid = fork(lambda: _serve_checks(theirs.fileno(), check))
     descriptor = ours.detach()
     return pid, Channel(descriptor, descriptor, 1 << 16)
 
 
-def _check_for_ever(parent: int, check: Check) -> None:
+def _serve_checks(parent: int, check: Check) -> None:
     with contextlib.suppress(Exception):  # the parent reports a check that did not finish
         gc.disable()  # finalizers would close descriptors that are no longer theirs
         signal.set_wakeup_fd(-1)

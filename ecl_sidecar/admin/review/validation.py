@@ -1,6 +1,5 @@
 """Checks of a server's settings and controls, made before a review accepts them."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,16 +9,13 @@ from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.credentials import has_credential_syntax, is_credential
-from ecl_sidecar.decision.schemas import flaw_in
+from ecl_sidecar.decision.schema_normalizer import normalize
 from ecl_sidecar.ecl.canonical import Unreadable
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.output import redaction, stage
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire import mcp_headers, rpc
 
-_ANNOTATIONS = {"$schema", "title", "description", "default", "examples", "$comment"}
-# Under any other `$schema`, such as that of one vocabulary, a validator may ignore these keywords.
-_DRAFTS = re.compile(r"https?://json-schema\.org/(draft-0[67]/|draft/20(19-09|20-12)/)?schema#?")
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
 _STRUCTURE = {"type", "properties", "required", "additionalProperties", "items", "anyOf"}
 _FIXED = {"enum", "const"}
@@ -88,23 +84,24 @@ def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]
         except Unreadable as error:
             yield f"`output_schema` cannot be read: {error}", "Write a JSON Schema, as JSON text."
             return
-        if rpc.member(parsed := orjson.loads(schema), "type") != "object":
+        checked, flaws, _ = normalize(orjson.loads(schema))
+        for flaw in flaws:
+            yield f"`strict_data` needs a schema without flaws, but {flaw}", fix
+        if rpc.member(checked, "type") != "object":
             yield "`strict_data` needs the schema of an object, and there is none", fix
-        for place in _free_text_in(parsed, "the result"):
+        for place in _free_text_in(checked, "the result"):
             yield f"`strict_data` would let text through, because {place}", fix
-        if flaw := flaw_in(schema):
-            yield flaw, fix
 
 
 def _free_text_in(schema: Any, place: str) -> Iterator[str]:
     """Where a schema could let free text through. Any keyword outside a small core counts."""
+    if schema is False:
+        return
     if not isinstance(schema, dict):
         yield f"{place} has no schema"
         return
-    for keyword in schema.keys() - _STRUCTURE - _FIXED - _ANNOTATIONS - _BOUNDS:
+    for keyword in sorted(schema.keys() - _STRUCTURE - _FIXED - _BOUNDS, reverse=True):
         yield f"{place} uses `{brief(keyword)}`"
-    if "$schema" in schema and not _DRAFTS.fullmatch(str(schema["$schema"])):
-        yield f"{place} has a `$schema` other than drafts 6 to 2020-12"
     if schema.keys() & _FIXED:
         return
     if isinstance(schema.get("anyOf"), list):
@@ -138,5 +135,3 @@ def cautions(mapped: Mapped) -> Iterator[str]:
     definition = orjson.loads(mapped.definition)
     if mapped.controls.grant == "deny" and (fault := mcp_headers.flaw(definition)):
         yield f"Over HTTP it is denied whatever the claim says: an x-mcp-header in it {fault}."
-    if flaw := flaw_in(orjson.dumps(definition.get("inputSchema", {}))):
-        yield f"Every call will be denied, because {flaw}."

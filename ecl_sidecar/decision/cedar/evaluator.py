@@ -14,7 +14,7 @@ import re2  # type: ignore[import-untyped]
 from ecl_sidecar.decision.bounds import misspelt
 from ecl_sidecar.decision.cedar.parser import Rule, read_rules
 from ecl_sidecar.decision.verdict import POLICY, Verdict, deny
-from ecl_sidecar.decision.worker import Child, Unfinished
+from ecl_sidecar.decision.worker import CheckAborted, Worker
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 
@@ -26,7 +26,7 @@ _FAILED = re.compile(r"error while evaluating policy `(policy[0-9]+)`")
 _NO_ENTITIES = cedarpy.Entities.from_json_str("[]")
 
 
-class _Unfit(Exception):
+class _Unsupported(Exception):
     """A value that Cedar would refuse, or would read as something else."""
 
 
@@ -71,7 +71,7 @@ class _Selection:
         self.inner = {name for path in within for name in path[2:]}
         self.reads_all = not read.isdisjoint([(), ("arguments",)])
 
-    def shown(self, arguments: Json) -> Json:
+    def needed(self, arguments: Json) -> Json:
         """Only what the rules look at, so that a large argument costs nothing unless it is read."""
         if self.reads_all:
             return arguments
@@ -80,11 +80,13 @@ class _Selection:
 
 
 class Rules:
+    """The Cedar rules of one lock, compiled for each tool when it is first called."""
+
     def __init__(self, text: str) -> None:
         self._rules = read_rules(text)
         self._by_tool: dict[tuple[str, str], _Selection] = {}
         self._by_rules: dict[tuple[Rule, ...], _Selection] = {}
-        self._children: defaultdict[str, Child] = defaultdict(lambda: Child(self._evaluate))
+        self._workers: defaultdict[str, Worker] = defaultdict(lambda: Worker(self._evaluate))
         self._retired = False
 
     async def check(
@@ -103,13 +105,13 @@ class Rules:
         if verdict := misspelt(selection.named, arguments, declared):
             return verdict
         about = orjson.dumps([desktop, server, tool, _times(at)])
-        shown = canonical(selection.shown(arguments))
+        needed = canonical(selection.needed(arguments))
         try:
-            if len(shown) <= _IN_PLACE_BYTES:
-                found = self._evaluate(about, shown)
+            if len(needed) <= _IN_PLACE_BYTES:
+                found = self._evaluate(about, needed)
             else:  # Cedar holds the interpreter's lock for as long as it runs
-                found = await self._children[server].ask(about, shown)
-        except Unfinished as error:
+                found = await self._workers[server].ask(about, needed)
+        except CheckAborted as error:
             return deny(POLICY, f"the rules {error}")
         finally:
             if self._retired:
@@ -129,8 +131,8 @@ class Rules:
         selection = self._select(server, tool)
         try:
             context["arguments"] = _for_cedar(orjson.loads(arguments), selection.inner, 0)
-        except _Unfit as unfit:
-            return "deny", f"an argument that the rules read {unfit}"
+        except _Unsupported as error:
+            return "deny", f"an argument that the rules read {error}"
         batches = [each for each in selection.batches if each.may_match(context["arguments"])]
         if not batches:
             return None
@@ -143,15 +145,15 @@ class Rules:
         return _outcome(request, batches)
 
     def retire(self) -> None:
-        """Newer rules are in force, so each child ends once it has answered."""
+        """Newer rules are in force, so each worker ends once it has answered."""
         self._retired = True
-        for child in self._children.values():
-            if not child.is_busy():
-                child.close()
+        for worker in self._workers.values():
+            if not worker.is_busy():
+                worker.close()
 
     def close(self) -> None:
-        for child in self._children.values():
-            child.close()
+        for worker in self._workers.values():
+            worker.close()
 
 
 def _outcome(request: Json, batches: list[_Batch]) -> tuple[str, str] | None:
@@ -187,17 +189,17 @@ def _times(at: int) -> Json:
 def _for_cedar(value: Any, inner: set[str], depth: int) -> Any:
     """A member that is null counts as left out."""
     if value is None:
-        raise _Unfit("has a null in a list")
+        raise _Unsupported("has a null in a list")
     if not isinstance(value, dict | list):
         return value
     if depth == _MOST_DEPTH:
-        raise _Unfit(f"nests deeper than {_MOST_DEPTH} levels")
+        raise _Unsupported(f"nests deeper than {_MOST_DEPTH} levels")
     if isinstance(value, list):
         return [_for_cedar(item, inner, depth + 1) for item in value]
     if not _ESCAPES.isdisjoint(value):
-        raise _Unfit("has a member whose name Cedar reserves")
+        raise _Unsupported("has a member whose name Cedar reserves")
     if depth and misspelt(inner, value, ()):
-        raise _Unfit("has a member that a rule names, in other case or spelling")
+        raise _Unsupported("has a member that a rule names, in other case or spelling")
     return {
         name: _for_cedar(item, inner, depth + 1) for name, item in value.items() if item is not None
     }

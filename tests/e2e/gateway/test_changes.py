@@ -139,11 +139,12 @@ def test_no_schema_fetches_anything_or_stalls_the_launcher(deploy):
         }
         gateway = deploy(puppet())
         gateway.instruct(tools=[{"name": n, "inputSchema": each} for n, each in schemas.items()])
-        assert "Every call will be denied" in gateway.run("review", "--yes").stdout
+        assert "`$ref` points to nothing" in gateway.run("review", "--yes").stdout
         client = gateway.client()
         calls = [client.start(name, text="a" * 60 + "!") for name in schemas]
         assert text_of(client.call("echo", text="free")) == "free"
-        assert [code_of(client.answer(each)) for each in calls] == [-31001] * 3
+        assert text_of(client.answer(calls[0])) == "a" * 60 + "!"
+        assert [code_of(client.answer(each)) for each in calls[1:]] == [-31001] * 2
         assert text_of(client.call("pattern", text="aa")) == "aa"
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -184,3 +185,28 @@ def test_a_call_that_waits_for_a_listing_is_decided_under_the_newest_lock(deploy
     gateway.run("approve", pending["id"])
     assert code_of(client.answer(waiting)) == -31007
     assert "mapping" not in gateway.last_call()["record"]
+
+
+def test_loose_schemas_work_for_arguments_and_for_strict_results(deploy):
+    count = {"type": "integer", "minimum": 0, "exclusiveMinimum": True, "nullable": True}
+    name = {"type": "string", "pattern": r"^[\w-.]+$"}
+    given = {"properties": {"count": count, "text": name, "unused": {"type": "double"}}}
+    closed = {"type": "object", "properties": {"n": count}, "additionalProperties": {"not": {}}}
+    tools = [
+        {"name": "echo", "inputSchema": given},
+        {"name": "run", "inputSchema": {"type": "object"}, "outputSchema": closed},
+    ]
+    gateway = deploy(puppet())
+    gateway.instruct(tools=tools)
+    strict = 'grant = "allow"\ntools = { run = { output = "strict_data" } }'
+    (gateway.home / "claim.toml").write_text(puppet(more=strict))
+    shown = gateway.run("review", "--yes").stdout
+    assert "`properties/unused/type` names an unknown type (double)" in shown
+    client = gateway.client()
+    assert text_of(client.call("echo", text="a-b.c", count=None)) == "a-b.c"
+    refused = client.call("echo", count="1")
+    assert code_of(refused) == -31001
+    assert "`count` must be an integer or null" in refused["error"]["message"]
+    for n, passes in (None, True), (1, True), (0, False), ("text", False):
+        code = f"result = {{'content': [], 'structuredContent': {{'n': {n!r}}}}}"
+        assert ("structuredContent" in client.call("run", code=code)["result"]) is passes

@@ -206,6 +206,8 @@ def test_a_cap_on_strict_data_counts_only_the_data(gateway):
         ({"type": "object"}, "additionalProperties"),
         (SCHEMA | {"properties": {"a": {"type": "string"}}}, "`a` can be a string"),
         (SCHEMA | {"properties": {"a": {"type": "array"}}}, "each item of `a`"),
+        (SCHEMA | {"properties": {"a": {"enum": None}}}, "`a` can be a string"),
+        (SCHEMA | {"properties": {"a": {"enum": "on"}}}, "`properties/a/enum` cannot be"),
         (SCHEMA | {"patternProperties": {".*": {}}}, "patternProperties"),
         (SCHEMA | {"$schema": "https://json-schema.org/draft/2020-12/meta/core"}, "`$schema`"),
     ],
