@@ -59,7 +59,9 @@ def from_the_lock(method: str, server: LockedServer) -> Json:
 async def _redacted(response: Json, server: LockedServer, feature: str) -> Json:
     """A list is redacted as its items would be when read."""
     controls = server.methods[METHODS_OF_FEATURE[feature]].controls
-    return await redaction.aside(lambda each: redaction.redacted(each, controls), response)
+    return await redaction.without_blocking(
+        lambda each: redaction.redacted(each, controls), response
+    )
 
 
 async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: Upstream) -> Json:
@@ -73,8 +75,9 @@ async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: 
     why = "The server gave no answer in time."
     try:
         with call.waiting(limits.call_seconds):
-            peer, _ = upstream.current(server) or await upstream.look(server, limits)
-            result = await peer.ask(call.method, {"cursor": cursor} if type(cursor) is str else {})
+            session, _ = upstream.current(server) or await upstream.refresh_tools(server, limits)
+            params = {"cursor": cursor} if type(cursor) is str else {}
+            result = await session.request(call.method, params)
             return await _redacted(rpc.result(call.id, mcp.NOT_CACHED | result), server, feature)
     except Refused as refused:
         response = {"jsonrpc": "2.0", "id": call.id, "error": refused.error}

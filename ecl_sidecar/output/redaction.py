@@ -79,24 +79,31 @@ def _is_bookkeeping(part: str, name: str, value: Any) -> bool:
     return part not in ("", "meta") and _has_form(_BOOKKEEPING, name, value)
 
 
-async def aside(trim: Callable[[Json], Json], response: Json) -> Json:
-    if len(verbatim(response)) < QUICK_BYTES:
-        return trim(response)
-    return await anyio.to_thread.run_sync(trim, response)
+async def without_blocking(trim: Callable[[Json], Json], response: Json) -> Json:
+    """Calls `trim`, in a thread if the response is large. Only as much as that takes is read."""
+    size, unread = 0, list[Any]([response])
+    while unread and size < QUICK_BYTES:
+        item = unread.pop()
+        size += len(item) + 2 if isinstance(item, str | list | dict) else 20
+        if isinstance(item, list | dict) and size < QUICK_BYTES:
+            unread += [*item, *item.values()] if isinstance(item, dict) else item
+    return trim(response) if size < QUICK_BYTES else await anyio.to_thread.run_sync(trim, response)
 
 
 def redacted(response: Json, controls: Tool) -> Json:
-    """The same object if there was nothing to take out."""
+    """The response after redaction. It is the same object if nothing was taken out."""
     if not (controls.redact_fields or controls.redact_patterns):
         return response
     body = "result" if "result" in response else "error"
     clean = _Redactor(controls).value(response[body], "answer", 0)
     if body == "error":
         clean["code"] = response[body]["code"]
-    return response if verbatim(clean) == verbatim(response[body]) else response | {body: clean}
+    return response if clean == response[body] else response | {body: clean}
 
 
 class _Redactor:
+    """Replaces the fields and patterns that a tool's controls name."""
+
     def __init__(self, controls: Tool) -> None:
         self._fields = {name.lower() for name in controls.redact_fields}
         self._patterns = list(map(pattern, controls.redact_patterns))
@@ -139,8 +146,8 @@ class _Redactor:
             inner = None
         if inner is None:
             return self._without_matches(self._without_fields(text))
-        clean = verbatim(self.value(inner, "", depth + _DEPTH_OF_QUOTING))
-        return self._without_matches(text if clean == verbatim(inner) else clean.decode())
+        clean = self.value(inner, "", depth + _DEPTH_OF_QUOTING)
+        return self._without_matches(text if clean == inner else verbatim(clean).decode())
 
     def _without_matches(self, text: str) -> str:
         for each in self._patterns:

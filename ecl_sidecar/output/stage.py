@@ -15,7 +15,7 @@ from ecl_sidecar.wire import mcp, rpc
 
 
 def is_guarded(controls: Tool) -> bool:
-    """No text of the server's may reach the agent."""
+    """Whether the output mode keeps all free text of the server's from the agent."""
     return controls.output != "pass"
 
 
@@ -54,14 +54,14 @@ def strict_schema(mapped: Mapped) -> bytes:
 
 
 class Stage:
-    """Shapes the answer to one call."""
+    """Applies a tool's output controls to the answer to one call."""
 
     def __init__(self, server: LockedServer, mapped: Mapped, call: Json, exchange: str) -> None:
         self._launch, self._mapped, self._controls = server.launch, mapped, mapped.controls
         self._call, self._exchange = call, exchange
         self.quarantined: Content | None = None
         self.salt = ""
-        """Goes before a redacted original in its digest, or guesses could be tried against that."""
+        """Prefixed to the original before it is digested, so redacted text cannot be guessed."""
 
     async def apply(self, response: Json, checker: SchemaChecker) -> Json:
         """Raises `Unreadable` for an answer that has no canonical form."""
@@ -70,7 +70,7 @@ class Stage:
         if controls.output == "strict_data":
             shaped = _data_alone(shaped)
         if is_trimmed(controls):
-            shaped = await redaction.aside(self._trimmed, shaped)
+            shaped = await redaction.without_blocking(self._trimmed, shaped)
         if controls.output == "strict_data":
             shaped = await self._strict(shaped, checker)
         elif is_guarded(controls):
@@ -168,7 +168,7 @@ def tool_result(text: str, failed: bool) -> Json:
 
 
 def _data_alone(response: Json) -> Json:
-    """What never passes does not count towards a cap."""
+    """Drops what `strict_data` never passes on, so that it does not count towards a cap."""
     if "error" in response:
         return response
     kept = response["result"].keys() & {"structuredContent", "isError", "resultType"}

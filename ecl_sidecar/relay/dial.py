@@ -14,7 +14,7 @@ _START_SECONDS = 20
 _IDLE_SECONDS = "60"
 
 
-def reach(layout: Layout, name: str) -> socket.socket:
+def dial(layout: Layout, name: str) -> socket.socket:
     if not (
         0 < len(name) <= 64 and name.isascii() and name.replace("-", "").replace("_", "").isalnum()
     ):

@@ -1,20 +1,22 @@
-"""Rounds of input. An older client is asked by requests, and knows nothing of the retry."""
+"""InputRounds of input. An older client is asked by requests, and knows nothing of the retry."""
 
 import json
 
 from ecl_sidecar.relay import legacy
-from ecl_sidecar.relay.pending import Ledger, Output, Request, cancellation, get
+from ecl_sidecar.relay.pending import Output, PendingRequests, Request, cancellation, get
 from ecl_sidecar.wire import mcp
 from ecl_sidecar.wire.json_edit import Members, joined
 
-BEGUN = "The call reached the server, which asked for input, so it may have run in part."
+MAY_HAVE_RUN = "The call reached the server, which asked for input, so it may have run in part."
 _UNSENT = ("The call was not sent.", "It was not sent.")
 _MOST_ROUNDS = 100
 
 
-class Rounds:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+class InputRounds:
+    """Turns `input_required` results into questions for the client, and answers into retries."""
+
+    def __init__(self, pending: PendingRequests) -> None:
+        self._pending = pending
         self.asking: dict[str, Request] = {}
         """By the id of each question that the client has yet to answer."""
         self._roots: str | None = None
@@ -44,23 +46,23 @@ class Rounds:
         return True
 
     def end(self, request: Request, line: str, out: Output) -> str:
-        """The last answer. What a refusal says of a retry is not true of the client's one call."""
+        """Rewords the refusal of a retry, since the first round of the call was sent."""
         error = Members(line, within=("error",)).inner
         if error is None:
             return line
-        self.give_up(request.id, out)  # an older server still waits for the input
+        self.cancel(request.id, out)  # an older server still waits for the input
         message = str(error.values.get("message"))
         for unsent in _UNSENT:
-            message = message.replace(unsent, BEGUN)
+            message = message.replace(unsent, MAY_HAVE_RUN)
         return error.with_members({"message": json.dumps(message)})
 
-    def give_up(self, target: object, out: Output) -> None:
+    def cancel(self, target: object, out: Output) -> None:
         """Cancels the client's request at the gateway, and its open questions at the client."""
-        held = self._ledger.open.items()
+        held = self._pending.open.items()
         current = next((key for key, each in held if each.id == target), target)
-        self._ledger.cancel(current, out)
+        self._pending.cancel(current, out)
         if current != target:  # an older server holds the call under its first id
-            self._ledger.cancel(target, out)
+            self._pending.cancel(target, out)
         for question in [key for key, each in self.asking.items() if each.id == target]:
             del self.asking[question]
             out.to_agent.append(cancellation(question))
@@ -68,8 +70,8 @@ class Rounds:
     def _ask_client(self, request: Request, result: Members, out: Output) -> None:
         request.rounds += 1
         if request.rounds > _MOST_ROUNDS:
-            self.give_up(request.id, out)
-            return out.fail(request.id, f"The server asked {_MOST_ROUNDS} times. {BEGUN}")
+            self.cancel(request.id, out)
+            return out.fail(request.id, f"The server asked {_MOST_ROUNDS} times. {MAY_HAVE_RUN}")
         request.members = {n: result.raw(n) for n in ("requestState",) if n in result.spans}
         request.responses = {}
         questions = result.inner
@@ -78,13 +80,13 @@ class Rounds:
             if method == "roots/list":
                 request.responses[name] = self._roots or '{"roots":[]}'
             elif questions and method in ("elicitation/create", "sampling/createMessage"):
-                identifier = self._ledger.own_id()
+                identifier = self._pending.own_id()
                 self.asking[identifier] = request
                 request.unanswered[identifier] = name, method
                 out.to_agent.append(legacy.request(questions.raw(name), identifier))
         return self._retry_if_answered(request, out)
 
-    def input_given(self, message: Members, out: Output) -> None:
+    def on_answer(self, message: Members, out: Output) -> None:
         identifier = str(message.values["id"])
         request = self.asking.pop(identifier)
         name, method = request.unanswered.pop(identifier)
@@ -93,8 +95,10 @@ class Rounds:
         elif method == "elicitation/create":
             request.responses[name] = '{"action":"cancel"}'
         else:
-            self.give_up(request.id, out)
-            return out.fail(request.id, f"The client would not sample for the server. {BEGUN}")
+            self.cancel(request.id, out)
+            return out.fail(
+                request.id, f"The client would not sample for the server. {MAY_HAVE_RUN}"
+            )
         return self._retry_if_answered(request, out)
 
     def _retry_if_answered(self, request: Request, out: Output) -> None:
@@ -102,8 +106,8 @@ class Rounds:
             return
         if request.responses:
             request.members["inputResponses"] = joined(request.responses)
-        identifier = self._ledger.own_id()
+        identifier = self._pending.own_id()
         line = Members(request.line).with_members({"id": f'"{identifier}"'})
         params = Members(line, within=("params",)).inner
-        self._ledger.open[identifier] = request
+        self._pending.open[identifier] = request
         out.to_gateway.append(params.with_members(request.members) if params else line)

@@ -1,4 +1,4 @@
-"""What 2026-07-28 allows and an older client would reject, put in a form that it takes."""
+"""Rewriting messages of 2026-07-28 that an older client would reject."""
 
 import json
 import re

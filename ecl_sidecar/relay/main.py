@@ -9,12 +9,12 @@ import sys
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.paths import Layout, locate, own_name
-from ecl_sidecar.relay.dial import reach
+from ecl_sidecar.relay.dial import dial
 from ecl_sidecar.relay.pending import Output
-from ecl_sidecar.relay.session import Session
+from ecl_sidecar.relay.translator import Translator
 
 _PIECE = 80 << 20
-"""More than any limit of the gateway, to which a longer line goes in pieces."""
+"""Above every limit of the gateway. A longer line is passed on in pieces of this size."""
 _BUFFER = 1 << 18
 
 
@@ -27,11 +27,11 @@ def _data(lines: list[str]) -> bytes:
 
 
 class _Relay:
-    """One thread reads each side, and neither ever waits for the side that it reads."""
+    """The I/O of `connect`: one thread reads the agent, and another the launcher."""
 
     def __init__(self, layout: Layout, name: str) -> None:
         self._layout, self._name = layout, name
-        self._session = Session()
+        self._translator = Translator()
         self._link: socket.socket | None = None
         self._state, self._printing, self._sending, self._linked = (
             _thread.allocate_lock() for _ in range(4)
@@ -50,7 +50,7 @@ class _Relay:
 
     def _from_agent(self, line: str) -> None:
         with self._state:
-            out, link = self._session.from_agent(line), self._link
+            out, link = self._translator.from_agent(line), self._link
             if out.to_gateway and link is None:
                 link = self._connect(out)
         self._print(out.to_agent)
@@ -59,14 +59,14 @@ class _Relay:
 
     def _connect(self, out: Output) -> socket.socket | None:
         try:
-            link = self._link = reach(self._layout, self._name)
+            link = self._link = dial(self._layout, self._name)
         except (Problem, OSError, ValueError) as problem:
             self._failed = True
             print(f"ecl-sidecar: {problem}", file=sys.stderr)
-            out.to_agent += self._session.gateway_lost(str(problem), sent=False).to_agent
+            out.to_agent += self._translator.gateway_lost(str(problem), sent=False).to_agent
             return None
         self._failed = False
-        out.to_gateway += self._session.gateway_found().to_gateway
+        out.to_gateway += self._translator.gateway_found().to_gateway
         self._linked.acquire()
         _thread.start_new_thread(self._from_gateway, (link,))
         return link
@@ -79,14 +79,14 @@ class _Relay:
             ):
                 while (line := lines.readline()).endswith(b"\n"):
                     with self._state:
-                        out = self._session.from_gateway(_text(line))
+                        out = self._translator.from_gateway(_text(line))
                     self._print(out.to_agent)
-                    if out.to_gateway:
+                    if out.to_gateway:  # in a new thread, since this one must keep reading
                         _thread.start_new_thread(self._send, (link, out.to_gateway))
         finally:
             with self._state:
                 self._link = None
-                out = self._session.gateway_lost("The gateway closed the connection.", sent=True)
+                out = self._translator.gateway_lost("The gateway closed the connection.", sent=True)
             self._print(out.to_agent)
             with self._sending:
                 link.close()

@@ -9,15 +9,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-OWN = "ecl-sidecar-relay-"
+OWN_ID_PREFIX = "ecl-sidecar-relay-"
 
 
-def composed(**members: object) -> str:
+def message_line(**members: object) -> str:
     return json.dumps({"jsonrpc": "2.0", **members}, separators=(",", ":")) + "\n"
 
 
 def cancellation(identifier: object) -> str:
-    return composed(method="notifications/cancelled", params={"requestId": identifier})
+    return message_line(method="notifications/cancelled", params={"requestId": identifier})
 
 
 def get(value: "Any", *path: str) -> "Any":
@@ -35,11 +35,11 @@ class Output:
 
     def fail(self, identifier: object, why: str, code: int = mcp.INTERNAL_ERROR) -> None:
         error = {"code": code, "message": f"ecl-sidecar: {why}"}
-        self.to_agent.append(composed(id=identifier, error=error))
+        self.to_agent.append(message_line(id=identifier, error=error))
 
 
 class Request:
-    """`id` is the one that the client knows."""
+    """A request that awaits its answer. `id` is the one that the client knows."""
 
     def __init__(self, identifier: object, method: object, line: str = "") -> None:
         self.id, self.method = identifier, method
@@ -54,7 +54,9 @@ class Request:
         self.on_result: Callable[[Any], object] | None = None
 
 
-class Ledger:
+class PendingRequests:
+    """The open requests of one connection."""
+
     def __init__(self) -> None:
         self.open: dict[object, Request] = {}
         """By the id that the gateway knows."""
@@ -62,7 +64,7 @@ class Ledger:
 
     def own_id(self) -> str:
         self._count += 1
-        return f"{OWN}{self._count}"
+        return f"{OWN_ID_PREFIX}{self._count}"
 
     def expect(self, request: Request) -> None:
         self.open.setdefault(request.id, request).answers_due += 1

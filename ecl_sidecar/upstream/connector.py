@@ -11,7 +11,7 @@ from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.egress.proxy import Egress, OnRefusal
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.adapted import AdaptedTransport
-from ecl_sidecar.upstream.stdio import Process, fetch_secrets
+from ecl_sidecar.upstream.stdio import StdioTransport, fetch_secrets
 from ecl_sidecar.upstream.transport import Connect, Transport
 
 
@@ -32,6 +32,6 @@ def connector(
             if settings.needs_adapter:
                 return AdaptedTransport(create_adapter(settings), http, tasks)
             return http
-        return await Process.start(spawner, launch, settings, tasks, egress)
+        return await StdioTransport.start(spawner, launch, settings, tasks, egress)
 
     return connect

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, canonical, content, digest
-from ecl_sidecar.upstream.session import Peer, Refused
+from ecl_sidecar.upstream.session import Refused, ServerSession
 from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import mcp, rpc
 
@@ -13,6 +13,8 @@ UNREPORTED = "unreported"
 
 
 class Listing(NamedTuple):
+    """All the pages of one answer to `tools/list`."""
+
     name: str
     version: str
     tools: dict[str, Content]
@@ -38,18 +40,18 @@ def _recordable(value: Any) -> str:
     return f"sha256:{digest(repr(value).encode())['value']}"
 
 
-async def list_tools(peer: Peer, before: Listing | None = None) -> Listing:
+async def list_tools(session: ServerSession, before: Listing | None = None) -> Listing:
     """`before` saves taking apart a list that has not changed."""
     definitions: list[Any] = []
     identities, lifetimes, text = set(), [], b""
     params: Json = {}
     for _ in range(MAX_PAGES):
         try:
-            page = await peer.ask("tools/list", params)
+            page = await session.request("tools/list", params)
         except Refused as refusal:
             if refusal.error["code"] != mcp.METHOD_NOT_FOUND or params:
                 raise
-            page = {"tools": [], "_meta": (await peer.describe()).get("_meta")}
+            page = {"tools": [], "_meta": (await session.describe()).get("_meta")}
         if not isinstance(page.get("tools"), list):
             raise ServerFault("The server's answer to tools/list holds no list of tools.")
         try:
@@ -63,7 +65,7 @@ async def list_tools(peer: Peer, before: Listing | None = None) -> Listing:
             break
         if not page.get("nextCursor"):
             tools = before.tools if before and before.text == text else _by_name(definitions)
-            peer.transport.tools = tools
+            session.transport.tools = tools
             return Listing(*identities.pop(), tools, min(lifetimes), text)
         params = {"cursor": page["nextCursor"]}
     raise ServerFault(

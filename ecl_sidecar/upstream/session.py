@@ -1,4 +1,4 @@
-"""The conversation with one running server of revision 2026-07-28."""
+"""The session: the gateway's MCP conversation with one running server, in revision 2026-07-28."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 
 GATEWAY_INFO = {"name": "ecl-sidecar", "version": "1"}
 _MOST_ABANDONED, _LONGEST_ABANDONED = 10_000, 1024
-_UNTOLD_BYTES, _TASK_BYTES = 1 << 20, 4096
+_QUEUE_BYTES, _TASK_BYTES = 1 << 20, 4096
 _RELISTEN_SECONDS = 2
 _LARGE_BYTES = 128 << 10
 _ESCAPES = re.compile(
@@ -61,29 +61,35 @@ class Reply:
         self.done.set()
 
 
-class Peer:
+class ServerSession:
+    """Sends requests to one server, and matches its answers to them.
+
+    An answer is handed on as it arrived, except that secrets are masked and half a surrogate pair
+    is replaced. `legacy` says that the other end is the adapter.
+    """
+
     def __init__(
         self, transport: Transport, launch: Launch, legacy: bool, tasks: TaskGroup, notify: Notify
     ) -> None:
         self.transport, self.launch, self._legacy = transport, launch, legacy
-        self._tasks, self._notify = tasks, notify
+        self._tasks, self._on_notification = tasks, notify
         self._masked: dict[str, str] = {}
         self._masker = Masker({})
         self._own_ids = (f"ecl-sidecar-{secrets.token_hex(4)}-{n}" for n in itertools.count())
         self.pending: dict[str | int, Reply] = {}
         self._abandoned: set[str | int] = set()
-        self._untold_bytes = 0
+        self._queued_bytes = 0
         self._listening: Reply | None = None
         self._retiring = False
         self.pace: Pace | None = None
         self.alive = True
-        self.fate = self.last_words = ""
+        self._exit_reason = self.stderr_tail = ""
         self.ended = anyio.Event()
         self.tools_changed = 0
         """Counts the signs that a tool list obtained earlier is out of date."""
         tasks.start_soon(self._read_all)
 
-    def capabilities(self) -> Json:
+    def _capabilities(self) -> Json:
         """The gateway's choice, whatever the agent declares, so a review sees what a call will."""
         chosen: Json = {"elicitation": {"form": {}, "url": {}}}
         if self.launch.roots:
@@ -101,19 +107,19 @@ class Peer:
 
     async def describe(self) -> Json:
         """The server's `capabilities` and `instructions`."""
-        return await self.ask("server/discover", {})
+        return await self.request("server/discover", {})
 
-    async def ask(self, method: str, params: Json, first: bool = True) -> Json:
+    async def request(self, method: str, params: Json, first: bool = True) -> Json:
         """Makes a request of the gateway's own, which is never a call, and returns its result."""
-        reply = await self._request(method, params)
+        reply = await self._begin(method, params)
         try:
             await reply.done.wait()
         finally:
             self.abandon(reply, "The gateway stopped waiting.")
         if first and reply.lost and reply.lost.may_recover:
-            return await self.ask(method, params, first=False)
+            return await self.request(method, params, first=False)
         if reply.response is None:
-            detail = reply.lost.detail if reply.lost else self.last_words
+            detail = reply.lost.detail if reply.lost else self.stderr_tail
             raise ServerFault(reply.failure, detail=detail)
         if "error" in reply.response:
             handshake = self._legacy and method == "server/discover"
@@ -121,24 +127,21 @@ class Peer:
         result: Json = reply.response["result"]
         return result
 
-    async def _request(self, method: str, params: Json) -> Reply:
-        message = rpc.request(next(self._own_ids), method, self._own_params(params))
+    async def _begin(self, method: str, params: Json) -> Reply:
+        meta = {
+            mcp.PROTOCOL_VERSION: mcp.REVISION,
+            mcp.CLIENT_INFO: GATEWAY_INFO,
+            mcp.CLIENT_CAPABILITIES: self._capabilities(),
+        }
+        message = rpc.request(next(self._own_ids), method, params | {"_meta": meta})
         reply = Reply(message["id"])
         try:
             await self._send(reply, message, verbatim(message), None)
         except NotWritten as error:
             if not str(error):
                 await self.ended.wait()
-            reply.settle(None, str(error) or f"The server {self.fate}.", arrived=False)
+            reply.settle(None, str(error) or f"The server {self._exit_reason}.", arrived=False)
         return reply
-
-    def _own_params(self, params: Json) -> Json:
-        meta = {
-            mcp.PROTOCOL_VERSION: mcp.REVISION,
-            mcp.CLIENT_INFO: GATEWAY_INFO,
-            mcp.CLIENT_CAPABILITIES: self.capabilities(),
-        }
-        return params | {"_meta": meta}
 
     def is_ready(self) -> bool:
         return self.transport.is_ready()
@@ -164,7 +167,7 @@ class Peer:
                 raise NotWritten
             if check:
                 check()
-            self.pending[reply.id] = reply  # no sooner: the server cannot answer what it lacks
+            self.pending[reply.id] = reply  # not sooner, or an answer could precede the call
 
         try:
             await self.transport.send(message, line, expect)
@@ -178,8 +181,8 @@ class Peer:
         """Whether an answer under this id may still come, and be taken for a later call's."""
         return identifier in self._abandoned or identifier in self.pending
 
-    def _hold(self, identifier: str | int) -> None:
-        """Only a new process frees these ids, so it gets one before they take much memory."""
+    def _reserve(self, identifier: str | int) -> None:
+        """Reserves an id. Only a restart frees them all, so too many of them cause one."""
         self._abandoned.add(identifier)
         if len(self._abandoned) > _MOST_ABANDONED or len(str(identifier)) > _LONGEST_ABANDONED:
             self._retiring = True
@@ -189,46 +192,52 @@ class Peer:
         if self.pending.get(reply.id) is not reply:
             return
         del self.pending[reply.id]
-        self._hold(reply.id)
-        params = {"requestId": reply.id, "reason": reason}
-        self.tell(rpc.notification("notifications/cancelled", params))
-        self._leave_if_retired()
+        self._reserve(reply.id)
+        self._cancel(reply.id, reason)
+        self._close_if_retired()
 
-    def give_up(self, identifier: str | int, reason: str) -> None:
+    def cancel_input(self, identifier: str | int, reason: str) -> None:
         """No input will come for a request that asked for it. Only a legacy server waits."""
-        is_open = identifier in self.pending
-        if self._legacy and not is_open and self._untold_bytes < _UNTOLD_BYTES:
-            params = {"requestId": identifier, "reason": reason}
-            self.tell(rpc.notification("notifications/cancelled", params))
+        if self._legacy and identifier not in self.pending and self._queued_bytes < _QUEUE_BYTES:
+            self._cancel(identifier, reason)
 
-    def tell(self, message: Json) -> None:
-        """Sends a message that nothing waits for."""
+    give_up = cancel_input
+
+    def _cancel(self, identifier: str | int, reason: str) -> None:
+        params = {"requestId": identifier, "reason": reason}
+        self._send_soon(rpc.notification("notifications/cancelled", params))
+
+    def _send_soon(self, message: Json) -> None:
+        """Queues a message that nothing waits for."""
+
+        async def send() -> None:
+            with contextlib.suppress(NotWritten, PartlyWritten):
+                await self.transport.send(message, line)
+            self._queued_bytes -= len(line) + _TASK_BYTES
+
         if self.alive:
             line = verbatim(message)
-            self._untold_bytes += len(line) + _TASK_BYTES
-            self._tasks.start_soon(self._tell_later, message, line)
+            self._queued_bytes += len(line) + _TASK_BYTES
+            self._tasks.start_soon(send)
 
-    async def _tell_later(self, message: Json, line: bytes) -> None:
-        await self._tell(message, line)
-        self._untold_bytes -= len(line) + _TASK_BYTES
+    async def _refuse(self, identifier: object, code: int, why: str) -> None:
+        """Answers a request of the server's, which this revision does not allow.
 
-    async def _respond(self, response: Json) -> None:
-        """Reading goes on meanwhile, since the server may be stuck writing. A flood must wait."""
-        if self._untold_bytes < _UNTOLD_BYTES:
-            self.tell(response)
+        Reading goes on meanwhile, since the server may be stuck writing. A flood has to wait.
+        """
+        response = rpc.error(identifier, code, why)
+        if self._queued_bytes < _QUEUE_BYTES:
+            self._send_soon(response)
         else:
-            await self._tell(response, verbatim(response))
-
-    async def _tell(self, message: Json, line: bytes) -> None:
-        with contextlib.suppress(NotWritten, PartlyWritten):
-            await self.transport.send(message, line)
+            with contextlib.suppress(NotWritten, PartlyWritten):
+                await self.transport.send(response, verbatim(response))
 
     async def listen(self, wanted: Json) -> None:
         """Asks for these notifications, in place of any asked for before."""
         if self._listening:
             self.abandon(self._listening, "The subscription changed.")
             self._listening.done.set()
-        self._listening = await self._request("subscriptions/listen", {"notifications": wanted})
+        self._listening = await self._begin("subscriptions/listen", {"notifications": wanted})
         if self.launch.remote:
             self._tasks.start_soon(self._listen_again, self._listening, wanted)
 
@@ -243,7 +252,7 @@ class Peer:
     def retire(self) -> None:
         """Lets the server go once it has answered the calls that it has."""
         self._retiring = True
-        self._leave_if_retired()
+        self._close_if_retired()
 
     @property
     def usable(self) -> bool:
@@ -253,7 +262,7 @@ class Peer:
     def busy(self) -> bool:
         return any(reply is not self._listening for reply in self.pending.values())
 
-    def _leave_if_retired(self) -> None:
+    def _close_if_retired(self) -> None:
         if self._retiring and not self.busy:
             self.transport.hang_up()
 
@@ -263,7 +272,7 @@ class Peer:
                 line = await self.transport.receive()
                 large = isinstance(line, bytes) and len(line) > _LARGE_BYTES
                 await self._read(line)
-                del line  # or an idle connection would keep its last answer
+                del line  # so that an idle session does not keep its last answer in memory
                 if large and self.pace:
                     await self.pace()
         except EOFError:
@@ -271,9 +280,9 @@ class Peer:
         finally:
             self.alive = False
             with anyio.CancelScope(shield=True):
-                self.fate, self.last_words = await self.transport.ending()
+                self._exit_reason, self.stderr_tail = await self.transport.ending()
             for identifier in list(self.pending):
-                self._fail(identifier, f"The server {self.fate}.", arrived=False)
+                self._fail(identifier, f"The server {self._exit_reason}.", arrived=False)
             self.ended.set()
 
     async def _read(self, line: bytes | rpc.Oversize | Lost) -> None:
@@ -291,10 +300,10 @@ class Peer:
         if "method" not in message:
             return self._answered(message)
         if "id" in message:
-            return await self._asked(message)
+            return await self._refuse(message["id"], mcp.METHOD_NOT_FOUND, "Method not found")
         if message["method"] == "notifications/tools/list_changed":
             self.tools_changed += 1
-        return await self._notify(message)
+        return await self._on_notification(message)
 
     def _mask(self, message: Json) -> Json:
         if self._masked != self.transport.secrets:  # a token may have been refreshed
@@ -309,14 +318,9 @@ class Peer:
         if (identifier := rpc.id_of(outline)) is None:
             return
         if "method" in outline or "params" in outline:
-            why = f"Unreadable: {problem}."
-            await self._respond(rpc.error(identifier, mcp.INVALID_REQUEST, why))
+            await self._refuse(identifier, mcp.INVALID_REQUEST, f"Unreadable: {problem}.")
         else:
             self._fail(identifier, f"The server's answer cannot be used: {problem}.")
-
-    async def _asked(self, request: Json) -> None:
-        """Servers of this revision send no requests, but one that does must not wait for ever."""
-        await self._respond(rpc.error(request["id"], mcp.METHOD_NOT_FOUND, "Method not found"))
 
     def _answered(self, response: Json) -> None:
         identifier = rpc.id_of(response)
@@ -328,7 +332,7 @@ class Peer:
         elif reply := self.pending.pop(identifier, None):
             # The same JSON value. With the id in front, `connect` need not read past it.
             reply.settle({"jsonrpc": "2.0", "id": None} | response | {"id": reply.id})
-            self._leave_if_retired()
+            self._close_if_retired()
 
     def _lost(self, lost: Lost) -> None:
         if reply := self.pending.get(lost.id):
@@ -338,9 +342,9 @@ class Peer:
 
     def _fail(self, identifier: str | int, failure: str, arrived: bool = True) -> None:
         if reply := self.pending.pop(identifier, None):
-            self._hold(identifier)
+            self._reserve(identifier)
             reply.settle(None, failure, arrived)
-            self._leave_if_retired()
+            self._close_if_retired()
 
 
 def _well_formed(response: Json) -> bool:

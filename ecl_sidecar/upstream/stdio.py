@@ -7,7 +7,6 @@ import socket
 
 import anyio
 import msgspec
-import orjson
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Settings
@@ -15,6 +14,7 @@ from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.egress.proxy import Egress, Outlet
 from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.spawner.messages import SupervisorMessage
 from ecl_sidecar.upstream.transport import LastCheck, ServerFault
 from ecl_sidecar.wire.channel import Channel
 from ecl_sidecar.wire.lines import wide_pipe
@@ -23,7 +23,7 @@ from ecl_sidecar.wire.rpc import Oversize
 _STDERR_KEPT, _STDERR_SHOWN = 128 << 10, 2000
 
 
-class Leash:
+class SupervisorLink:
     """The launcher's end of a socket to a server's supervisor. Closing it ends the server."""
 
     def __init__(
@@ -42,34 +42,36 @@ class Leash:
                 self.socket.send(msgspec.json.encode(adapter))
             socket.send_fds(spawner, [launch.fingerprint().encode()], [*stdio, theirs.fileno()])
 
-    async def news(self) -> Json:
+    async def report(self) -> SupervisorMessage:
         """The supervisor's next report; empty once it has gone."""
         await anyio.wait_readable(self.socket)
         text, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 20, 2)
         self.network += [socket.socket(fileno=each) for each in descriptors]
-        news: Json = orjson.loads(text or b"{}")
-        return news
+        return msgspec.json.decode(text or b"{}", type=SupervisorMessage)
 
     async def started(self) -> dict[str, str]:
         """The secrets that the server was given."""
-        news = await self.news()
-        if "secrets" not in news:
-            raise ServerFault(news.get("cause", "The spawner gave no answer."), news.get("fix", ""))
-        secrets: dict[str, str] = news["secrets"]
-        return secrets
+        report = await self.report()
+        if report.secrets is None:
+            raise ServerFault(report.cause or "The spawner gave no answer.", report.fix)
+        return report.secrets
 
 
 async def fetch_secrets(spawner: socket.socket, launch: Launch) -> dict[str, str]:
     """For a remote service, which has secrets and no process."""
     with open(os.devnull) as nothing:
-        leash = Leash(spawner, launch, [nothing.fileno()] * 3)
-    with leash.socket:
-        return await leash.started()
+        supervisor = SupervisorLink(spawner, launch, [nothing.fileno()] * 3)
+    with supervisor.socket:
+        return await supervisor.started()
 
 
-class Process:
-    def __init__(self, channel: Channel, leash: Leash, secrets: dict[str, str]) -> None:
-        self._channel, self._leash = channel, leash
+class StdioTransport:
+    """A `Transport` to a local server, which also serves its network connections."""
+
+    def __init__(
+        self, channel: Channel, supervisor: SupervisorLink, secrets: dict[str, str]
+    ) -> None:
+        self._channel, self._supervisor = channel, supervisor
         self.secrets = secrets
         self.tools: dict[str, Content] = {}
         self._stderr = b""
@@ -84,26 +86,26 @@ class Process:
         settings: Settings,
         tasks: TaskGroup,
         egress: Egress,
-    ) -> "Process":
+    ) -> "StdioTransport":
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             stdin, stdout, stderr = wide_pipe(), wide_pipe(), os.pipe()
             for kept, given in (stdin[::-1], stdout, stderr):
                 ours.callback(os.close, kept)
                 theirs.callback(os.close, given)
             adapter = settings if settings.needs_adapter else None
-            leash = Leash(spawner, launch, [stdin[0], stdout[1], stderr[1]], adapter)
-            ours.enter_context(leash.socket)
+            supervisor = SupervisorLink(spawner, launch, [stdin[0], stdout[1], stderr[1]], adapter)
+            ours.enter_context(supervisor.socket)
             theirs.close()
-            secrets = await leash.started()
+            secrets = await supervisor.started()
             ours.pop_all()
-        process = cls(Channel(stdout[0], stdin[1], settings.max_bytes), leash, secrets)
+        process = cls(Channel(stdout[0], stdin[1], settings.max_bytes), supervisor, secrets)
         tasks.start_soon(process._drain, stderr[0])
-        if len(leash.network) == 2:
+        if len(supervisor.network) == 2:
             tasks.start_soon(process._relay, Outlet(egress, launch, secrets))
         return process
 
     async def _relay(self, outlet: Outlet) -> None:
-        connections, lookups = self._leash.network
+        connections, lookups = self._supervisor.network
         with connections, lookups, self._relaying:
             await outlet.serve(connections, lookups)
 
@@ -140,22 +142,22 @@ class Process:
         self._channel.close()
         self._relaying.cancel()
         with contextlib.suppress(OSError):
-            self._leash.socket.shutdown(socket.SHUT_WR)
+            self._supervisor.socket.shutdown(socket.SHUT_WR)
 
     async def ending(self) -> tuple[str, str]:
         self.hang_up()
         status = None
-        with self._leash.socket, anyio.move_on_after(1):
-            status = (await self._leash.news()).get("status")
+        with self._supervisor.socket, anyio.move_on_after(1):
+            status = (await self._supervisor.report()).status
             await self._stderr_done.wait()
         masker = Masker(self.secrets)
         text = masker.text(self._stderr.decode(errors="replace"))
         if len(self._stderr) > _STDERR_KEPT:  # the cut at the front may have split a secret
             text = text[masker.longest :]
-        return _fate(status), text[-_STDERR_SHOWN:].strip()
+        return _exit_reason(status), text[-_STDERR_SHOWN:].strip()
 
 
-def _fate(status: int | None) -> str:
+def _exit_reason(status: int | None) -> str:
     if status is None:
         return "closed its output"
     return f"exited with status {status}" if status >= 0 else f"died ({signal.strsignal(-status)})"

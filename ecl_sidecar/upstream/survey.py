@@ -13,8 +13,8 @@ from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.connector import connector
 from ecl_sidecar.upstream.listing import list_tools
-from ecl_sidecar.upstream.server import start_peer
-from ecl_sidecar.upstream.session import Peer, Refused
+from ecl_sidecar.upstream.server import start_session
+from ecl_sidecar.upstream.session import Refused, ServerSession
 from ecl_sidecar.upstream.transport import Connect, ServerFault
 from ecl_sidecar.wire import mcp, rpc
 
@@ -45,11 +45,11 @@ async def survey(connect: Connect, launch: Launch, limits: Limits) -> Survey | F
 
 async def _survey(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Survey:
     async def observe(era: Era) -> Survey:
-        peer = await start_peer(connect, launch, era, limits, tasks, _ignore)
+        session = await start_session(connect, launch, era, limits, tasks, _ignore)
         try:
-            return await _observe(peer, era, limits)
+            return await _observe(session, era, limits)
         finally:
-            peer.transport.hang_up()
+            session.transport.hang_up()
 
     era = await _era(connect, launch, limits, tasks)
     try:
@@ -67,23 +67,23 @@ async def _ignore(notification: Json) -> None:
 
 async def _era(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Era | None:
     """None if the server is silent, as some older ones are to a method that they do not know."""
-    peer = await start_peer(connect, launch, "modern", limits, tasks, _ignore)
+    session = await start_session(connect, launch, "modern", limits, tasks, _ignore)
     try:
         with anyio.move_on_after(min(_PROBE_SECONDS, limits.start_seconds)):
-            versions = (await peer.describe()).get("supportedVersions")
+            versions = (await session.describe()).get("supportedVersions")
             return "modern" if isinstance(versions, list) and mcp.REVISION in versions else "legacy"
     except ServerFault:
         return "legacy"
     finally:
-        peer.transport.hang_up()
+        session.transport.hang_up()
     return None
 
 
-async def _observe(peer: Peer, era: Era, limits: Limits) -> Survey:
+async def _observe(session: ServerSession, era: Era, limits: Limits) -> Survey:
     with anyio.move_on_after(limits.start_seconds):
-        await peer.open()
-        listing = await list_tools(peer)
-        about = await peer.describe()
+        await session.open()
+        listing = await list_tools(session)
+        about = await session.describe()
         instructions = about.get("instructions")
         return Survey(
             era=era,
@@ -93,12 +93,12 @@ async def _observe(peer: Peer, era: Era, limits: Limits) -> Survey:
             features=_features(about.get("capabilities"), era),
             tools={name: tool.canonical.decode() for name, tool in listing.tools.items()},
         )
-    peer.transport.hang_up()
-    await peer.ended.wait()
+    session.transport.hang_up()
+    await session.ended.wait()
     raise ServerFault(
         f"The server did not answer within {limits.start_seconds} s.",
         "Check that it speaks MCP, or raise `limits.start_seconds`.",
-        peer.last_words,
+        session.stderr_tail,
     )
 
 

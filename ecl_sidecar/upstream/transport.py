@@ -1,4 +1,4 @@
-"""What carries messages to one running server."""
+"""The interface of a transport, which carries messages to one running server."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -16,7 +16,7 @@ LastCheck = Callable[[], None]
 
 
 class ServerFault(Problem):
-    """`cause` and `fix` hold no text of the server's. `detail` may, and is for the operator."""
+    """A server failed. Only `detail`, which is for the operator, may hold text of the server's."""
 
     def __init__(self, cause: str, fix: str = "", detail: str = "") -> None:
         super().__init__(cause, fix)
@@ -24,6 +24,8 @@ class ServerFault(Problem):
 
 
 class Transport(Protocol):
+    """Pipes or HTTP, as a session uses them."""
+
     secrets: dict[str, str]
     """Every credential that the server holds, by name."""
     tools: dict[str, Content]
@@ -49,7 +51,7 @@ class Transport(Protocol):
         """Lets the server go. `receive` then raises EOFError."""
 
     async def ending(self) -> tuple[str, str]:
-        """After EOFError: what became of the server, and its last words for the operator."""
+        """After EOFError: what became of the server, and the end of its stderr."""
 
 
 Connect = Callable[[Launch, Settings, TaskGroup], Awaitable[Transport]]

@@ -1,10 +1,17 @@
-"""What `connect` does with each line. It holds nothing that the agent may not have (MG1-001)."""
+"""The protocol logic of `connect`, without I/O. It holds no secret and no authority (MG1-001)."""
 
 import json
 
 from ecl_sidecar.relay import legacy
-from ecl_sidecar.relay.input_rounds import BEGUN, Rounds
-from ecl_sidecar.relay.pending import OWN, Ledger, Output, Request, composed, get
+from ecl_sidecar.relay.input_rounds import MAY_HAVE_RUN, InputRounds
+from ecl_sidecar.relay.pending import (
+    OWN_ID_PREFIX,
+    Output,
+    PendingRequests,
+    Request,
+    get,
+    message_line,
+)
 from ecl_sidecar.wire import mcp
 from ecl_sidecar.wire.json_edit import Members, heading, joined
 
@@ -29,12 +36,12 @@ def _with_result_type(method: object, line: str) -> str:
     return line
 
 
-class Session:
+class Translator:
     """Passes a 2026-07-28 client's lines as they are, and upgrades those of an older client."""
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
-        self._rounds = Rounds(self._ledger)
+        self._pending = PendingRequests()
+        self._rounds = InputRounds(self._pending)
         self._meta: dict[str, str] = {}
         """What an older client's requests lack. Empty until one says `initialize`."""
         self._listening: str | None = None
@@ -52,24 +59,24 @@ class Session:
         values = message.values
         method, identifier = values.get("method"), _key(values.get("id"))
         if method is None and identifier in self._rounds.asking:
-            self._rounds.input_given(message, out)
+            self._rounds.on_answer(message, out)
         elif "id" not in values:
             self._notification(values, line, out)
         elif method is None or identifier is None:
             out.to_gateway.append(line)
         elif method == "initialize" or (method == "ping" and not self._meta):
-            self._greet(message, out)
+            self._handshake(message, out)
         elif self._meta and not get(values, "params", "_meta", mcp.PROTOCOL_VERSION):
             self._older_request(message, out)
         else:
-            self._ledger.expect(Request(identifier, method))
+            self._pending.expect(Request(identifier, method))
             out.to_gateway.append(self._rounds.with_granted_roots(message))
         return out
 
-    def _greet(self, message: Members, out: Output) -> None:
+    def _handshake(self, message: Members, out: Output) -> None:
         identifier, params = message.values["id"], message.values.get("params")
         if message.values["method"] == "ping":
-            return out.to_agent.append(composed(id=identifier, result={}))
+            return out.to_agent.append(message_line(id=identifier, result={}))
         asked, declared = get(params, "protocolVersion"), get(params, "capabilities")
         capabilities: dict[str, object] = {"roots": {}} | {
             name: get(declared, name)
@@ -97,8 +104,8 @@ class Session:
     def _own_request(
         self, request: Request, method: str, params: dict[str, str], out: Output
     ) -> str:
-        identifier = self._ledger.own_id()
-        self._ledger.open[identifier] = request
+        identifier = self._pending.own_id()
+        self._pending.open[identifier] = request
         members = {"jsonrpc": '"2.0"', "id": f'"{identifier}"', "method": f'"{method}"'}
         members["params"] = joined({"_meta": joined(self._meta)} | params)
         out.to_gateway.append(joined(members) + "\n")
@@ -109,7 +116,7 @@ class Session:
         method, identifier = values["method"], values["id"]
         level, uri = get(values, "params", "level"), get(values, "params", "uri")
         if method == "ping":
-            return out.to_agent.append(composed(id=identifier, result={}))
+            return out.to_agent.append(message_line(id=identifier, result={}))
         if method == "logging/setLevel":
             if level not in mcp.LOG_LEVELS:
                 why = f"The level must be one of {', '.join(mcp.LOG_LEVELS)}."
@@ -135,12 +142,12 @@ class Session:
             line = message.with_members({"params": joined({"_meta": joined(self._meta)})})
         else:
             line = message.text
-        self._ledger.expect(Request(identifier, method, line))
+        self._pending.expect(Request(identifier, method, line))
         return out.to_gateway.append(line)
 
     def _listen(self, out: Output) -> None:
         if self._listening:
-            self._ledger.cancel(self._listening, out)
+            self._pending.cancel(self._listening, out)
         wanted: dict[str, object] = {
             f"{kind}ListChanged": True for kind in ("tools", "prompts", "resources")
         }
@@ -156,7 +163,7 @@ class Session:
         if method == "notifications/initialized" and self._meta:
             self._listen(out)
         elif method == "notifications/cancelled" and target is not None:
-            self._rounds.give_up(target, out)
+            self._rounds.cancel(target, out)
         elif not isinstance(method, str):
             out.to_gateway.append(line)
 
@@ -166,9 +173,9 @@ class Session:
         if (identifier := head.get("id")) is None:
             self._notice(head.get("method"), line, out)
             return out
-        request = self._ledger.answered(identifier)
+        request = self._pending.answered(identifier)
         if request is None:  # it was cancelled, or too malformed to be followed
-            if "error" in head and not str(identifier).startswith(OWN):
+            if "error" in head and not str(identifier).startswith(OWN_ID_PREFIX):
                 out.to_agent.append(line)
             return out
         if self._rounds.begin(request, line, out):
@@ -182,7 +189,9 @@ class Session:
         if request.id is None:  # the subscription was refused
             self._subscription_settled(out, json.loads(line).get("error"))
         elif request.on_result and "result" in (answer := json.loads(line)):
-            out.to_agent.append(composed(id=request.id, result=request.on_result(answer["result"])))
+            out.to_agent.append(
+                message_line(id=request.id, result=request.on_result(answer["result"]))
+            )
         elif identifier != request.id:
             out.to_agent.append(Members(line).with_members({"id": json.dumps(request.id)}))
         else:
@@ -192,7 +201,7 @@ class Session:
     def _notice(self, method: object, line: str, out: Output) -> None:
         if method == mcp.TURNED_AWAY:
             self._refusal = json.loads(line)["params"]["why"]
-        elif method == "notifications/subscriptions/acknowledged" and OWN in line:
+        elif method == "notifications/subscriptions/acknowledged" and OWN_ID_PREFIX in line:
             if f'"{self._listening}"' in line:
                 self._subscription_settled(out, None)
         else:
@@ -200,7 +209,7 @@ class Session:
 
     def _subscription_settled(self, out: Output, error: object) -> None:
         answer = {"error": error} if error else {"result": {}}
-        out.to_agent += [composed(id=identifier, **answer) for identifier in self._subscribing]
+        out.to_agent += [message_line(id=identifier, **answer) for identifier in self._subscribing]
         self._subscribing = []
 
     def gateway_lost(self, why: str, sent: bool) -> Output:
@@ -209,17 +218,19 @@ class Session:
         if self._refusal:
             why, sent, self._refusal = self._refusal, False, ""
         fate = "The call may have run." if sent else "The call was not sent."
-        for request in self._ledger.open.values():
+        for request in self._pending.open.values():
             if request.id is not None:
-                out.fail(request.id, f"{why} {BEGUN if request.rounds and not sent else fate}")
+                out.fail(
+                    request.id, f"{why} {MAY_HAVE_RUN if request.rounds and not sent else fate}"
+                )
         self._subscription_settled(out, {"code": mcp.INTERNAL_ERROR, "message": why})
-        self._ledger.open.clear()
+        self._pending.open.clear()
         return out
 
     def gateway_found(self) -> Output:
         """A new connection knows nothing of the old one's subscription."""
         out = Output()
-        if self._listening and self._listening not in self._ledger.open:
+        if self._listening and self._listening not in self._pending.open:
             self._listening = None
             self._listen(out)
         return out
