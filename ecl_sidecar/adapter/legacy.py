@@ -194,10 +194,10 @@ class LegacyAdapter:
         if "method" not in message.values:
             if message.values.keys() & {"jsonrpc", "result", "error"}:  # else it is a log line
                 self._ended(translate.id_of(message), message, out)
-        elif "id" in message.values:
-            self._asked(message, out)
-        else:
+        elif "id" not in message.values:
             out.to_gateway.append(ToGateway(self._readdressed(message) or line))
+        elif translate.id_of(message) is not None:
+            self._asked(message, out)
 
     def _ended(self, server_id: Id | None, outcome: Outcome, out: Output) -> None:
         if call := self._calls.pop(server_id, None):

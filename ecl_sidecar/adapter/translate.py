@@ -58,7 +58,13 @@ def server_info(hello: Members) -> str:
     """The `serverInfo` that each result is to carry. Empty if the handshake gave none."""
     if "serverInfo" not in hello.values:
         return ""
-    return json.dumps({n: rpc.member(hello.values, "serverInfo", n) for n in ("name", "version")})
+    info = _object(hello, "serverInfo")
+    return joined({n: info.raw(n) if n in info.spans else "null" for n in ("name", "version")})
+
+
+def _object(parent: Members, name: str) -> Members:
+    """A member on its own, or an empty object if it is no object."""
+    return Members(parent.raw(name) if isinstance(parent.values.get(name), dict) else "{}")
 
 
 def current_response(
@@ -73,8 +79,7 @@ def current_response(
         if "contents" in values:  # the answer to resources/read must now say how to cache it
             members |= _NOT_CACHED
         if info:
-            meta = Members(result.raw("_meta") if isinstance(values.get("_meta"), dict) else "{}")
-            members["_meta"] = meta.with_members({mcp.SERVER_INFO: info})
+            members["_meta"] = _object(result, "_meta").with_members({mcp.SERVER_INFO: info})
         text = result.with_members(members)
     if id_of(response) != identifier:
         text = Members(text).with_members({"id": json.dumps(identifier)})
@@ -93,10 +98,9 @@ def input_required(question: Members, identifier: str | int, state: str, info: s
 
 def input_response(retry: Members, question: Members) -> bytes | None:
     """The response to the server's question, if the retry brings an answer."""
-    answer = rpc.member(retry.values, "params", "inputResponses", "input")
-    if not (retry.inner and isinstance(answer, dict)):
-        return None
-    return reply(question, "result", Members(retry.inner.raw("inputResponses")).raw("input"))
+    given = _object(retry.inner or retry, "inputResponses")
+    is_answer = isinstance(given.values.get("input"), dict)
+    return reply(question, "result", given.raw("input")) if is_answer else None
 
 
 def is_same_call(first: dict[str, Any], retry: dict[str, Any]) -> bool:

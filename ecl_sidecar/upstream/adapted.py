@@ -23,6 +23,11 @@ class Wire:
     response: bytes | None = None
 
 
+def _parsed(line: bytes) -> Json:
+    message: Json = json.loads(line.decode(errors="replace"))
+    return message
+
+
 class AdaptedTransport:
     """A `Transport` that speaks 2026-07-28, over one that speaks the server's own revision."""
 
@@ -67,7 +72,7 @@ class AdaptedTransport:
         await self._post(lines[:-1])
         try:
             if lines:
-                await self._inner.send(json.loads(lines[-1]), lines[-1], check)
+                await self._inner.send(_parsed(lines[-1]), lines[-1], check)
             else:
                 check()
         except BaseException:
@@ -87,14 +92,16 @@ class AdaptedTransport:
         return await self._inner.ending()
 
     async def _read_all(self) -> None:
-        with self._arrivals, contextlib.suppress(EOFError, anyio.ClosedResourceError):
+        """A message nested to the limit of the stack ends this session, and not the launcher."""
+        ends = EOFError, anyio.ClosedResourceError, ValueError, RecursionError
+        with self._arrivals, contextlib.suppress(*ends):
             while True:
                 await self._pass_on(self._adapter.from_server(await self._inner.receive()))
 
     async def _post(self, lines: list[bytes]) -> None:
         for line in lines:
             with contextlib.suppress(NotWritten, PartlyWritten):
-                await self._inner.send(json.loads(line), line)
+                await self._inner.send(_parsed(line), line)
 
     async def _pass_on(self, out: Output) -> None:
         await self._post(out.to_server)

@@ -1,0 +1,92 @@
+"""What `connect` does with each line, whatever the order of its members."""
+
+import json
+
+import pytest
+
+from ecl_sidecar.relay.translator import Translator
+from ecl_sidecar.wire import mcp, rpc
+from ecl_sidecar.wire.json_edit import heading
+from harness.client import META
+
+
+def backwards(value):
+    if not isinstance(value, dict):
+        return value
+    return {name: backwards(value[name]) for name in reversed(value)}
+
+
+class Relay:
+    """Each method returns what goes to the agent, and what goes to the gateway."""
+
+    def __init__(self, order):
+        self.translator, self._order = Translator(), order
+
+    def agent(self, message):
+        return self._read(self.translator.from_agent(json.dumps(message) + "\n"))
+
+    def gateway(self, message):
+        line = json.dumps(self._order(message), separators=(",", ":")) + "\n"
+        return self._read(self.translator.from_gateway(line))
+
+    def _read(self, out):
+        return list(map(json.loads, out.to_agent)), list(map(json.loads, out.to_gateway))
+
+    def initialize(self):
+        offer = {"protocolVersion": "2025-06-18", "capabilities": {"elicitation": {}}}
+        _, [discover] = self.agent(rpc.request(0, "initialize", offer))
+        found = {"capabilities": {}, "_meta": {mcp.SERVER_INFO: {"name": "s"}}}
+        return self.gateway(rpc.result(discover["id"], found))[0][0]["result"]
+
+
+@pytest.fixture(params=[dict, backwards])
+def relay(request):
+    return Relay(request.param)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {},
+        {"resultType": "complete"},
+        {"resultType": "task"},
+        {"structuredContent": {"resultType": "vector"}},
+    ],
+)
+def test_a_current_client_always_gets_a_result_type(relay, result):
+    relay.agent(rpc.request(1, "tools/call", {"_meta": META}))
+    expected = rpc.result(1, {"resultType": "complete"} | result)
+    assert relay.gateway(rpc.result(1, result)) == ([expected], [])
+    assert relay.translator.gateway_lost("Gone.", sent=True).to_agent == []
+
+
+def test_an_older_client_is_asked_and_learns_that_a_refused_retry_may_have_run(relay):
+    assert relay.initialize()["protocolVersion"] == "2025-06-18"
+    relay.agent(rpc.request(1, "tools/call", {"name": "t"}))
+    wanted = {"resultType": "input_required", "requestState": "s"}
+    wanted["inputRequests"] = {"q": {"method": "elicitation/create", "params": {}}}
+    [question], _ = relay.gateway(rpc.result(1, wanted))
+    _, [retry] = relay.agent(rpc.result(question["id"], {"action": "decline"}))
+    assert retry["params"]["inputResponses"] == {"q": {"action": "decline"}}
+    refusal = rpc.error(retry["id"], -31001, "The call was not sent.", {"pad": "x" * 500})
+    [told], _ = relay.gateway(refusal)
+    assert (told["id"], "may have run in part" in told["error"]["message"]) == (1, True)
+
+
+def test_a_subscription_is_answered_by_its_acknowledgement(relay):
+    relay.initialize()
+    _, [listen] = relay.agent(rpc.request(1, "resources/subscribe", {"uri": "a"}))
+    params = {"_meta": {mcp.SUBSCRIPTION_ID: listen["id"]}}
+    acknowledged = rpc.notification("notifications/subscriptions/acknowledged", params)
+    assert relay.gateway(acknowledged) == ([rpc.result(1, {})], [])
+
+
+def test_a_connection_that_is_turned_away_says_why(relay):
+    relay.agent(rpc.request(1, "tools/call", {"_meta": META}))
+    assert relay.gateway(rpc.notification(mcp.TURNED_AWAY, {"why": "Full." * 20})) == ([], [])
+    [told] = relay.translator.gateway_lost("Gone.", sent=True).to_agent
+    assert "Full. The call was not sent." in told
+
+
+def test_a_result_after_the_id_is_not_read():
+    assert heading('{"id": 1, "result": not even JSON') == {"id": 1, "result": None}
