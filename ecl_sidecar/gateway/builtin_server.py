@@ -145,7 +145,7 @@ class Builtin:
             raise Problem("That result is no longer kept.")
         response = parse(note.quarantined.encode())
         result: Json = response.get("result", {})
-        if note.method == "tools/call" and result.get("resultType") == "complete":
+        if note.method == "tools/call" and result.get("resultType", "complete") == "complete":
             return result
         return tool_result(verbatim(result or response["error"]).decode(), "error" in response)
 

@@ -145,14 +145,14 @@ class Connection:
         elif identifier in self._notices.subscriptions:
             self._notices.unsubscribe(identifier)
             self._upstream.listen(self._notices.wanted_of_server())
-        elif identifier is not None and self._upstream.peer:
-            self._upstream.peer.give_up(identifier, CANCELLED)
+        elif identifier is not None:
+            self._upstream.cancel_input(identifier, CANCELLED)
 
     async def _answer_at_once(self, call: Call, server: LockedServer, policy: Policy) -> None:
         if call.method != discovery.LISTEN:
             await self._send(rpc.result(call.id, discovery.from_the_lock(call.method, server)))
-            if call.method == "tools/list" and server.runs and not self._upstream.peer:
-                self._upstream.look_soon(server, policy.limits)  # ready for the first call
+            if call.method == "tools/list" and server.runs and not self._upstream.session:
+                self._upstream.refresh_soon(server, policy.limits)  # ready for the first call
         elif len(self._notices.subscriptions) >= MOST_SUBSCRIPTIONS:
             why = f"ecl-sidecar: A connection can hold {MOST_SUBSCRIPTIONS} subscriptions."
             await self._send(rpc.error(call.id, mcp.INVALID_REQUEST, why))
@@ -160,7 +160,7 @@ class Connection:
             await self._send(self._notices.subscribe(call, server))
             self._upstream.listen(wanted := self._notices.wanted_of_server())
             if "resourceSubscriptions" in wanted:
-                self._upstream.look_soon(server, policy.limits)
+                self._upstream.refresh_soon(server, policy.limits)
 
     async def _carry(self, call: Call) -> None:
         try:

@@ -192,9 +192,6 @@ class Upstream:
         if self.session:
             self.session.cancel_input(identifier, reason)
 
-    look, look_soon = refresh_tools, refresh_soon
-    peer = property(lambda self: self.session)
-
     def release_server(self) -> None:
         """Ends the session once it is idle, because the lock has changed or dropped its server."""
         if self.session:

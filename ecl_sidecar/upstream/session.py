@@ -201,8 +201,6 @@ class ServerSession:
         if self._legacy and identifier not in self.pending and self._queued_bytes < _QUEUE_BYTES:
             self._cancel(identifier, reason)
 
-    give_up = cancel_input
-
     def _cancel(self, identifier: str | int, reason: str) -> None:
         params = {"requestId": identifier, "reason": reason}
         self._send_soon(rpc.notification("notifications/cancelled", params))

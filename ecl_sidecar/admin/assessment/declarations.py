@@ -104,7 +104,8 @@ class DesignDecision(msgspec.Struct):
 def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[DesignDecision]:
     """Where the profile is silent. `controlled` is whether any output control is in use."""
     servers = lock.servers if lock else {}
-    legacy = ", ".join(name for name, each in servers.items() if each.era == "legacy")
+    older = {name: each.launch.remote for name, each in servers.items() if each.era == "legacy"}
+    legacy, remote = ", ".join(older), ", ".join(filter(older.get, older))
     fractional = ", ".join(
         f"{name} / {tool}"
         for name, server in servers.items()
@@ -115,6 +116,9 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Des
     texts = {
         "revision": f"Only MCP {mcp.REVISION} is spoken. `connect` upgrades an older client"
         + (f", and an adapter is part of the in-scope server for: {legacy}." if legacy else "."),
+        "remote-adapter": remote
+        and f"The adapter runs in the launcher for: {remote}. The evidence of a call holds the"
+        " adapter's answer, and the digests of the messages that were on the wire.",
         "reviewed-text": "Discovery and tool lists come from the lock, without the denied tools.",
         "tool-lists": "A server's tools are listed before each call, unless its own `ttlMs` holds,"
         f" up to {limits.tool_list_seconds} s.",

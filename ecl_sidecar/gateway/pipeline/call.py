@@ -156,8 +156,10 @@ class _Passage:
             exchange.record["tool_definition"] = Builtin.definition(bound.mapped).held()
             return Builtin(self._gateway, self._session, exchange.policy)
         try:
-            sight = upstream.current(bound.server)
-            peer, listing = sight or await upstream.look(bound.server, exchange.policy.limits)
+            server, limits = bound.server, exchange.policy.limits
+            callee, listing = upstream.current(server) or await upstream.refresh_tools(
+                server, limits
+            )
         except ServerFault as fault:
             exchange.record["tool_definition"] = None
             raise Refusal(
@@ -170,7 +172,7 @@ class _Passage:
         definition = listing.tools.get(bound.mapped.mapping.tool)
         exchange.record["tool_definition"] = definition and definition.held()
         bind.check_pins(bound, listing, self._review)
-        return peer
+        return callee
 
     def _veto(self) -> None:
         if self._gateway.store.state.halt:

@@ -114,7 +114,7 @@ def with_remark(response: Json, remark: str, method: str) -> Json:
         if not isinstance(result.get("result"), dict):
             return response
         result["result"] = _marked(result["result"], remark)
-    elif not result or (result["resultType"] == "task" and "content" not in result):
+    elif not result or (result.get("resultType") == "task" and "content" not in result):
         return response
     else:
         result = _marked(result, remark)
