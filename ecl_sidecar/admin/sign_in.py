@@ -1,4 +1,4 @@
-"""Running a sign-in. What the network says is read only by a process that has given up root."""
+"""Runs an OAuth sign-in. Only a process that has given up root reads what the network says."""
 
 import os
 import secrets

@@ -1,4 +1,4 @@
-"""`dry-run`."""
+"""The command `dry-run`."""
 
 import anyio
 import click
@@ -28,11 +28,10 @@ def dry_run(
     with open_client(instance) as client:
         found = anyio.run(replay, client, before, draft, wanted)
     if as_json:
-        return print_json(found._asdict())
+        return print_json(found)
     rows = [
-        [each["id"][:8], local_time(each["at"])]
-        + [each[name] for name in ("server", "tool", "now", "draft", "why")]
-        for each in found.changes
+        (e.id[:8], local_time(e.at), e.server or "", e.tool, e.now, e.draft, e.why)
+        for e in found.changes
     ]
     if rows:
         print_table([("ID", "TIME", "SERVER", "TOOL", "NOW", "DRAFT", "BECAUSE"), *rows])

@@ -1,10 +1,10 @@
-"""`keys`."""
+"""The commands `keys list`, `keys rotate`, `keys revoke` and `keys trust`."""
 
 from pathlib import Path
 
 import click
 
-from ecl_sidecar.admin import trust as trusting
+from ecl_sidecar.admin import trust as trust_policy
 from ecl_sidecar.admin.review.workflow import lock_in_force
 from ecl_sidecar.cli.common import (
     json_option,
@@ -16,6 +16,7 @@ from ecl_sidecar.cli.common import (
 )
 from ecl_sidecar.cli.filters import moment
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.ecl.trust import Key
 from ecl_sidecar.instance import Instance
@@ -34,36 +35,34 @@ def keys() -> None:
 def list_keys(instance: Instance, as_json: bool) -> None:
     """List the keys of the trust policy."""
     trust, now = read_trust_policy(instance), Clock().wall()
-    used = list(trusting.in_use(instance, trust).values())
-    rows = [
-        entry | _standing(trust.keys[entry["key_id"]], instance, used, now)
-        for entry in trust.document["keys"]
-    ]
+    used = list(trust_policy.in_use(instance, trust).values())
+    rows = [(e, *_status(trust.keys[e.key_id], instance, used, now)) for e in trust.document.keys]
     if as_json:
-        return print_json({"trust_policy": trust.reference, "keys": rows})
+        listed = [to_json(key) | {"status": status, "since": since} for key, status, since in rows]
+        return print_json({"trust_policy": trust.reference, "keys": listed})
     table = [
         (
-            trusting.short_name(instance, row["key_id"]),
-            row["status"],
-            local_time(row["since"]) if row["status"] in ("revoked", "retired") else "",
-            ", ".join(purpose.split(".")[2] for purpose in row["purposes"]),
-            "this gateway" if row["principal"].startswith(instance.urn) else row["principal"],
+            trust_policy.short_name(instance, key.key_id),
+            status,
+            local_time(since) if status in ("revoked", "retired") else "",
+            ", ".join(purpose.split(".")[2] for purpose in key.purposes),
+            "this gateway" if key.principal.startswith(instance.urn) else key.principal,
         )
-        for row in rows
+        for key, status, since in rows
     ]
     print_table([("KEY", "STATUS", "SINCE", "SIGNS", "HELD BY"), *table])
     return _print_version(instance)
 
 
-def _standing(key: Key, instance: Instance, used: list[str], now: int) -> dict[str, str]:
+def _status(key: Key, instance: Instance, used: list[str], now: int) -> tuple[str, str]:
     if key.revoked_at is not None and key.revoked(now):
-        return {"status": "revoked", "since": timestamp(key.revoked_at)}
+        return "revoked", timestamp(key.revoked_at)
     if key.valid_until is not None and key.valid_until <= now:
-        return {"status": "retired", "since": timestamp(key.valid_until)}
+        return "retired", timestamp(key.valid_until)
     status = "in use" if key.key_id in used else "replaced"
     if not key.principal.startswith(instance.urn):
         status = "trusted" if now >= key.valid_from else "not yet valid"
-    return {"status": status, "since": timestamp(key.valid_from)}
+    return status, timestamp(key.valid_from)
 
 
 @keys.command()
@@ -73,7 +72,7 @@ def _standing(key: Key, instance: Instance, used: list[str], now: int) -> dict[s
 @on_instance
 def rotate(instance: Instance, retire: bool) -> None:
     """Replace the gateway's keys. Calls go on, and earlier evidence still verifies."""
-    _print_new(instance, trusting.rotate(instance, retire))
+    _print_new(instance, trust_policy.rotate(instance, retire))
     click.echo("The old private keys are deleted. If one may have been copied, revoke it too.")
     _print_change(instance)
 
@@ -86,13 +85,13 @@ def rotate(instance: Instance, retire: bool) -> None:
 @click.option("--reason", default="Revoked by the operator.", help="Kept in the trust policy.")
 @on_instance
 def revoke(instance: Instance, key: str, since: str | None, reason: str) -> None:
-    """Stop trusting KEY for good. If the gateway signs with it, it gets a new one."""
+    """Stop policy KEY for good. If the gateway signs with it, it gets a new one."""
     if not 0 < len(reason) <= 2048 or visible(reason) != reason:
         raise click.BadParameter("write one line of up to 2048 characters.", param_hint="--reason")
-    revocation, made = trusting.revoke(instance, key, instant(since) if since else None, reason)
-    name = visible(trusting.short_name(instance, revocation["key_id"]))
+    revocation, made = trust_policy.revoke(instance, key, instant(since) if since else None, reason)
+    name = visible(trust_policy.short_name(instance, revocation.key_id))
     click.echo(
-        f"Revoked {name} from {local_time(revocation['effective_at'])}. What it signed since then"
+        f"Revoked {name} from {local_time(revocation.effective_at)}. What it signed since then"
         " is invalid; what it signed before is current-trust-failed."
     )
     _print_new(instance, made)
@@ -107,14 +106,14 @@ def revoke(instance: Instance, key: str, since: str | None, reason: str) -> None
     "uses",
     required=True,
     multiple=True,
-    type=click.Choice(list(trusting.PURPOSES), case_sensitive=False),
+    type=click.Choice(list(trust_policy.PURPOSES), case_sensitive=False),
     help="What they may sign. Repeat it for several.",
 )
 @on_instance
 def trust(instance: Instance, file: Path, principal: str, uses: tuple[str, ...]) -> None:
     """Take another party's public keys, and their revocations, from its trust policy FILE."""
     theirs = load_policy(file, "Ask that party for its trust-policy.json.")
-    changed = trusting.trust_keys(instance, theirs, principal, uses)
+    changed = trust_policy.trust_keys(instance, theirs, principal, uses)
     for key_id in changed:
         click.echo(f"Took {visible(key_id)}.")
     _print_change(instance) if changed else click.echo("The trust policy has those keys already.")
@@ -122,20 +121,20 @@ def trust(instance: Instance, file: Path, principal: str, uses: tuple[str, ...])
 
 def _print_new(instance: Instance, made: list[str]) -> None:
     if made:
-        click.echo(f"Now in use: {', '.join(trusting.short_name(instance, key) for key in made)}.")
+        click.echo(
+            f"Now in use: {', '.join(trust_policy.short_name(instance, key) for key in made)}."
+        )
 
 
 def _print_version(instance: Instance) -> None:
     reference = read_trust_policy(instance).reference
-    click.echo(f"Trust policy version {reference['version']}: {reference['digest']['value']}")
+    click.echo(f"Trust policy version {reference.version}: {reference.digest.value}")
 
 
 def _print_change(instance: Instance) -> None:
     _print_version(instance)
-    if any(
-        not key.principal.startswith(instance.urn)
-        for key in read_trust_policy(instance).keys.values()
-    ):
+    trusted = read_trust_policy(instance).keys.values()
+    if any(not key.principal.startswith(instance.urn) for key in trusted):
         warn(f"Give {instance.trust_policy_file} to each service that signs for this gateway.")
     if lock_in_force(instance) is None:
         warn(f"No lock is in force. Run `{instance.command('review')}`.")

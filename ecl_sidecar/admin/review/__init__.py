@@ -1,1 +1,1 @@
-"""From a claim to a signed lock."""
+"""The review, which turns a claim into a signed lock."""

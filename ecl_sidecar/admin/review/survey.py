@@ -1,4 +1,4 @@
-"""Running servers for a review, through the same spawner and accounts as `serve`."""
+"""Runs servers for a review, through the same spawner and accounts as `serve`."""
 
 from collections.abc import Callable
 
