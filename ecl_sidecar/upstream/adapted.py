@@ -9,7 +9,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Adapter, Output, Superseded
-from ecl_sidecar.ecl.canonical import Content, Json
+from ecl_sidecar.ecl.canonical import Content, Json, digest
+from ecl_sidecar.ecl.models.common import Extension
 from ecl_sidecar.upstream.transport import LastCheck, Transport
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 from ecl_sidecar.wire.rpc import Lost, Oversize
@@ -21,6 +22,13 @@ class Wire:
 
     request: bytes | None = None
     response: bytes | None = None
+
+    def extension(self, salt: str = "") -> Extension:
+        """For the terminal event. The salt keeps redacted text from being guessed."""
+        messages = {"request_digest": self.request}
+        messages["response_digest"] = self.response and salt.encode() + self.response
+        value = {name: digest(data) for name, data in messages.items() if data}
+        return Extension("urn:ecl-sidecar:extension:wire-digests:1", 1, False, value)
 
 
 def _parsed(line: bytes) -> Json:
