@@ -67,6 +67,10 @@ class Site:
         eventually(lambda: self._server.started)
         return self
 
+    def drop_connections(self):
+        for connection in list(self._server.server_state.connections):
+            connection.loop.call_soon_threadsafe(connection.transport.abort)
+
     def __enter__(self):
         return self
 

@@ -102,6 +102,8 @@ class Official(Watched):
         def note() -> str:
             return "a note"
 
+        if era == "sse":
+            return self.watch(server.sse_app())
         app = server.streamable_http_app(**http or {})
         return self.watch(only_legacy(app) if era == "legacy" else app)
 

@@ -14,14 +14,16 @@ class EventParser:
     """Parses one event stream, which may be resumed on another connection from `last_id`."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
+        self.endpoint = b""
+        """The data of the first `endpoint` event, which only the HTTP+SSE transport has."""
         self.last_id = ""
         self.retry_seconds = 1.0
         self.restart()
 
     def restart(self) -> None:
         """Drops an event that the end of a connection cut short."""
-        self._lines = Lines(self._max_bytes + len(_BOM + _DATA) + 1)
+        self._lines = Lines(self.max_bytes + len(_BOM + _DATA) + 1)
         self._data, self._oversize_head = bytearray(), b""
         self._type, self._id = b"", self.last_id
         self._after_cr, self._first_line = False, True
@@ -52,7 +54,7 @@ class EventParser:
         value = value.removeprefix(b" ")
         if name == b"data":
             self._data += value + b"\n"
-            if len(self._data) > self._max_bytes + 1:
+            if len(self._data) > self.max_bytes + 1:
                 self._oversize_head = self._oversize_head or bytes(self._data[:EDGE_BYTES])
                 del self._data[:-EDGE_BYTES]
         elif name == b"event":
@@ -65,6 +67,8 @@ class EventParser:
     def _dispatch(self) -> bytes | Oversize | None:
         data, head, event_type = bytes(memoryview(self._data)[:-1]), self._oversize_head, self._type
         self._data, self._oversize_head, self._type, self.last_id = bytearray(), b"", b"", self._id
+        if event_type == b"endpoint" and not head:
+            self.endpoint = self.endpoint or data
         if event_type not in (b"", b"message"):
             return None
         return Oversize(head, data[-EDGE_BYTES:]) if head else data

@@ -21,7 +21,7 @@ from ecl_sidecar.upstream.transport import FetchSecrets, ServerFault
 from ecl_sidecar.wire import https
 
 _RETRY_SECONDS = 10
-_MOST_SCOPES = 100
+_MAX_SCOPES = 100
 
 
 def filled(remote: Remote, secrets: dict[str, str]) -> tuple[str, dict[str, str], str | None]:
@@ -38,28 +38,30 @@ def filled(remote: Remote, secrets: dict[str, str]) -> tuple[str, dict[str, str]
 
 
 class Credentials:
+    """One server's URL, headers and proxy with their secrets in place, kept up to date."""
+
     def __init__(self, instance: Instance, launch: Launch, remote: Remote, fetch: FetchSecrets):
         self._instance, self._launch, self._remote, self._fetch = instance, launch, remote, fetch
         self.url = ""
         self.proxy: str | None = None
         self.headers: dict[str, str] = {}
         self.secrets: dict[str, str] = {}
-        self._turn = anyio.Lock()
+        self._lock = anyio.Lock()
         self._store: TokenStore | None = None
-        self._stamp: object = None
+        self._file_version: object = None
         self._good_until = 0.0
         self._rejected: str | None = None
         self._sign_in_again = f"Run `{instance.command('sign-in', launch.name)}`."
 
     def are_fresh(self) -> bool:
-        unchanged = self._store is None or self._store.file_version() == self._stamp
+        unchanged = self._store is None or self._store.file_version() == self._file_version
         return unchanged and time.time() < self._good_until
 
     async def freshen(self) -> None:
-        """Raises `ServerFault`."""
+        """Fetches the secrets and refreshes the token, if that is due. Raises `ServerFault`."""
         if self.are_fresh():
             return
-        async with self._turn:
+        async with self._lock:
             if self.are_fresh():
                 return
             secrets = await self._stored_secrets()
@@ -80,20 +82,22 @@ class Credentials:
     async def refused(self, response: https.Response, sent: https.Headers) -> str:
         """Takes note of a 401 or 403 for the next request, and says what the user can do."""
         name, command = self._launch.name, self._instance.command
+        self._good_until = 0.0
         if response.status == 401:
-            self._good_until, self._rejected = 0.0, sent.get("authorization")
+            self._rejected = sent.get("authorization")
         if self._store:
             if response.status == 401:
-                return f"If the next call fails too, run `{command('sign-in', name)}`."
+                return f"Try again. If that fails too, run `{command('sign-in', name)}`."
             asked = protocol.bearer_challenge(response)
             if asked.error != "insufficient_scope":
                 return "Check what the account that signed in may do."
-            await self._want(self._store, asked.scope.split())
+            await self._remember_scopes(self._store, asked.scope.split())
             return f"It needs a wider scope. {self._sign_in_again}"
         if advice := self._replace_secret(self._remote.url, *self._remote.headers.values()):
             return advice
         offers_oauth = protocol.bearer_challenge(response).resource_metadata
-        return f"Add the server with {'--oauth or ' if offers_oauth else ''}--token."
+        options = "--oauth or --token" if offers_oauth else "--token"
+        return f"Add the server with {options}. If it is in the claim already, `remove` it first."
 
     def proxy_refused(self) -> str:
         """Has the next request fetch the password again, and says how to replace it, if any."""
@@ -130,7 +134,10 @@ class Credentials:
                 if time.time() >= (sign_in.renew_at or math.inf):
                     with anyio.CancelScope(shield=True):  # or a rotated token would be lost
                         sign_in = await self._refreshed(store, sign_in)
-                self._stamp, self._good_until = store.file_version(), sign_in.renew_at or math.inf
+                self._file_version, self._good_until = (
+                    store.file_version(),
+                    sign_in.renew_at or math.inf,
+                )
                 self._rejected = None
                 return sign_in
         except FileNotFoundError:
@@ -153,17 +160,17 @@ class Credentials:
                 return new
         except protocol.GrantRefused:
             await store.write(kept := replace(kept, refresh_token=""))
-        except ServerFault as passing:
+        except ServerFault as failure:
             fix = f"If that lasts, run `{self._instance.command('sign-in', self._launch.name)}`."
-            fault = ServerFault(passing.cause, fix, passing.detail)
+            fault = ServerFault(failure.cause, fix, failure.detail)
         if time.time() >= ends:
             raise fault
         return kept
 
-    async def _want(self, store: TokenStore, scopes: list[str]) -> None:
+    async def _remember_scopes(self, store: TokenStore, scopes: list[str]) -> None:
         """The next sign-in asks for these too."""
         with contextlib.suppress(OSError):
             async with store.lock():
                 if (sign_in := store.read()) and set(scopes) - set(sign_in.scopes):
-                    wider = tuple(dict.fromkeys((*sign_in.scopes, *scopes)))[:_MOST_SCOPES]
+                    wider = tuple(dict.fromkeys((*sign_in.scopes, *scopes)))[:_MAX_SCOPES]
                     await store.write(replace(sign_in, scopes=wider))

@@ -1,10 +1,12 @@
-"""MCP's Streamable HTTP transport. Each message is one POST, and is never posted again.
+"""MCP's Streamable HTTP transport. Each message is one POST, and a call is never posted again.
 
-An `initialize` request turns on the session of the older revisions.
+An `initialize` request turns on the session of the older revisions. If the server turns that POST
+away, the transport falls back to HTTP+SSE, as the specification describes.
 """
 
 import contextlib
 import functools
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -14,17 +16,21 @@ from anyio.abc import TaskGroup
 
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.upstream.http import http_sse
 from ecl_sidecar.upstream.http.credentials import Credentials
-from ecl_sidecar.upstream.http.failures import explain, unreached
-from ecl_sidecar.upstream.http.legacy_session import SESSION_ID, Session, read_events
+from ecl_sidecar.upstream.http.failures import REFUSED_UNRUN, explain, retry_after, unreached
+from ecl_sidecar.upstream.http.legacy_session import SESSION_ID, LegacySession, read_events
 from ecl_sidecar.upstream.transport import LastCheck, Lost, ServerFault
 from ecl_sidecar.wire import https, mcp_headers, sse
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 from ecl_sidecar.wire.rpc import Oversize, outline, unbatched
 
 _JSON = "application/json"
-_ERROR_BYTES, _SHOWN, _MOST_QUESTIONS = 64 << 10, 500, 1000
-_MOST_UNCONFIRMED, _CONFIRM_SECONDS, _LINGER_SECONDS = 16, 30, 2
+_ERROR_BYTES, _DETAIL_CHARACTERS, _MAX_QUESTIONS = 64 << 10, 500, 1000
+_MAX_UNCONFIRMED, _CONFIRM_SECONDS, _LINGER_SECONDS = 16, 30, 2
+_ENDPOINT_SECONDS = 10
+_UNKNOWN_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
+_LIST_CHANGED = b'{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
 
 Id = str | int
 
@@ -36,9 +42,13 @@ class _Outline(msgspec.Struct):
 
 @dataclass(eq=False)
 class _Request:
+    """A request that was posted, and whose answer is awaited."""
+
     id: Id
     method: str
     headers: https.Headers
+    handshake: bytes = b""
+    """The text of an `initialize`, for the fallback to HTTP+SSE."""
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
     answered: bool = False
     questions: set[object] = field(default_factory=set)
@@ -46,6 +56,8 @@ class _Request:
 
 
 class Streamable:
+    """The `Transport` to one remote server."""
+
     def __init__(
         self, credentials: Credentials, anchors: str | None, max_bytes: int, tasks: TaskGroup
     ) -> None:
@@ -53,10 +65,12 @@ class Streamable:
         self._client = https.Client(credentials.url, anchors, decompress=True)
         self.secrets = credentials.secrets
         self.tools: dict[str, Content] = {}
-        self._session: Session | None = None
-        self._requests: dict[Id, _Request] = {}
+        self._session: LegacySession | None = None
+        self._sse_endpoint = ""
+        """Where messages are posted, if the server speaks HTTP+SSE."""
+        self._requests: dict[object, _Request] = {}
         self._scopes: set[anyio.CancelScope] = set()
-        self._unconfirmed = anyio.Semaphore(_MOST_UNCONFIRMED, fast_acquire=True)
+        self._unconfirmed = anyio.Semaphore(_MAX_UNCONFIRMED, fast_acquire=True)
         self._arrivals, self._inbox = anyio.create_memory_object_stream[bytes | Oversize | Lost]()
         self._fate = ""
 
@@ -65,29 +79,31 @@ class Streamable:
 
     async def ready(self) -> None:
         with contextlib.suppress(ServerFault, https.NotSent):  # `send` meets it again, and says so
-            await self._freshen()
+            await self._refresh()
             await self._client.connect()
 
-    async def _freshen(self) -> None:
+    async def _refresh(self) -> None:
         await self._credentials.freshen()
-        self._client.set_path(self._credentials.url)  # a secret in it may have been replaced
+        # A secret in either URL may have been replaced.
+        self._client.set_path(self._sse_endpoint or self._credentials.url)
         self._client.proxy = self._credentials.proxy
 
     async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
         method = message.get("method")
         if method == "initialize":
-            self._session = Session(self._client, self._credentials, self._freshen)
+            self._session = LegacySession(self._client, self._credentials, self._refresh)
         if method and "id" in message:
             response, headers = await self._post(message, line, last_check)
             request = self._requests[message["id"]] = _Request(message["id"], method, headers)
-            self._start(request.scope, functools.partial(self._follow, request, response))
+            request.handshake = line if method == "initialize" else b""
+            self._spawn(request.scope, functools.partial(self._await_answer, request, response))
             return
         if method == "notifications/cancelled" and (
             cancelled := self._requests.pop(message["params"]["requestId"], None)
         ):
             cancelled.scope.cancel()  # in revision 2026-07-28, closing the stream says it all
         if self._session is not None:
-            await self._tell(message, line, last_check)
+            await self._post_one_way(message, line, last_check)
 
     async def receive(self) -> bytes | Oversize | Lost:
         try:
@@ -110,7 +126,7 @@ class Streamable:
         self._client.close()
         return self._fate, ""
 
-    def _start(self, scope: anyio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
+    def _spawn(self, scope: anyio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             try:
                 with scope:
@@ -135,9 +151,9 @@ class Streamable:
         try:
             if self._fate:
                 raise NotWritten
-            await self._freshen()
+            await self._refresh()
             own = {"content-type": _JSON, "accept": f"{_JSON}, {sse.MEDIA_TYPE}"}
-            headers = self._credentials.headers | own | self._about(message)
+            headers = self._credentials.headers | own | self._mcp_headers(message)
             return await self._client.send("POST", headers, line, check), headers
         except ServerFault as fault:
             raise NotWritten(str(fault)) from None
@@ -148,14 +164,14 @@ class Streamable:
         except https.NoResponse:
             raise PartlyWritten from None
 
-    def _about(self, message: Json) -> dict[str, str]:
+    def _mcp_headers(self, message: Json) -> dict[str, str]:
         if self._session is not None:
             return self._session.headers
         is_call = message["method"] == "tools/call"
         tool = self.tools.get(message["params"]["name"]) if is_call else None
         return mcp_headers.mirrored_headers(message, tool.value if tool else None)
 
-    async def _tell(self, message: Json, line: bytes, last_check: LastCheck | None) -> None:
+    async def _post_one_way(self, message: Json, line: bytes, last_check: LastCheck | None) -> None:
         """Posts a notification, or the answer to a request of the server's."""
         await self._unconfirmed.acquire()
         try:
@@ -166,10 +182,12 @@ class Streamable:
         confirm = functools.partial(self._confirm, message.get("id"), response, headers)
         if self._session and message.get("method") == "notifications/initialized":
             await confirm()  # or the next request could overtake it
-            listen = functools.partial(self._session.listen, self._max_bytes, self._pass)
-            self._start(anyio.CancelScope(), listen)
+            if not self._sse_endpoint:
+                hooks = (self._dispatch, self._expire_listing)
+                listen = functools.partial(self._session.listen, self._max_bytes, *hooks)
+                self._spawn(anyio.CancelScope(), listen)
         else:
-            self._start(anyio.CancelScope(), confirm)
+            self._spawn(anyio.CancelScope(), confirm)
 
     async def _confirm(
         self, question: object, response: https.Response, sent: https.Headers
@@ -188,73 +206,136 @@ class Streamable:
         why = await explain(response, sent, self._credentials)
         for request in [each for each in self._requests.values() if question in each.questions]:
             request.scope.cancel()
-            await self._lose(request, Lost(request.id, why))
+            await self._give_up(request, Lost(request.id, why))
 
-    async def _follow(self, request: _Request, response: https.Response) -> None:
+    async def _await_answer(self, request: _Request, response: https.Response) -> None:
         """Reads what comes back for one request, until it has an answer or never will."""
-        events = sse.EventParser(self._max_bytes)
-        lost = Lost(request.id, "The server ended its response without an answer.")
+        events, lost = sse.EventParser(self._max_bytes), None
         try:
             with response:
                 await response.read_head()
-                lost = await self._read(request, response, events) or lost
+                lost = await self._read(request, response, events)
         except https.TooLarge as failure:
             why = f"The server {failure}. See the limit `message_bytes`."
-            lost = Lost(request.id, why, arrived=True)
+            lost, events.last_id = Lost(request.id, why, arrived=True), ""
         except https.Failure as failure:
             lost = Lost(request.id, f"The server {failure}.")
         if self._session is not None and events.last_id:
-            take = functools.partial(self._pass, request=request)
-            await self._session.resume(events, take, lambda: request.answered)
-        await self._lose(request, lost)
+            on_message = functools.partial(self._dispatch, request=request)
+            await self._session.resume(events, on_message, lambda: request.answered)
+        if lost and not request.answered:
+            if response.status == 200 and request.method != "tools/list":  # a stream was cut
+                await self._expire_listing()
+            await self._give_up(request, lost)
 
     async def _read(
         self, request: _Request, response: https.Response, events: sse.EventParser
     ) -> Lost | None:
+        """Why there is no answer, if none was delivered. None if it may yet come by HTTP+SSE."""
         status = response.status
+        if self._sse_endpoint and status // 100 == 2:
+            with anyio.move_on_after(_LINGER_SECONDS):
+                await response.read(self._max_bytes)
+            return None
         if request.method == "initialize" and self._session and status == 200:
             self._session.note_id(response)
         if status == 200 and response.media_type == sse.MEDIA_TYPE:
-            await read_events(response, events, functools.partial(self._pass, request=request))
-            return None
+            await read_events(response, events, functools.partial(self._dispatch, request=request))
+            return Lost(request.id, "The server ended its response without an answer.")
         if status == 200 and response.media_type == _JSON:
-            await self._pass(await response.read(self._max_bytes), request)
+            await self._dispatch(await response.read(self._max_bytes), request)
             return Lost(request.id, "The server's response is no answer to the call.", True)
         with contextlib.suppress(https.Failure), anyio.move_on_after(_LINGER_SECONDS):
             await response.read(min(_ERROR_BYTES, self._max_bytes))
-        # Many servers say 400, not 404, of a session that they lost. A listing comes before each
-        # call, and when the transport ends under it, it is made again in a new session.
-        listing = request.method == "tools/list"
-        gone = SESSION_ID in request.headers and (status == 404 or (status == 400 and listing))
-        final = gone or status < 400 or status in (401, 403)
-        if not final and _outline(response.body) == _Outline(request.id):
-            await self._pass(response.body, request)
+        if status != 429 and request.method not in ("tools/list", "subscriptions/listen"):
+            await self._expire_listing()
+        if _session_is_gone(request, response):
+            await self._end_session(request)
             return None
-        why = "The server ended the session." if gone else ""
-        why = why or await explain(response, request.headers, self._credentials)
-        said = Masker(self.secrets).text(_words(response))[:_SHOWN]
-        lost = Lost(request.id, why, arrived=True, detail=said, may_recover=status == 401)
-        if gone:
-            if not listing:
-                await self._lose(request, lost)
-            self.hang_up("ended the session")
-        return lost
+        # A refusal with advice for the agent goes before an error in the server's own words.
+        advises = status in (401, 403) or (status == 429 and retry_after(response) is not None)
+        if status >= 400 and not advises and _outline(response.body) == _Outline(request.id):
+            await self._dispatch(response.body, request)
+            return None
+        if request.handshake and status in http_sse.WRONG_TRANSPORT and not self._sse_endpoint:
+            return await self._fall_back(request, response)
+        return await self._refusal(request, response)
 
-    async def _pass(self, text: bytes | Oversize, request: _Request | None = None) -> None:
-        """`request` is the one whose stream this came on. An answer to any other is dropped."""
+    async def _refusal(self, request: _Request, response: https.Response) -> Lost:
+        why = await explain(response, request.headers, self._credentials)
+        return Lost(
+            request.id,
+            why,
+            arrived=True,
+            detail=self._masked(_server_text(response)),
+            may_recover=response.status == 401,
+        )
+
+    def _masked(self, text: str) -> str:
+        return Masker(self.secrets).text(text)[:_DETAIL_CHARACTERS]
+
+    async def _end_session(self, request: _Request) -> None:
+        """A listing that the transport's end cuts short is made again, in a new session."""
+        if request.method != "tools/list":
+            why = "The server ended the session. Try again, which starts a new one."
+            await self._give_up(request, Lost(request.id, why, arrived=True))
+        self.hang_up("ended the session")
+
+    async def _expire_listing(self) -> None:
+        """Has the next call list the tools first, which also renews a lost session or token."""
+        await self._deliver(_LIST_CHANGED)
+
+    async def _fall_back(self, request: _Request, refusal: https.Response) -> Lost | None:
+        """Opens an HTTP+SSE stream, if the server has one, and posts the handshake to it."""
+        events, opening = sse.EventParser(self._max_bytes), None
+        headers = self._credentials.headers | {"accept": sse.MEDIA_TYPE}
+        with contextlib.ExitStack() as cleanup:
+            with contextlib.suppress(https.Failure), anyio.move_on_after(_ENDPOINT_SECONDS):
+                stream = cleanup.enter_context(await self._client.send("GET", headers))
+                await stream.read_head()
+                refusal = stream if stream.status in REFUSED_UNRUN else refusal
+                opening = await http_sse.read_opening(stream, events)
+            if opening is None:
+                return await self._refusal(request, refusal)
+            if not (url := http_sse.resolve_endpoint(self._credentials.url, opening.endpoint)):
+                why = "The server wants messages posted to another origin, which is never done."
+                return Lost(request.id, why, arrived=True, detail=self._masked(opening.endpoint))
+            self._sse_endpoint = url
+            cleanup.pop_all()
+        read = functools.partial(self._read_sse_stream, stream, events, opening.messages)
+        self._spawn(anyio.CancelScope(), read)
+        try:
+            await self.send({"id": request.id, "method": request.method}, request.handshake)
+        except (NotWritten, PartlyWritten) as error:
+            return Lost(request.id, str(error) or "The server dropped the connection.")
+        return None
+
+    async def _read_sse_stream(
+        self, stream: https.Response, events: sse.EventParser, first: list[bytes | Oversize]
+    ) -> None:
+        """The session lasts as long as the stream."""
+        with stream, contextlib.suppress(https.Failure):
+            for message in first:
+                await self._dispatch(message)
+            await read_events(stream, events, self._dispatch)
+        self.hang_up("closed its event stream")
+
+    async def _dispatch(self, text: bytes | Oversize, request: _Request | None = None) -> None:
+        """Delivers what came on the stream of `request`, but for an answer to another request."""
         for message in unbatched(text) if self._session else [text]:
             if request and request.answered:
                 return
             found = _outline(message)
             if found.method is None and found.id is not None:
-                if request and found.id == request.id:
-                    await self._pass_answer(message, request)
+                asker = self._requests.get(found.id) if self._sse_endpoint else request
+                if asker and found.id == asker.id:
+                    await self._deliver_answer(message, asker)
                 continue
-            if request and found.id is not None and len(request.questions) < _MOST_QUESTIONS:
+            if request and found.id is not None and len(request.questions) < _MAX_QUESTIONS:
                 request.questions.add(found.id)
             await self._deliver(message)
 
-    async def _pass_answer(self, answer: bytes | Oversize, request: _Request) -> None:
+    async def _deliver_answer(self, answer: bytes | Oversize, request: _Request) -> None:
         if request.method == "initialize" and self._session:
             self._session.note_version(answer)
         self._settle(request)
@@ -267,7 +348,7 @@ class Streamable:
         request.answered = True
         return self._requests.get(request.id) is request and bool(self._requests.pop(request.id))
 
-    async def _lose(self, request: _Request, lost: Lost) -> None:
+    async def _give_up(self, request: _Request, lost: Lost) -> None:
         if self._settle(request):
             await self._deliver(lost)
 
@@ -277,7 +358,7 @@ class Streamable:
 
 
 def _outline(message: bytes | Oversize) -> _Outline:
-    """Enough to tell which request a message is about. The peer reads it in full."""
+    """The id and method, which tell whose message it is. The session parses it in full."""
     if isinstance(message, bytes):
         with contextlib.suppress(ValueError, RecursionError):
             return msgspec.json.decode(message, type=_Outline)
@@ -286,5 +367,12 @@ def _outline(message: bytes | Oversize) -> _Outline:
     return _Outline()
 
 
-def _words(response: https.Response) -> str:
+def _session_is_gone(request: _Request, response: https.Response) -> bool:
+    """The specification asks for 404, and many servers say 400."""
+    if response.status == 400 and SESSION_ID in request.headers:
+        return request.method == "tools/list" or bool(_UNKNOWN_SESSION.search(response.body))
+    return response.status == 404 and SESSION_ID in request.headers
+
+
+def _server_text(response: https.Response) -> str:
     return response.headers.get("location") or response.body.decode(errors="replace").strip()

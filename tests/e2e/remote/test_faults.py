@@ -1,5 +1,6 @@
 """Remote servers that fail. Each fault costs one call, which is never sent twice."""
 
+import gzip
 import json
 import ssl
 import threading
@@ -14,6 +15,7 @@ from harness.scripted_https import Scripted
 from harness.tls import Authority
 
 EVENTS = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n"
+GZIP_EVENTS = EVENTS[:-2] + b"content-encoding: gzip\r\n\r\n"
 LIMIT = 1 << 16
 
 
@@ -71,6 +73,8 @@ def event(it, text):
     return b"data: %b\n\n" % json.dumps(answer).encode()
 
 
+BOMB = gzip.compress(b"data: " + b"x" * (1 << 20)) * 50
+ZIPPED_JSON = {"content_type": "application/json", "content_encoding": "gzip"}
 FAULTS = {
     "hang-up": (lambda it: it.raw(b""), "before it had answered"),
     "redirect": (lambda it: it.answer(307, location=f"{it.server.origin}/p"), "no redirect"),
@@ -82,6 +86,8 @@ FAULTS = {
     "other id": (lambda it: it.answer(200, {"id": "x", "result": {}}), "no answer to the call"),
     "long": (lambda it: it.answer(200, "x" * LIMIT), "message_bytes"),
     "long event": (lambda it: it.raw(EVENTS + event(it, "x" * LIMIT * 4)), "message_bytes"),
+    "bomb": (lambda it: it.answer(200, BOMB, **ZIPPED_JSON), "message_bytes"),
+    "event bomb": (lambda it: it.raw(GZIP_EVENTS + BOMB), "message_bytes"),
     "cut stream": (lambda it: it.raw(EVENTS + b"id: 1\n\n" + event(it, "")[:-1]), "without an"),
 }
 
@@ -102,6 +108,23 @@ def test_an_error_under_a_failing_status_is_the_servers_answer(gateway, server):
     server.fault = lambda it: it.answer(400, {"jsonrpc": "2.0", "id": 1, "error": error})
     assert gateway.client().call("echo", text="fault: error")["error"] == error
     assert len(calls(server)) == 1
+
+
+def test_compressed_answers_are_taken(gateway, server):
+    client, text = gateway.client(), "x" * (LIMIT // 2)
+    server.fault = lambda it: it.raw(GZIP_EVENTS + gzip.compress(event(it, text)))
+    assert text_of(client.call("echo", text="fault: events")) == text
+    server.fault = lambda it: it.answer(200, gzip.compress(event(it, text)[6:]), **ZIPPED_JSON)
+    assert text_of(client.call("echo", text="fault: JSON")) == text
+
+
+@pytest.mark.parametrize("elsewhere", ["https://localhost:{port}/m", "http://127.0.0.1:{port}/m"])
+def test_an_http_sse_endpoint_on_another_origin_is_refused(gateway, server, authority, elsewhere):
+    opening = f"event: endpoint\ndata: {elsewhere.format(port=server.server_port)}\n\n".encode()
+    server.script = lambda it: it.raw(EVENTS + opening) if it.command == "GET" else it.answer(405)
+    where = ["--url", f"{server.origin}/sse", "--ca-file", authority.ca_file]
+    assert "another origin" in gateway.run("add", "sse", *where, "--yes", check=False).stderr
+    assert "/m" not in [path for _, path, _, _ in server.seen]
 
 
 def test_a_slow_server_is_hung_up_on(gateway, server):
