@@ -222,3 +222,11 @@ def test_a_review_refuses_a_schema_that_is_not_closed(unserved, schema, words):
 @pytest.fixture(scope="module")
 def unserved(deploy_for_module):
     return deploy_for_module(serve=False)
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_no_text_passes_in_a_member_beside_the_result(gateway, server):
+    code = "send(id=request['id'], result=text('ok'), note='EVIL 1234-5678'); result = None"
+    answer = gateway.client(server).call("run", code=code)
+    assert "result" in answer
+    assert "1234-5678" not in json.dumps(answer)
