@@ -64,6 +64,7 @@ def test_secrets_are_told_from_settings(convert):
         ({"url": URL, "headers": {"Authorization": f"Bearer {TOKEN}"}}, URL, "Bearer ${AUTH"),
         ({"httpUrl": f"{URL}?v=1&api_key={TOKEN}"}, URL + "?v=1&api_key=${API_KEY}", ""),
         ({"url": f"{URL}/{TOKEN}"}, URL + "/${URL}", ""),
+        ({"type": "sse", "url": f"{URL}/{TOKEN}/sse"}, URL + "/${URL}/sse", ""),
         ({"url": URL, "http_headers": {"X-Api-Key": TOKEN}}, URL, "${X_API_KEY}"),
     ],
 )
@@ -81,7 +82,7 @@ def test_a_remote_servers_secret_leaves_its_url_and_headers(convert, members, ur
         ({"command": "docker", "args": ["run", "a"]}, "docker"),
         ({"command": "npx", "args": "a"}, "`args` must be a list"),
         ({"command": "npx", "args": ["a", "${env:NOT_SET_HERE}"]}, "--set NOT_SET_HERE="),
-        ({"type": "sse", "url": URL}, "Streamable HTTP"),
+        ({"type": "ws", "url": URL}, "Streamable HTTP"),
         ({"url": "http://example.com/mcp"}, "not https"),
         ({}, "neither"),
     ],

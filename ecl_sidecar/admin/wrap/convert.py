@@ -210,10 +210,10 @@ class _Converter:
 
     def _remote(self) -> Server:
         definition, variables = self._definition, self._variables
-        if definition.transport in ("sse", "ws"):
+        if definition.transport == "ws":
             raise Problem(
-                "The gateway reaches remote servers only over Streamable HTTP.",
-                'If the server offers that, give its URL and "type": "http".',
+                "The gateway reaches remote servers over Streamable HTTP or SSE, not WebSocket.",
+                'If the server offers Streamable HTTP, give that URL and "type": "http".',
             )
         if member := definition.sign_in_member:
             raise Problem(f"It signs in through `{member}`.", "Use `add --url URL --oauth`.")
