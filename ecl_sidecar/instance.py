@@ -4,14 +4,18 @@ import contextlib
 import grp
 import os
 import shlex
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
 from ecl_sidecar.paths import IDENTITY_FILE, Layout
+
+if TYPE_CHECKING:
+    from ecl_sidecar.ecl.models.common import Principal
 
 
 class Account(msgspec.Struct, frozen=True):
@@ -67,10 +71,12 @@ class Instance:
                 "Restore it from a backup, or upgrade ecl-sidecar.",
             ) from None
 
-    @property
-    def actor(self) -> dict[str, Any]:
+    @cached_property
+    def actor(self) -> "Principal":
         """The governed AI system, as evidence names it."""
-        return {"id": f"{self.urn}:agent:{self.agent.uid}", "type": "ecl.principal.workload.v1"}
+        from ecl_sidecar.ecl.models.common import Principal  # root has no need to load this
+
+        return Principal(f"{self.urn}:agent:{self.agent.uid}", "ecl.principal.workload.v1")
 
     def command(self, *words: str) -> str:
         """The command line by which the operator does something to this instance."""

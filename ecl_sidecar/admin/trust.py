@@ -13,7 +13,7 @@ from ecl_sidecar.claim.lock import write_lock
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.control.client import record_change
 from ecl_sidecar.ecl import trust as purposes
-from ecl_sidecar.ecl.models import parse_as, to_json
+from ecl_sidecar.ecl.models import parse_as
 from ecl_sidecar.ecl.models.integrity import Revocation, TrustedKey
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
@@ -190,6 +190,6 @@ def _publish(
     spare = [e for e in entries if e.principal.startswith(instance.urn) and e.key_id not in needed]
     spare.sort(key=lambda key: not key.valid_until)
     dropped = spare[: max(0, len(entries) - _MOST_KEYS)]
-    kept = [to_json(key) for key in entries if key not in dropped]
-    keys.write_trust_policy(instance, trust.document.epoch + 1, kept, [*map(to_json, revoked)])
+    kept = [key for key in entries if key not in dropped]
+    keys.write_trust_policy(instance, trust.document.epoch + 1, kept, list(revoked))
     record_change(instance)  # at each step, so that the launcher never mixes two versions

@@ -1,4 +1,4 @@
-"""The lock: the claim with everything that a review saw, signed. Only this is obeyed."""
+"""The lock: the claim with everything that a review saw, signed. The gateway enforces only this."""
 
 from typing import Literal
 
@@ -9,8 +9,12 @@ from ecl_sidecar.claim.launch import Launch as Launch
 from ecl_sidecar.claim.launch import Package as Package
 from ecl_sidecar.claim.launch import Remote as Remote
 from ecl_sidecar.claim.model import Claim, Tool
-from ecl_sidecar.ecl.canonical import Json, canonical, digest
+from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.models import decode_text, record
+from ecl_sidecar.ecl.models.common import Digest
+from ecl_sidecar.ecl.models.integrity import Signature
+from ecl_sidecar.ecl.models.register import Register
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
@@ -21,46 +25,23 @@ LOCK_TYPE = "application/vnd.ecl-sidecar.lock+json"
 Era = Literal["modern", "legacy"]
 
 
-class ServerIdentity(msgspec.Struct, frozen=True):
-    """How records name a server: its URI, and the name and version that it reported."""
-
-    id: str
-    name: str
-    version: str
-
-
-class Mapping(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The action that a call to one tool stands for (MG1-003). It has exactly one target."""
-
-    mapping_id: str
-    server_id: str
-    server_name: str
-    server_version: str
-    tool: str
-    tool_definition_digest: Json
-    action_class: str
-    operation: str
-    risk_class: str
-    evidence_profile: str
-    target_argument: str | None = None
-    target_uri: str | None = None
-
-
 class Mapped(msgspec.Struct, frozen=True):
     """A tool, or another method, that a review mapped (MG1-003)."""
 
     definition: str
     """Its RFC 8785 form, as text, because a definition may hold fractions."""
-    mapping: Mapping
+    mapping: record.Mapping
     controls: Tool
     builtin: bool = False
     """The gateway answers it itself."""
 
 
 class LockedServer(msgspec.Struct, frozen=True, kw_only=True):
+    """One server as it was reviewed."""
+
     launch: Launch
     era: Era
-    identity: ServerIdentity
+    identity: record.Server
     instructions: str | None
     features: tuple[str, ...]
     """Which of `resources`, `prompts`, `completions`, `logging` and `tasks` it declared."""
@@ -94,7 +75,7 @@ class Lock(msgspec.Struct, frozen=True, kw_only=True):
     services: dict[str, Launch] = {}
     """The decision service, under `decision`, and proof sources, under their obligation type."""
     rules: str | None = None
-    register: Json | None = None
+    register: Register | None = None
     """The Consequential Action Register. A lock that maps nothing has none."""
 
     def launches(self) -> list[Launch]:
@@ -103,7 +84,7 @@ class Lock(msgspec.Struct, frozen=True, kw_only=True):
 
 class _File(msgspec.Struct):
     format: Literal[1]
-    signature: dict[str, str]
+    signature: Signature
     lock: Json
 
 
@@ -115,19 +96,21 @@ def write_lock(instance: Instance, lock: Lock) -> None:
     instance.write_for_gateway(instance.lock_file, text + b"\n")
 
 
-def read_lock(instance: Instance, trust: TrustPolicy, at: int) -> tuple[Lock, Json]:
+def read_lock(instance: Instance, trust: TrustPolicy, at: int) -> tuple[Lock, Digest]:
     """The lock and its digest, once its signature has been verified."""
     try:
-        file = msgspec.json.decode(instance.lock_file.read_bytes(), type=_File)
+        file = msgspec.json.decode(
+            instance.lock_file.read_bytes(), type=_File, dec_hook=decode_text
+        )
         body = canonical(file.lock)
         purpose = "ecl.purpose.control.v1"
         key = trust.verify_signature(file.signature, LOCK_TYPE, body, purpose=purpose, at=at)
-        lock = msgspec.convert(file.lock, Lock)
-        if key.principal != REVIEW.principal(instance)["id"] or lock.instance != instance.urn:
+        lock = msgspec.convert(file.lock, Lock, dec_hook=decode_text)
+        if key.principal != REVIEW.principal(instance).id or lock.instance != instance.urn:
             raise ValueError("it belongs to another gateway")
     except (FileNotFoundError, ValueError, KeyError, RecursionError, Invalid) as error:
         raise Problem(
             f"{instance.lock_file} is not what a review signed: {str(error).rstrip('.')}.",
             f"Make your changes in claim.toml, then run `{instance.command('review')}`.",
         ) from None
-    return lock, digest(body)
+    return lock, Digest.of(body)

@@ -2,13 +2,14 @@
 
 from msgspec.structs import replace
 
-from ecl_sidecar.claim import builtin_tools
-from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped, ServerIdentity
+from ecl_sidecar.claim.builtin_tools import FETCH, FETCH_TOOL, OPERATOR_TOOLS
+from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import Claim, Server, Tool
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.claim.register import mapping, register, server_uri
 from ecl_sidecar.claim.survey import Survey
-from ecl_sidecar.ecl.canonical import Json, canonical, parse
+from ecl_sidecar.ecl.canonical import canonical, parse
+from ecl_sidecar.ecl.models import record
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
@@ -23,25 +24,24 @@ METHODS_OF_FEATURE = {
 
 
 def builtin_survey(server: Server) -> Survey:
-    definitions = [builtin_tools.OPERATOR_TOOLS[scope] for scope in server.scopes]
+    definitions = [OPERATOR_TOOLS[scope] for scope in server.scopes]
     tools = {each["name"]: canonical(each).decode() for each in definitions}
     return Survey(era="modern", name="ecl-sidecar", version="1", tools=tools)
 
 
 def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
-    identity = ServerIdentity(server_uri(launch.name), seen.name, seen.version)
+    identity = record.Server(server_uri(launch.name), seen.name, seen.version)
 
-    def mapped(kind: str, name: str, definition: str, controls: Tool, own: bool) -> Mapped:
+    def mapped(kind: str, name: str, definition: str, controls: Tool, builtin: bool) -> Mapped:
         declared = mapping(identity, kind, name, definition.encode(), controls)
-        return Mapped(definition, declared, controls, own)
+        return Mapped(definition, declared, controls, builtin)
 
     def controls_of(name: str, definition: str) -> Tool:
         """MCP has an HTTP client leave out a tool whose `x-mcp-header` is invalid."""
-        controls, mirrored = (
-            server.controls("tools/call", name),
-            server.url and seen.era == "modern",
+        controls = server.controls("tools/call", name)
+        invalid = (
+            server.url and seen.era == "modern" and mcp_headers.flaw(parse(definition.encode()))
         )
-        invalid = mirrored and mcp_headers.flaw(parse(definition.encode()))
         return replace(controls, grant="deny") if invalid else controls
 
     tools = {
@@ -50,16 +50,16 @@ def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
     }
     offered = [method for feature, method in METHODS_OF_FEATURE.items() if feature in seen.features]
     methods = {
-        name: mapped("method", name, _text({"name": name}), server.controls(name, name), False)
+        name: mapped(
+            "method", name, canonical({"name": name}).decode(), server.controls(name, name), False
+        )
         for name in offered
     }
     if any(each.controls.output == "quarantine" for each in (*tools.values(), *methods.values())):
-        if builtin_tools.FETCH_TOOL in tools:
-            raise Problem(f"{launch.name} has a tool of its own named {builtin_tools.FETCH_TOOL}.")
+        if FETCH_TOOL in tools:
+            raise Problem(f"{launch.name} has a tool of its own named {FETCH_TOOL}.")
         fetch = Tool(grant="allow", output="pass", read_only=True, safe_to_repeat=True)
-        tools[builtin_tools.FETCH_TOOL] = mapped(
-            "tool", builtin_tools.FETCH_TOOL, _text(builtin_tools.FETCH), fetch, True
-        )
+        tools[FETCH_TOOL] = mapped("tool", FETCH_TOOL, canonical(FETCH).decode(), fetch, True)
     _check_names(launch.name, "tools", list(server.tools), list(seen.tools))
     _check_names(launch.name, "methods", list(server.methods), offered)
     return LockedServer(
@@ -71,10 +71,6 @@ def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
         tools=tools,
         methods=methods,
     )
-
-
-def _text(definition: Json) -> str:
-    return canonical(definition).decode()
 
 
 def _check_names(server: str, table: str, named: list[str], offered: list[str]) -> None:

@@ -1,13 +1,21 @@
 """The mappings of MG1-003, and the Consequential Action Register that they are declared with."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
-import msgspec
+from msgspec import UNSET, to_builtins
 
-from ecl_sidecar.claim.lock import Lock, LockedServer, Mapping, ServerIdentity
+from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.claim.model import Claim, Tool
-from ecl_sidecar.ecl.canonical import Json, digest, digest_of
+from ecl_sidecar.ecl.models.common import Digest, PinnedResource, Resource
+from ecl_sidecar.ecl.models.record import Mapping, Server
+from ecl_sidecar.ecl.models.register import (
+    ActionClass,
+    CapabilityPath,
+    InputDeclaration,
+    OpenPath,
+    Register,
+)
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
 from ecl_sidecar.instance import Instance
 
@@ -28,15 +36,15 @@ class DecisionInput(NamedTuple):
     name: str
     source: str
     required: bool
-    kind: str = "verifiable"
+    kind: Literal["verifiable", "actor_supplied"] = "verifiable"
 
-    def declaration(self) -> Json:
-        return {
-            "input": f"urn:ecl-sidecar:input:{self.name}",
-            "class": self.kind,
-            "required": self.required,
-            "source": f"urn:ecl-sidecar:source:{self.source}",
-        }
+    @property
+    def uri(self) -> str:
+        return f"urn:ecl-sidecar:input:{self.name}"
+
+    @property
+    def source_uri(self) -> str:
+        return f"urn:ecl-sidecar:source:{self.source}"
 
 
 GRANT = DecisionInput("grant", "lock", required=True)
@@ -52,7 +60,7 @@ DECISION_INPUTS = (GRANT, CALLER, CONTROLS, APPROVAL, ARGUMENTS, RULES)
 def uri_part(text: str) -> str:
     """Any name as a piece of a URI or token, short enough for both."""
     quoted = quote(text, safe="/")
-    return quoted if len(quoted) <= 200 else f"sha256-{digest(text.encode())['value']}"
+    return quoted if len(quoted) <= 200 else f"sha256-{Digest.of(text.encode()).value}"
 
 
 def server_uri(name: str) -> str:
@@ -60,7 +68,12 @@ def server_uri(name: str) -> str:
     return f"urn:ecl-sidecar:server:{name}"
 
 
-def mapping(server: ServerIdentity, kind: str, name: str, definition: bytes, tool: Tool) -> Mapping:
+def pinned(uri: str, value: object) -> PinnedResource:
+    """A reference to part of a lock, by the digest of its stored form."""
+    return PinnedResource(uri=uri, digest=Digest.of_json(to_builtins(value)))
+
+
+def mapping(server: Server, kind: str, name: str, definition: bytes, tool: Tool) -> Mapping:
     """`kind` is `tool` or `method`. Unless the claim names a target, that is the target."""
     uri = f"{server.id}:{kind}:{uri_part(name)}"
     return Mapping(
@@ -69,13 +82,13 @@ def mapping(server: ServerIdentity, kind: str, name: str, definition: bytes, too
         server_name=server.name,
         server_version=server.version,
         tool=name,
-        tool_definition_digest=digest(definition),
+        tool_definition_digest=Digest.of(definition),
         action_class=tool.action_class,
         operation=uri_part(name),
         risk_class=tool.risk_class,
         evidence_profile=EVIDENCE_PROFILE,
-        target_argument=tool.target_argument,
-        target_uri=None if tool.target_argument else tool.target_uri or uri,
+        target_argument=tool.target_argument or UNSET,
+        target_uri=UNSET if tool.target_argument else tool.target_uri or uri,
     )
 
 
@@ -86,7 +99,7 @@ def register(
     version: int,
     reviewer: str,
     at: int,
-) -> Json | None:
+) -> Register | None:
     """Every tool counts as consequential: its own annotations never choose (MG1-003)."""
     by_class: dict[str, dict[str, LockedServer]] = {}
     for name, server in servers.items():
@@ -95,34 +108,31 @@ def register(
     if not by_class:
         return None
     operator = operator_uri(instance, reviewer)
-    reviewed = {"uri": f"{instance.urn}:claim", "digest": digest_of(msgspec.to_builtins(claim))}
-    return {
-        "schema_version": "ecl_action_register_v1",
-        "register_id": f"{instance.urn}:register",
-        "register_version": str(version),
-        "system_of_interest": {"uri": instance.actor["id"]},
-        "generated_at": timestamp(at),
-        "capability_inventory": {
-            "uri": f"{instance.urn}:servers",
-            "digest": digest_of(msgspec.to_builtins(servers)),
-        },
-        "entries": [
-            _entry(instance, action_class, members, operator, at)
+    claim_reference = pinned(f"{instance.urn}:claim", claim)
+    return Register(
+        schema_version="ecl_action_register_v1",
+        register_id=f"{instance.urn}:register",
+        register_version=str(version),
+        system_of_interest=Resource(uri=instance.actor.id),
+        generated_at=timestamp(at),
+        capability_inventory=pinned(f"{instance.urn}:servers", servers),
+        entries=[
+            _action_class(instance, action_class, members, operator, at)
             for action_class, members in by_class.items()
         ],
-        "negative_boundary_annex": [
-            {
-                "path_id": f"{instance.urn}:open-path:{uri_part(path)}",
-                "exclusion_predicates": [f"What happens through `{path[:900]}` is not governed."],
-                "rationale": rationale[:8192] or "None given.",
-                "evidence": [reviewed],
-                "reviewer": operator,
-                "reviewed_at": timestamp(at),
-                "expires_at": timestamp(at + DISCLOSURE_LIFETIME),
-            }
+        negative_boundary_annex=[
+            OpenPath(
+                path_id=f"{instance.urn}:open-path:{uri_part(path)}",
+                exclusion_predicates=[f"What happens through `{path[:900]}` is not governed."],
+                rationale=rationale[:8192] or "None given.",
+                evidence=[claim_reference],
+                reviewer=operator,
+                reviewed_at=timestamp(at),
+                expires_at=timestamp(at + DISCLOSURE_LIFETIME),
+            )
             for path, rationale in annex(claim).items()
         ],
-    }
+    )
 
 
 def annex(claim: Claim) -> dict[str, str]:
@@ -133,45 +143,44 @@ def annex(claim: Claim) -> dict[str, str]:
 
 
 def annex_has_expired(lock: Lock, at: int) -> bool:
-    entries = (lock.register or {}).get("negative_boundary_annex", ())
-    return any(instant(entry["expires_at"]) <= at for entry in entries)
+    entries = lock.register.negative_boundary_annex if lock.register else ()
+    return any(instant(entry.expires_at) <= at for entry in entries)
 
 
 def operator_uri(instance: Instance, name: str) -> str:
     return f"{instance.urn}:operator:{uri_part(name)}"
 
 
-def _entry(
+def _action_class(
     instance: Instance, action_class: str, servers: dict[str, LockedServer], operator: str, at: int
-) -> Json:
-    return {
-        "action_class_id": action_class,
-        "classification": "consequential",
-        "rationale": "A call to an MCP server may change state or disclose data.",
-        "consequence_dimensions": ["external_state_mutation", "nonpublic_data_disclosure"],
-        "affected_resources": [server.identity.id for server in servers.values()],
-        "actor_subject_classes": [instance.actor["id"], operator],
-        "data_classes": [],
+) -> ActionClass:
+    return ActionClass(
+        action_class_id=action_class,
+        classification="consequential",
+        rationale="A call to an MCP server may change state or disclose data.",
+        consequence_dimensions=["external_state_mutation", "nonpublic_data_disclosure"],
+        affected_resources=[server.identity.id for server in servers.values()],
+        actor_subject_classes=[instance.actor.id, operator],
+        data_classes=[],
         # Hard enforcement needs a trust root of its own, and the gateway shares the host's kernel.
-        "enforcement_class": "soft",
-        "evidence_profile": EVIDENCE_PROFILE,
-        "decision_inputs": [
-            each.declaration() | {"maximum_age_seconds": _YEAR_SECONDS} for each in DECISION_INPUTS
+        enforcement_class="soft",
+        evidence_profile=EVIDENCE_PROFILE,
+        decision_inputs=[
+            InputDeclaration(each.uri, each.kind, each.required, each.source_uri, _YEAR_SECONDS)
+            for each in DECISION_INPUTS
         ],
-        "capability_paths": [
-            {
-                "path_id": f"{server.identity.id}:path",
-                "entry_point": f"ecl-sidecar connect {name}",
-                "effect_boundary": "The server's execution of the call.",
-                "interceptor": {"uri": f"{instance.urn}:gateway"},
+        capability_paths=[
+            CapabilityPath(
+                path_id=f"{server.identity.id}:path",
+                entry_point=f"ecl-sidecar connect {name}",
+                effect_boundary="The server's execution of the call.",
+                interceptor=Resource(uri=f"{instance.urn}:gateway"),
                 # A review sees the server; only `verify-claim` probes for ways round the gateway.
-                "interception_result": "indeterminate",
-                "last_tested_at": timestamp(at),
-                "residual_bypass_risk": _TRIAL_RISK if instance.same_account else _RISK,
-                "evidence": [
-                    {"uri": server.identity.id, "digest": digest_of(msgspec.to_builtins(server))}
-                ],
-            }
+                interception_result="indeterminate",
+                last_tested_at=timestamp(at),
+                residual_bypass_risk=_TRIAL_RISK if instance.same_account else _RISK,
+                evidence=[pinned(server.identity.id, server)],
+            )
             for name, server in servers.items()
         ],
-    }
+    )

@@ -68,9 +68,9 @@ def add(instance: Instance, name: str, file: Path, new_token: bool) -> None:
 @on_instance
 def list_(instance: Instance, as_json: bool) -> None:
     """Show this service's principal, and the enrolled desktops."""
-    principal = keys.DECISION.principal(instance)["id"]
+    principal = keys.DECISION.principal(instance).id
     rows = [
-        {"name": name, "principal": each.principal, "trust_policy": each.trust_policy["version"]}
+        {"name": name, "principal": each.principal, "trust_policy": each.trust_policy.version}
         for name, each in read_desktops(instance).items()
     ]
     if as_json:

@@ -4,10 +4,15 @@ import base64
 import contextlib
 
 import anyio
+from msgspec.structs import replace
 
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.canonical import Json, OverLimit, Unreadable, digest_of, parse
+from ecl_sidecar.ecl.canonical import Json, OverLimit, Unreadable, parse
+from ecl_sidecar.ecl.envelope import restore_signed
 from ecl_sidecar.ecl.findings import LIMIT_EXCEEDED, SCHEMA_INVALID, Invalid
+from ecl_sidecar.ecl.models import to_json
+from ecl_sidecar.ecl.models.common import Payload
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.strict_json import parse_strict
 from ecl_sidecar.ecl.timestamps import MILLISECOND, SECOND
@@ -49,16 +54,16 @@ async def wait_out_skew(clock: Clock, stated: int) -> None:
         await anyio.sleep((ahead + 2 * MILLISECOND) / SECOND)
 
 
-def with_approval(request: Json, asked: Signed, approval: Signed) -> Json:
+def with_approval(
+    request: DecisionRequest, asked: Signed[DecisionRequest], approval: Signed[Payload]
+) -> DecisionRequest:
     """A continuation that shows a service the approval, and the rest of what was approved."""
-    rest = {name: value for name, value in asked.payload.items() if name not in _CONTINUED}
+    rest = {name: value for name, value in to_json(asked.payload).items() if name not in _CONTINUED}
     shown = {"event": approval.envelope(), "request": rest}
-    return request | {"constraints": request["constraints"] | {"approval": shown}}
+    return replace(request, constraints=request.constraints | {"approval": shown})
 
 
-def approved_request(request: Json) -> Signed:
+def approved_request(request: DecisionRequest, rest: Json) -> Signed[Payload]:
     """The request that was approved, if the continuation changed nothing of it (DCMP2-056)."""
-    same = {name: request[name] for name in _CONTINUED if name in request}
-    rest = request["constraints"]["approval"]["request"]
-    asked = {name: value for name, value in rest.items() if name not in _CONTINUED} | same
-    return Signed(asked, b"", digest_of(asked), [])
+    same = {name: value for name, value in to_json(request).items() if name in _CONTINUED}
+    return restore_signed({k: v for k, v in rest.items() if k not in _CONTINUED} | same, [])

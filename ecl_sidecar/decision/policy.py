@@ -10,7 +10,7 @@ from ecl_sidecar.claim.lock import Lock, read_lock
 from ecl_sidecar.claim.model import Claim
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.engine import DecisionPoint
-from ecl_sidecar.ecl.canonical import Json, digest
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
@@ -39,7 +39,7 @@ class Policy:
         except Problem as problem:
             self.deny_all(problem)
 
-    def _enforce(self, lock: Lock, lock_digest: Json) -> None:
+    def _enforce(self, lock: Lock, lock_digest: Digest) -> None:
         self.point = DecisionPoint(lock, lock_digest, self.trust, self._decider, self._clock)
         self.lock, self.limits = lock, lock.claim.limits
 
@@ -50,7 +50,7 @@ class Policy:
         empty = Lock(
             instance=self._instance.urn, version=1, reviewed_at=now, reviewed_by="", claim=Claim()
         )
-        self._enforce(empty, digest(b""))
+        self._enforce(empty, Digest.of(b""))
 
 
 class Policies:

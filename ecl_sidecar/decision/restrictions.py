@@ -15,19 +15,22 @@ LOCAL = "local"
 """The desktop that rules see when the decision point is embedded."""
 
 
-class Entry(NamedTuple):
-    """A mapped tool, or a mapped method, which has no schema."""
+class Checks(NamedTuple):
+    """What calls to one tool are checked against. A mapped method has no schema."""
 
     server: LockedServer
     mapped: Mapped
     schema: bytes | None
     declared: frozenset[str]
+    """The names of the arguments in its schema."""
 
 
 class Restrictions:
+    """The schemas, bounds and Cedar rules of one lock."""
+
     def __init__(self, lock: Lock) -> None:
         self.entries = {
-            mapped.mapping.mapping_id: _entry(server, mapped)
+            mapped.mapping.mapping_id: _checks_of(server, mapped)
             for server in lock.servers.values()
             for mapped in server.all_mapped()
         }
@@ -38,7 +41,7 @@ class Restrictions:
 
             self._rules = Rules(lock.rules)
 
-    async def check(self, entry: Entry, arguments: Json, desktop: str, at: int) -> Verdict | None:
+    async def check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
         if verdict := await self._on_arguments(entry, arguments):
             return verdict._replace(restricted_by=ARGUMENTS)
         if self._rules is None:
@@ -47,14 +50,14 @@ class Restrictions:
         verdict = await self._rules.check(desktop, server, tool, arguments, entry.declared, at)
         return verdict and verdict._replace(restricted_by=RULES)
 
-    async def _on_arguments(self, entry: Entry, arguments: Json) -> Verdict | None:
+    async def _on_arguments(self, entry: Checks, arguments: Json) -> Verdict | None:
         if entry.schema:
             checker = self.checkers[entry.server.launch.name]
             if mismatch := await checker.mismatch(entry.schema, canonical(arguments)):
                 return deny(SCHEMA_INVALID, mismatch)
         return out_of_bounds(entry.mapped.controls, arguments, entry.declared)
 
-    def forbidden(self, entry: Entry) -> Verdict | None:
+    def forbidden(self, entry: Checks) -> Verdict | None:
         """What the lock denies whatever the arguments."""
         controls = entry.mapped.controls
         if controls.grant == "deny":
@@ -75,10 +78,10 @@ class Restrictions:
             self._rules.close()
 
 
-def _entry(server: LockedServer, mapped: Mapped) -> Entry:
+def _checks_of(server: LockedServer, mapped: Mapped) -> Checks:
     if not server.is_tool(mapped):
-        return Entry(server, mapped, None, frozenset())
+        return Checks(server, mapped, None, frozenset())
     schema = parse(mapped.definition.encode()).get("inputSchema", {})
     members = rpc.member(schema, "properties")
     declared = frozenset(members if isinstance(members, dict) else ())
-    return Entry(server, mapped, canonical(schema), declared)
+    return Checks(server, mapped, canonical(schema), declared)

@@ -3,13 +3,13 @@
 import threading
 from collections import deque
 
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.models.dcmp import Authorization
 from ecl_sidecar.ecl.timestamps import SECOND
 
 
-def _key(authorization: Json) -> int:
+def _key(authorization: Authorization) -> int:
     """A minute's calls are held at once, so each is kept small. Ids that collide share a count."""
-    return hash(authorization["authorization_id"])
+    return hash(authorization.authorization_id)
 
 
 class UseCounter:
@@ -22,16 +22,16 @@ class UseCounter:
         self._expiries: deque[tuple[int, list[int]]] = deque()
         """A time, and authorizations that have all ended by then."""
 
-    def count(self, authorization: Json) -> int:
+    def count(self, authorization: Authorization) -> int:
         return self._counts.get(_key(authorization), 0)
 
-    def consume(self, authorization: Json, now: int, valid_until: int) -> bool:
+    def consume(self, authorization: Authorization, now: int, valid_until: int) -> bool:
         while self._expiries and self._expiries[0][0] <= now:
             for key in self._expiries.popleft()[1]:
                 del self._counts[key]
-        single = authorization["use_policy"] == "single_use"
+        single = authorization.use_policy == "single_use"
         key, used = _key(authorization), self.count(authorization)
-        if used >= (1 if single else authorization.get("max_uses", 1)):
+        if used >= (1 if single else authorization.max_uses or 1):
             return False
         if key not in self._counts:
             if not self._expiries or self._expiries[-1][0] < valid_until:
@@ -40,6 +40,6 @@ class UseCounter:
         self._counts[key] = used + 1
         return True
 
-    def restore(self, authorization: Json) -> None:
+    def restore(self, authorization: Authorization) -> None:
         if self.count(authorization):
             self._counts[_key(authorization)] -= 1

@@ -1,8 +1,9 @@
-"""What a check has to say about a call."""
+"""The verdict of a check on a call, and the reason codes that it can give."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ecl_sidecar.claim.register import DecisionInput
+from ecl_sidecar.ecl.models.common import Outcome
 
 POLICY = "ecl.reason.native-policy-disposition.v1"
 NO_AUTHORITY = "ecl.error.no-authority.v1"
@@ -19,12 +20,12 @@ GRANT_ASKS = "the grant is `ask`"
 class Verdict(NamedTuple):
     """`detail` names what decided. It is signed and logged, so it holds no argument's value."""
 
-    outcome: Literal["admit", "challenge", "deny"]
+    outcome: Outcome
     reason: str
     detail: str
     restricted_by: DecisionInput | None = None
-    alone: str = ""
-    """What the verifiable inputs alone would give, if an input that is not made it stricter."""
+    verifiable_outcome: Outcome | None = None
+    """The outcome from verifiable inputs alone, if what the agent supplied made it stricter."""
 
 
 def deny(reason: str, detail: str) -> Verdict:

@@ -6,7 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.models import decode_text
+from ecl_sidecar.ecl.models.integrity import TrustDocument
 from ecl_sidecar.ecl.trust import DECISION_REQUEST, TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
@@ -18,7 +19,7 @@ class Enrolled(msgspec.Struct, frozen=True):
 
     principal: str
     token_sha256: str
-    trust_policy: Json
+    trust_policy: TrustDocument
 
 
 class _File(msgspec.Struct):
@@ -33,7 +34,7 @@ def token_digest(token: bytes) -> str:
 def read_desktops(instance: Instance) -> dict[str, Enrolled]:
     path = instance.desktops_file
     try:
-        return msgspec.json.decode(path.read_bytes(), type=_File).desktops
+        return msgspec.json.decode(path.read_bytes(), type=_File, dec_hook=decode_text).desktops
     except FileNotFoundError:
         return {}
     except msgspec.DecodeError as error:
@@ -49,7 +50,7 @@ def enrol(instance: Instance, name: str, theirs: TrustPolicy, new_token: bool) -
     desktops, principal = read_desktops(instance), _gateway_principal(theirs)
     own = keys.signer(instance, keys.read_trust_policy(instance), keys.DECISION)
     if own.key_id not in theirs.keys:
-        trust = f"keys trust FILE --principal {own.principal['id']} --purpose decision"
+        trust = f"keys trust FILE --principal {own.principal.id} --purpose decision"
         raise Problem(
             "That desktop does not trust this service's key.",
             f"Copy {instance.trust_policy_file} to it as FILE, and run `ecl-sidecar {trust}` there."
@@ -61,7 +62,7 @@ def enrol(instance: Instance, name: str, theirs: TrustPolicy, new_token: bool) -
             remove = instance.command("desktops", "remove", other)
             raise Problem(f"That desktop is {cause} {other}.", f"To replace it, run `{remove}`.")
     before = desktops.get(name)
-    if before and theirs.document["epoch"] < before.trust_policy["epoch"]:
+    if before and theirs.document.epoch < before.trust_policy.epoch:
         raise Problem("That is an older trust policy than the one enrolled.", "Bring the newest.")
     token = secrets.token_urlsafe(32)
     kept = before.token_sha256 if before and not new_token else None

@@ -14,6 +14,8 @@ _LENGTH_REQUIRED = (
 
 
 class Framing(H11Protocol):
+    """uvicorn's HTTP/1.1, with a deadline for the first headers and 411 for bad framing."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.loop.call_later(_HEADERS_SECONDS, self._end_if_silent)

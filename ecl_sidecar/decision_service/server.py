@@ -93,15 +93,13 @@ class Endpoint:
         if policy.problem:
             raise policy.problem
         try:
-            request, response = await self._service.decide(
-                caller, body, policy.point, policy.limits
-            )
+            request, response = await self._service.decide(caller, body, policy)
         except Invalid as invalid:
-            version = caller.enrolled.trust_policy["version"]
+            version = caller.enrolled.trust_policy.version
             enrolled = f"{caller.name} is enrolled with version {version} of its trust policy."
             raise _Refused(400, invalid.id, f"{invalid.detail[:300]} {enrolled}") from None
-        outcome, why = response.payload["outcome"], response.payload["reasons"][0]["detail"]
-        asked = f"{request.id} {request.payload['action']['operation']}"
+        outcome, why = response.payload.outcome, response.payload.reasons[0].detail or ""
+        asked = f"{request.id} {request.payload.action.operation}"
         log.info("%s %s: %s, because %s", caller.name, brief(asked, 300), outcome, brief(why, 300))
         return response.envelope()
 

@@ -2,24 +2,22 @@
 
 from typing import NamedTuple
 
-from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.decision.engine import Circumstances, DecisionPoint, Desktop
+from ecl_sidecar.decision.engine import Answer, Circumstances, Desktop
 from ecl_sidecar.decision.http_binding import approved_request, read_envelope, wait_out_skew
+from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.decision.replay import ReplayCache
 from ecl_sidecar.decision_service.desktops import Enrolled, read_desktops, token_digest
+from ecl_sidecar.ecl import findings
 from ecl_sidecar.ecl import trust as purposes
-from ecl_sidecar.ecl.canonical import Json, canonical
-from ecl_sidecar.ecl.ebmp import names
+from ecl_sidecar.ecl.canonical import canonical
+from ecl_sidecar.ecl.ebmp import links_to
 from ecl_sidecar.ecl.envelope import open_envelope
-from ecl_sidecar.ecl.findings import (
-    AUDIENCE_MISMATCH,
-    CLOCK_REGRESSED,
-    EXPIRED,
-    REQUEST_BINDING_INVALID,
-    Invalid,
-)
-from ecl_sidecar.ecl.messages import binding_of
+from ecl_sidecar.ecl.extensions import binding_of
+from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.models.common import PinnedResource
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import Intervention
 from ecl_sidecar.ecl.obligations import approves
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import SECOND, instant
@@ -36,6 +34,8 @@ class Caller(NamedTuple):
 
 
 class Service:
+    """Authenticates desktops, and answers the requests of each under its own trust policy."""
+
     def __init__(self, instance: Instance, clock: Clock) -> None:
         self._instance, self._clock, self._started = instance, clock, clock.wall()
         self._stamp: object = ()
@@ -56,25 +56,37 @@ class Service:
         self._desktops.clear()
 
     async def decide(
-        self, caller: Caller, body: bytes, point: DecisionPoint, limits: Limits
-    ) -> tuple[Signed, Signed]:
+        self, caller: Caller, body: bytes, policy: Policy
+    ) -> tuple[Signed[DecisionRequest], Signed[DecisionResponse]]:
         """The request and its response. Raises `Invalid` before anything is issued (DHB1-004)."""
-        desktop = self._desktop(caller)
-        envelope = read_envelope(body, limits.decision_bytes)
-        request = open_envelope(envelope, desktop.trust, purpose=purposes.DECISION_REQUEST)
-        _check_request(request.payload, caller.enrolled.principal)
-        await wait_out_skew(self._clock, issued := instant(request.payload["issued_at"]))
-        if (now := self._clock.wall()) < issued:
-            raise Invalid(CLOCK_REGRESSED, "The desktop's clock is ahead of the service's.")
-        if now >= instant(request.payload["expires_at"]):
-            raise Invalid(EXPIRED, "The request has expired, by the service's clock.")
-        desktop.trust.acceptable_keys(request.signatures, purpose=purposes.DECISION_REQUEST, at=now)
+        desktop, principal, point = self._desktop(caller), caller.enrolled.principal, policy.point
+        envelope = read_envelope(body, policy.limits.decision_bytes)
+        opened = open_envelope(envelope, desktop.trust, purpose=purposes.DECISION_REQUEST)
+        if (signed := opened.of_type(DecisionRequest)) is None:
+            raise Invalid(
+                findings.REQUEST_BINDING_INVALID, "The message is not a decision request."
+            )
+        request = signed.payload
+        if not request.issuer.id == request.authority_request.audience == principal:
+            raise Invalid(
+                findings.AUDIENCE_MISMATCH, "The request is not from the credential's desktop."
+            )
+        if binding_of(request) is None:
+            raise Invalid(findings.REQUEST_BINDING_INVALID, "The request is not for an MCP call.")
+        await wait_out_skew(self._clock, request.time)
+        if (now := self._clock.wall()) < request.time:
+            raise Invalid(
+                findings.CLOCK_REGRESSED, "The desktop's clock is ahead of the service's."
+            )
+        if now >= instant(request.expires_at):
+            raise Invalid(findings.EXPIRED, "The request has expired, by the service's clock.")
+        desktop.trust.acceptable_keys(signed.signatures, purpose=purposes.DECISION_REQUEST, at=now)
         known = Circumstances(
-            caller={"uri": caller.enrolled.principal, "digest": desktop.trust.reference["digest"]},
-            answer=self._approval(request.payload, desktop.trust, limits, now),
+            caller=PinnedResource(uri=principal, digest=desktop.trust.reference.digest),
+            answer=self._approval(request, desktop.trust, policy.limits.approval_seconds, now),
             desktop=desktop,
         )
-        return request, point.respond(request, known, await point.judge(request.payload, known))
+        return signed, point.respond(signed, known, await point.judge(request, known))
 
     def _desktop(self, caller: Caller) -> Desktop:
         desktop = self._desktops.get(caller.name)
@@ -91,43 +103,30 @@ class Service:
         return desktop
 
     def _approval(
-        self, request: Json, trust: TrustPolicy, limits: Limits, now: int
-    ) -> Signed | None:
+        self, request: DecisionRequest, trust: TrustPolicy, lifetime_seconds: int, now: int
+    ) -> Answer | None:
         """The approval that a continuation carries, if it is for this action and is unused.
 
         Without one the request is decided like any other (DCMP2-057).
         """
-        shown = request["constraints"].get("approval")
-        if "continues" not in request or not all(
-            isinstance(rpc.member(shown, name), dict) for name in ("event", "request")
-        ):
+        event, rest = (rpc.member(request.constraints, "approval", k) for k in ("event", "request"))
+        if not (request.continues and isinstance(event, dict) and isinstance(rest, dict)):
             return None
         try:
-            approval = open_envelope(shown["event"], trust, purpose=purposes.EVIDENCE_EVENT)
+            opened = open_envelope(event, trust, purpose=purposes.EVIDENCE_EVENT)
+            asked, approval = approved_request(request, rest), opened.of_event(Intervention)
         except Invalid:
             return None
-        asked, record = approved_request(request), approval.payload
         if not (
-            asked.payload.get("message_id") == request["continues"]["request_id"]
-            and approves(record, asked.id)
-            and names(record, asked)
-            and names(request, approval)
+            approval
+            and asked.id == request.continues.request_id
+            and approves(opened.payload, asked.id)
+            and links_to(approval.payload, asked)
+            and links_to(request, approval)
         ):
             return None
         # Uses are kept in memory, so an approval from before this start may have been used.
-        given = instant(record["event"]["issued_at"])
-        until = given + limits.approval_seconds * SECOND
+        given = instant(approval.payload.event.issued_at)
+        until = given + lifetime_seconds * SECOND
         fresh = self._started <= given and now < until
-        return (
-            approval if fresh and self._approvals.use(asked.digest["value"], now, until) else None
-        )
-
-
-def _check_request(request: Json, principal: str) -> None:
-    if request["message_type"] != "decision_request":
-        raise Invalid(REQUEST_BINDING_INVALID, "The message is not a decision request.")
-    if not request["issuer"]["id"] == request["authority_request"]["audience"] == principal:
-        raise Invalid(AUDIENCE_MISMATCH, "The request is not from the credential's desktop.")
-    _, binding = binding_of(request) or ("", None)
-    if not all(isinstance(rpc.member(binding, name), str) for name in ("mapping_id", "method")):
-        raise Invalid(REQUEST_BINDING_INVALID, "The request is not for an MCP call.")
+        return approval if fresh and self._approvals.use(asked.digest.value, now, until) else None

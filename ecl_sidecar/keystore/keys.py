@@ -8,9 +8,11 @@ from typing import NamedTuple
 import orjson
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec import to_builtins
 
-from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.models.common import Principal
+from ecl_sidecar.ecl.models.integrity import Revocation, TrustDocument, TrustedKey
 from ecl_sidecar.ecl.signing import ED25519, Signer
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import MAX_POLICY_BYTES, TrustPolicy
@@ -26,9 +28,8 @@ class Role(NamedTuple):
     principal_type: str
     purposes: tuple[str, ...]
 
-    def principal(self, instance: Instance) -> Json:
-        kind = f"ecl.principal.{self.principal_type}.v1"
-        return {"id": f"{instance.urn}:{self.name}", "type": kind}
+    def principal(self, instance: Instance) -> Principal:
+        return Principal(f"{instance.urn}:{self.name}", f"ecl.principal.{self.principal_type}.v1")
 
 
 GATEWAY = Role("gateway", "enforcement-point", ("decision-request", "evidence-event"))
@@ -38,7 +39,7 @@ APPROVAL = Role("approval", "service", ("evidence-event", "approval"))
 ROLES = (GATEWAY, DECISION, REVIEW, APPROVAL)
 
 
-def make_key(instance: Instance, role: Role, epoch: int, at: int) -> Json:
+def make_key(instance: Instance, role: Role, epoch: int, at: int) -> TrustedKey:
     """Stores a new private key, and returns its entry for the trust policy."""
     key, name = Ed25519PrivateKey.generate(), f"{role.name}-{epoch}"
     pem = key.private_bytes(
@@ -48,29 +49,22 @@ def make_key(instance: Instance, role: Role, epoch: int, at: int) -> Json:
         replace_file(instance.keys / f"{name}.pem", pem, 0o600)
     else:
         instance.write_for_gateway(instance.keys / f"{name}.pem", pem)
-    return {
-        "key_id": f"{instance.urn}:key:{name}",
-        "suite_id": ED25519,
-        "public_key": base64.b64encode(key.public_key().public_bytes_raw()).decode(),
-        "principal": role.principal(instance)["id"],
-        "purposes": [f"ecl.purpose.{purpose}.v1" for purpose in role.purposes],
-        "valid_from": timestamp(at),
-    }
+    return TrustedKey(
+        key_id=f"{instance.urn}:key:{name}",
+        suite_id=ED25519,
+        public_key=base64.b64encode(key.public_key().public_bytes_raw()).decode(),
+        principal=role.principal(instance).id,
+        purposes=[f"ecl.purpose.{purpose}.v1" for purpose in role.purposes],
+        valid_from=timestamp(at),
+    )
 
 
 def write_trust_policy(
-    instance: Instance, epoch: int, keys: list[Json], revocations: list[Json]
+    instance: Instance, epoch: int, keys: list[TrustedKey], revocations: list[Revocation]
 ) -> None:
-    policy = {
-        "schema_version": "ecl_trust_policy_v1",
-        "policy_id": f"{instance.urn}:trust-policy",
-        "version": str(epoch),
-        "epoch": epoch,
-        "revocation_policy": "ecl.revocation.offline-bundle.v1",
-        "keys": keys,
-        "revocations": revocations,
-    }
-    text = orjson.dumps(policy, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    uri, method = f"{instance.urn}:trust-policy", "ecl.revocation.offline-bundle.v1"
+    policy = TrustDocument("ecl_trust_policy_v1", uri, str(epoch), epoch, method, keys, revocations)
+    text = orjson.dumps(to_builtins(policy), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
     try:
         TrustPolicy.load(text)
     except Invalid as error:
@@ -93,16 +87,12 @@ def load_policy(path: Path, fix: str = "Name a gateway's trust-policy.json.") ->
 
 
 def earlier_versions(paths: Iterable[Path], trust: TrustPolicy) -> list[TrustPolicy]:
-    """Those among these files, newest first."""
+    """The earlier versions of `trust` among these files, newest first."""
     paths = filter(Path.is_file, paths)  # a pipe in a stranger's folder would never end
     found = [load_policy(path, "Restore it, or move it away.") for path in paths]
-    found.sort(key=lambda each: -each.reference["epoch"])
-    return [
-        each
-        for each in found
-        if each.reference["id"] == trust.reference["id"]
-        and each.reference["epoch"] < trust.reference["epoch"]
-    ]
+    found.sort(key=lambda each: -each.document.epoch)
+    same = (each for each in found if each.reference.id == trust.reference.id)
+    return [each for each in same if each.document.epoch < trust.document.epoch]
 
 
 def key_file(instance: Instance, key_id: str) -> Path:
@@ -116,7 +106,7 @@ def read_trust_policy(instance: Instance) -> TrustPolicy:
 def signer(instance: Instance, trust: TrustPolicy, role: Role) -> Signer:
     """Signs with the role's newest key."""
     principal, policy = role.principal(instance), trust.document
-    key_ids = [key["key_id"] for key in policy["keys"] if key["principal"] == principal["id"]]
+    key_ids = [key.key_id for key in policy.keys if key.principal == principal.id]
     if not key_ids:
         raise Problem(
             f"The trust policy has no {role.name} key.", "Restore it from a backup or an export."
@@ -133,4 +123,4 @@ def signer(instance: Instance, trust: TrustPolicy, role: Role) -> Signer:
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise Problem(f"{path} is not an Ed25519 private key.", "Restore it from a backup.")
-    return Signer(key, key_ids[-1], principal, trust.reference, policy["revocation_policy"])
+    return Signer(key, key_ids[-1], principal, trust.reference, policy.revocation_policy)

@@ -1,9 +1,12 @@
+from msgspec.structs import replace
+
 from ecl_sidecar.decision.uses import UseCounter
+from ecl_sidecar.ecl.models.dcmp import Authorization
 from ecl_sidecar.ecl.timestamps import SECOND
 
 
 def single(name):
-    return {"authorization_id": f"urn:example:{name}", "use_policy": "single_use"}
+    return Authorization(f"urn:example:{name}", "urn:example:a", None, "", "", "single_use")
 
 
 def test_a_use_is_remembered_for_as_long_as_its_authorization_is_valid():
@@ -17,7 +20,7 @@ def test_a_use_is_remembered_for_as_long_as_its_authorization_is_valid():
 
 
 def test_a_restored_use_can_be_consumed_once_more():
-    uses, twice = UseCounter(), single("a") | {"use_policy": "bounded_multi_use", "max_uses": 2}
+    uses, twice = UseCounter(), replace(single("a"), use_policy="bounded_multi_use", max_uses=2)
     assert [uses.consume(twice, 0, SECOND) for _ in range(3)] == [True, True, False]
     uses.restore(twice)
     assert [uses.consume(twice, 0, SECOND) for _ in range(2)] == [True, False]

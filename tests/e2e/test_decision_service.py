@@ -11,8 +11,9 @@ import pytest
 
 from ecl_sidecar.decision.approvals import Pending, signed_answer
 from ecl_sidecar.decision.http_binding import with_approval
+from ecl_sidecar.ecl.builders import continuation
 from ecl_sidecar.ecl.canonical import digest
-from ecl_sidecar.ecl.messages import continuation
+from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore import keys
@@ -124,7 +125,9 @@ def test_an_approval_serves_one_action_once(team):
         at=now,
         expires_at=now + 600 * SECOND,
     )
-    again = with_approval(continuation(request, asked, challenge, approval), asked, approval)
+    again = to_json(
+        with_approval(continuation(asked.payload, asked, challenge, approval), asked, approval)
+    )
     other = {"parameters": {"code": "2"}, "parameters_digest": digest(b'{"code":"2"}')}
     assert team.post(team.signed(again, action=again["action"] | other)) == (200, "challenge")
     assert team.post(team.signed(again)) == (200, "admit")

@@ -10,6 +10,7 @@ from ecl_sidecar.claim.lock import Lock
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.claim.register import annex, operator_uri
 from ecl_sidecar.ecl.canonical import Json, digest, digest_of
+from ecl_sidecar.ecl.models.register import Register
 from ecl_sidecar.instance import Instance
 
 CONFORMANCE_CLAIM = "conformance-claim.json"
@@ -50,7 +51,9 @@ def documents(
         if not report.failed:
             files[CONFORMANCE_CLAIM] = _claim(instance, lock.register, report, diagram, assessor)
     layout = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-    written = {name: orjson.dumps(each, option=layout) for name, each in files.items()}
+    written = {
+        name: orjson.dumps(each, msgspec.to_builtins, option=layout) for name, each in files.items()
+    }
     return written | {"boundary.txt": diagram}
 
 
@@ -77,11 +80,11 @@ def _diagram(instance: Instance, lock: Lock) -> str:
 
 
 def _claim(
-    instance: Instance, register: Json, report: Assessment, diagram: bytes, assessor: str
+    instance: Instance, register: Register, report: Assessment, diagram: bytes, assessor: str
 ) -> Json:
     """The conformance claim. It gives no digest of a standard's text, since none was read."""
-    uri, open_paths = register["register_id"], register["negative_boundary_annex"]
-    versioned = {"version": register["register_version"]}
+    uri, open_paths = register.register_id, register.negative_boundary_annex
+    versioned = {"version": register.register_version}
     drawn = {"uri": f"{instance.urn}:boundary", "digest": digest(diagram)}
     unshown = [
         f"{row.requirement} passed, except for what its checks do not show: {row.not_shown}"
@@ -94,7 +97,7 @@ def _claim(
         "schema_version": "ecl_conformance_claim_v1",
         "claim_id": f"{instance.urn}:conformance-claim:{report.assessed_at}",
         "standard_id": "ECL-1",
-        "system_of_interest": register["system_of_interest"],
+        "system_of_interest": register.system_of_interest,
         "level": 1,
         "status": "assessment_only",
         "boundary_class": "bounded-action-class-mediation",
@@ -120,7 +123,7 @@ def _claim(
             "action_register": {"uri": uri, "digest": digest_of(register)} | versioned,
             "negative_boundary_annex": {"uri": f"{uri}:annex", "digest": digest_of(open_paths)}
             | versioned,
-            "runtime_capability_inventory": register["capability_inventory"],
+            "runtime_capability_inventory": register.capability_inventory,
             "system_boundary_diagram": drawn,
             "trust_boundary_diagram": drawn,
         },

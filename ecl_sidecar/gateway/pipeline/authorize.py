@@ -15,6 +15,9 @@ from ecl_sidecar.ecl.events import Attempt
 from ecl_sidecar.ecl.extensions import DECISION_BASIS, extension
 from ecl_sidecar.ecl.findings import RESPONSE_INVALID, Invalid
 from ecl_sidecar.ecl.messages import continuation
+from ecl_sidecar.ecl.models import parse_as, to_json
+from ecl_sidecar.ecl.models.common import PinnedResource
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import instant
@@ -60,7 +63,12 @@ async def decide(
             exchange.add("earlier", earlier)
         request = continuation(request, answered.request, answered.response, answered.answer)
         if service and answered.approved:
-            request = with_approval(request, answered.request, answered.answer)
+            signing = {"integrity_policy": policy.signer.integrity_policies["DCMP-2"]}
+            request = with_approval(
+                parse_as(to_json(request | signing), DecisionRequest, "request"),
+                answered.request,
+                answered.answer,
+            )
     attempt = exchange.begin_attempt(request)
 
     state = gateway.store.state
@@ -68,13 +76,13 @@ async def decide(
     if standing and not in_force(standing, bound.server, bound.mapped, now):
         standing = None
     known = Circumstances(
-        caller=session.caller,
+        caller=parse_as(to_json(session.caller), PinnedResource, "caller"),
         stop=_stop(gateway) or over_limit,
         unknown_outcome=bound.fingerprint in state.unknown_outcomes,
         timed_approval=standing,
         answer=answered.answer if answered else None,
     )
-    verdict = await policy.point.judge(request, known)
+    verdict = await policy.point.judge(attempt.request.payload, known)
     if service and verdict.outcome == "admit":  # so a service can never widen the local claim
         return attempt, await _from_service(gateway, exchange, attempt, service)
     if verdict.outcome == "challenge" and not has_room(gateway, exchange, bound):
@@ -169,7 +177,7 @@ def is_for_operator(gateway: Gateway, exchange: Exchange, bound: Bound, response
     if payload["outcome"] != "challenge" or not (payload["reasons"] and "expires_at" in payload):
         return False
     inputs = {each["input"] for each in extension(payload, DECISION_BASIS)["inputs"]}
-    return APPROVAL.declaration()["input"] in inputs and has_room(gateway, exchange, bound)
+    return APPROVAL.uri in inputs and has_room(gateway, exchange, bound)
 
 
 def has_room(gateway: Gateway, exchange: Exchange, bound: Bound) -> bool:

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ecl_sidecar.claim.lock import LockedServer, Mapped, Mapping
+from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.decision.bounds import fold_name
 from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest_of, verbatim
 from ecl_sidecar.ecl.messages import MCP_BINDING, METHOD_BINDING, extension
 from ecl_sidecar.ecl.models import is_uri
+from ecl_sidecar.ecl.models.record import Mapping
 from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.gateway.request import Call
 from ecl_sidecar.text import brief
@@ -147,7 +148,7 @@ def _check_arguments(arguments: Content, whole: Content) -> None:
 
 
 def _target(mapping: Mapping, arguments: Json) -> Any:
-    if mapping.target_argument is None:
+    if not mapping.target_argument:
         return mapping.target_uri
     if not is_uri(target := arguments.get(mapping.target_argument)):
         why = f"The argument `{brief(mapping.target_argument)}` must be a URI."

@@ -59,7 +59,7 @@ class Release:
     ) -> None:
         self._exchange, self._attempt, self._admit = exchange, attempt, admit
         self._uses, self._prover, self._veto, self._clock = uses, prover, veto, exchange.clock
-        self._authorization = admit.payload["authorization"]
+        self._authorization = admit.payload.authorization
         self._valid_from = instant(self._authorization["valid_from"])
         self._valid_until = instant(self._authorization["valid_until"])
         self._guard_ms = exchange.policy.limits.release_guard_ms

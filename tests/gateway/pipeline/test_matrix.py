@@ -13,6 +13,8 @@ import anyio
 import pytest
 
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.ecl.models import parse_as
+from ecl_sidecar.ecl.models.dcmp import Authorization
 from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.gateway.pipeline import exchange
 from harness.client import code_of, text_of
@@ -60,7 +62,7 @@ def authorization(evidence):
 
 
 def uses(rig, evidence):
-    return rig.gateway.uses.count(authorization(evidence))
+    return rig.gateway.uses.count(parse_as(authorization(evidence), Authorization, "authorization"))
 
 
 def near_the_end(rig, left):

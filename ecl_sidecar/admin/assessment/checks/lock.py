@@ -30,9 +30,9 @@ def is_signed(target: Target) -> Faults:
 def mappings_are_whole(target: Target) -> Faults:
     lock = target.lock
     registered = {
-        (entry["action_class_id"], resource)
-        for entry in (lock.register or {}).get("entries", ())
-        for resource in entry["affected_resources"]
+        (entry.action_class_id, resource)
+        for entry in (lock.register.entries if lock.register else ())
+        for resource in entry.affected_resources
     }
     for name, server in lock.servers.items():
         for kind, table in ("tool", server.tools), ("method", server.methods):
