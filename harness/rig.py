@@ -44,6 +44,7 @@ from ecl_sidecar.gateway.connection import Connection
 from ecl_sidecar.gateway.pipeline.call import govern
 from ecl_sidecar.gateway.request import read_message
 from ecl_sidecar.keystore.keys import read_trust_policy
+from ecl_sidecar.output.masker import Masker, ServerMasker
 from ecl_sidecar.paths import Layout
 from ecl_sidecar.wire.channel import Channel
 from harness import schemas
@@ -101,11 +102,21 @@ class Server:
         return {"content": [{"type": "text", "text": call["params"]["arguments"].get("text", "")}]}
 
 
+def masker_without_secrets():
+    """For a transport that a test stands in for."""
+    masker = Masker("test")
+
+    async def source():
+        return masker
+
+    return ServerMasker("p", masker, source)
+
+
 class _Wire:
     """A `Transport` to a `Server`."""
 
     def __init__(self, server, tasks):
-        self._server, self._tasks, self.secrets = server, tasks, {}
+        self._server, self._tasks, self.masker = server, tasks, masker_without_secrets()
         self._lines, self._incoming = anyio.create_memory_object_stream(math.inf)
 
     def is_ready(self):

@@ -20,7 +20,7 @@ from ecl_sidecar.claim.hosts import Rule, is_public, rules_of
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.decision.rate_limits import RateLimiter
 from ecl_sidecar.egress import dns
-from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.output.masker import ServerMasker
 
 LOGGED_PER_MINUTE = 20
 _CONNECTIONS_PER_SERVER, _CONNECTIONS_TOTAL = 256, 2048
@@ -72,10 +72,10 @@ class Egress:
 class Outlet:
     """The proxy and DNS responder of one running server."""
 
-    def __init__(self, egress: Egress, launch: Launch, secrets: dict[str, str]) -> None:
+    def __init__(self, egress: Egress, launch: Launch, masker: ServerMasker) -> None:
         self._egress, self._server = egress, launch.name
         self._rules = rules_of(launch.hosts) if launch.network == "hosts" else None
-        self._masker = Masker({name: value.lower() for name, value in secrets.items()})
+        self._masker = masker
         self._names: dict[str, dict[tuple[Rule, ...], str]] = {}
         """By address: the rules of the names that led to it, the latest last."""
 
@@ -90,7 +90,7 @@ class Outlet:
             self._egress.log_suppressed(self._server)
 
     def _refuse(self, what: str, why: str) -> None:
-        self._egress.refused(self._server, f"{self._masker.text(what)} was refused: {why}.")
+        self._egress.refused(self._server, f"{self._masker.latest.text(what)} was refused: {why}.")
 
     def _rules_for(self, name: str) -> tuple[Rule, ...]:
         return tuple(rule for rule in self._rules or () if rule.covers(name))

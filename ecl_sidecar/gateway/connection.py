@@ -150,7 +150,9 @@ class Connection:
 
     async def _answer_at_once(self, call: Call, server: LockedServer, policy: Policy) -> None:
         if call.method != discovery.LISTEN:
-            await self._send(rpc.result(call.id, discovery.from_the_lock(call.method, server)))
+            # Reviewed text may hold a value that has since been made a secret.
+            answer = rpc.result(call.id, discovery.from_the_lock(call.method, server))
+            await self._send(self._gateway.known_secrets.latest.message(answer).message)
             if call.method == "tools/list" and server.runs and not self._upstream.session:
                 self._upstream.refresh_soon(server, policy.limits)  # ready for the first call
         elif len(self._notices.subscriptions) >= MOST_SUBSCRIPTIONS:

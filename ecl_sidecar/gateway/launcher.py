@@ -89,7 +89,13 @@ async def open_gateway(
 
     known = KnownSecrets(instance, spawner, lambda: policies.latest.lock.launches())
     return Gateway(
-        instance, policies, store, clock, connector(instance, spawner, refused), secrets, known
+        instance,
+        policies,
+        store,
+        clock,
+        connector(instance, spawner, known, refused),
+        secrets,
+        known,
     )
 
 

@@ -41,7 +41,7 @@ class AdaptedTransport:
 
     def __init__(self, adapter: Adapter, inner: Transport, tasks: TaskGroup) -> None:
         self._adapter, self._inner = adapter, inner
-        self.secrets = inner.secrets
+        self.masker = inner.masker
         self.tools: dict[str, Content] = {}
         self._watched: WeakValueDictionary[object, Wire] = WeakValueDictionary()
         self._arrivals, self._inbox = anyio.create_memory_object_stream[bytes | Oversize | Lost]()

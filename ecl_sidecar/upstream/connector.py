@@ -11,16 +11,21 @@ from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.egress.proxy import Egress, OnRefusal
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.adapted import AdaptedTransport
+from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.stdio import StdioTransport, fetch_secrets
 from ecl_sidecar.upstream.transport import Connect, Transport
 
 
 def connector(
-    instance: Instance, spawner: socket.socket, on_refusal: OnRefusal | None = None
+    instance: Instance,
+    spawner: socket.socket,
+    known: KnownSecrets,
+    on_refusal: OnRefusal | None = None,
 ) -> Connect:
     egress = Egress(on_refusal)
 
     async def connect(launch: Launch, settings: Settings, tasks: TaskGroup) -> Transport:
+        masker = await known.for_server(launch.name)
         if launch.remote:
             from ecl_sidecar.upstream.http.credentials import Credentials
             from ecl_sidecar.upstream.http.streamable import Streamable
@@ -28,10 +33,10 @@ def connector(
             fetch = functools.partial(fetch_secrets, spawner)
             credentials = Credentials(instance, launch, launch.remote, fetch)
             await credentials.freshen()
-            http = Streamable(credentials, launch.remote.anchors, settings.max_bytes, tasks)
+            http = Streamable(credentials, launch.remote.anchors, settings.max_bytes, tasks, masker)
             if settings.needs_adapter:
                 return AdaptedTransport(create_adapter(settings), http, tasks)
             return http
-        return await StdioTransport.start(spawner, launch, settings, tasks, egress)
+        return await StdioTransport.start(spawner, launch, settings, tasks, egress, masker)
 
     return connect

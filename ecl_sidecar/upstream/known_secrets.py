@@ -15,7 +15,7 @@ import msgspec
 from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.output.masking import Masker
+from ecl_sidecar.output.masker import Masker, ServerMasker
 from ecl_sidecar.output.secret_hashes import SecretHash
 from ecl_sidecar.spawner.messages import HASH_SECRETS
 from ecl_sidecar.upstream.transport import ServerFault
@@ -35,7 +35,7 @@ class KnownSecrets:
         self._store, self._token_store = str(instance.secrets), str(instance.sign_ins)
         self._version: object = None
         self._fetching = asyncio.Lock()
-        self._masker = Masker(instance.identity.id)
+        self.latest = Masker(instance.identity.id)
 
     async def masker(self) -> Masker:
         """Returns at once unless a secret has changed. Raises `ServerFault`."""
@@ -43,9 +43,12 @@ class KnownSecrets:
             async with self._fetching:
                 if self._version != (version := self._current_version()):
                     await anyio.sleep(_TICK_SECONDS)
-                    self._masker = Masker(self._instance.identity.id, await self._fetch())
+                    self.latest = Masker(self._instance.identity.id, await self._fetch())
                     self._version = version
-        return self._masker
+        return self.latest
+
+    async def for_server(self, name: str) -> ServerMasker:
+        return ServerMasker(name, await self.masker(), self.masker)
 
     async def prefetch(self) -> None:
         """Spares the first call the wait. If it fails, that call tries again."""

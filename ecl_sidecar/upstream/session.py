@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from ecl_sidecar.adapter.interface import NO_INPUT
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.ecl.canonical import Ambiguous, Json, Unreadable, digest, parse, verbatim
-from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.output.masker import Masked
 from ecl_sidecar.upstream.adapted import AdaptedTransport, Wire
 from ecl_sidecar.upstream.transport import LastCheck, Lost, ServerFault, Transport
 from ecl_sidecar.wire import mcp, rpc
@@ -49,6 +49,10 @@ class Reply:
     def __init__(self, identifier: str | int) -> None:
         self.id = identifier
         self.response: Json | None = None
+        self.masked = ""
+        """What masking did to the response, for the log."""
+        self.withheld = False
+        """The response is the masker's error, in place of the server's own."""
         self.failure = ""
         self.arrived = False
         self.lost: Lost | None = None
@@ -73,8 +77,6 @@ class ServerSession:
     ) -> None:
         self.transport, self.launch, self._legacy = transport, launch, legacy
         self._tasks, self._on_notification = tasks, notify
-        self._masked: dict[str, str] = {}
-        self._masker = Masker({})
         self._own_ids = (f"ecl-sidecar-{secrets.token_hex(4)}-{n}" for n in itertools.count())
         self.pending: dict[str | int, Reply] = {}
         self._abandoned: set[str | int] = set()
@@ -294,23 +296,17 @@ class ServerSession:
             return await self._unreadable(rpc.outline(line), str(error).partition(" (")[0])
         if not isinstance(message, dict):
             return None  # noise, such as a log line that happens to be JSON
-        message = self._mask(message)
-        if "method" not in message:
-            return self._answered(message)
-        if "id" in message:
+        if "method" in message and "id" in message:
             return await self._refuse(message["id"], mcp.METHOD_NOT_FOUND, "Method not found")
-        if message["method"] == "notifications/tools/list_changed":
+        if message.get("method") == "notifications/tools/list_changed":
             self.tools_changed += 1
-        return await self._on_notification(message)
-
-    def _mask(self, message: Json) -> Json:
-        if self._masked != self.transport.secrets:  # a token may have been refreshed
-            self._masked = dict(self.transport.secrets)
-            self._masker = Masker(self._masked)
-        if "method" not in message and (extra := rpc.extra_members(message)):
-            usual = {name: each for name, each in message.items() if name not in extra}
-            message = self._masker.message({"result": extra})["result"] | usual
-        return self._masker.message(message)
+        try:
+            masked = (await self.transport.masker.current()).message(message)
+        except ServerFault:
+            return await self._unreadable(message, "the gateway cannot tell which secrets to mask")
+        if "method" not in message:
+            return self._answered(masked)
+        return None if masked.withheld else await self._on_notification(masked.message)
 
     async def _unreadable(self, outline: Json, problem: str) -> None:
         if (identifier := rpc.id_of(outline)) is None:
@@ -320,7 +316,8 @@ class ServerSession:
         else:
             self._fail(identifier, f"The server's answer cannot be used: {problem}.")
 
-    def _answered(self, response: Json) -> None:
+    def _answered(self, masked: Masked) -> None:
+        response = masked.message
         identifier = rpc.id_of(response)
         if identifier is None or not response.keys() & {"jsonrpc", "result", "error"}:
             return
@@ -328,6 +325,7 @@ class ServerSession:
         if not _well_formed(response):
             self._fail(identifier, "The server's answer is not a JSON-RPC response.")
         elif reply := self.pending.pop(identifier, None):
+            reply.masked, reply.withheld = masked.note, masked.withheld
             # The same JSON value. With the id in front, `connect` need not read past it.
             reply.settle({"jsonrpc": "2.0", "id": None} | response | {"id": reply.id})
             self._close_if_retired()

@@ -13,7 +13,7 @@ from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.egress.proxy import Egress, Outlet
-from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.output.masker import ServerMasker
 from ecl_sidecar.spawner.messages import SupervisorMessage
 from ecl_sidecar.upstream.transport import LastCheck, ServerFault
 from ecl_sidecar.wire.channel import Channel
@@ -50,7 +50,7 @@ class SupervisorLink:
         return msgspec.json.decode(text or b"{}", type=SupervisorMessage)
 
     async def started(self) -> dict[str, str]:
-        """The secrets that the server was given."""
+        """Waits for the start. Only for a remote server does it give the secrets."""
         report = await self.report()
         if report.secrets is None:
             raise ServerFault(report.cause or "The spawner gave no answer.", report.fix)
@@ -68,11 +68,9 @@ async def fetch_secrets(spawner: socket.socket, launch: Launch) -> dict[str, str
 class StdioTransport:
     """A `Transport` to a local server, which also serves its network connections."""
 
-    def __init__(
-        self, channel: Channel, supervisor: SupervisorLink, secrets: dict[str, str]
-    ) -> None:
+    def __init__(self, channel: Channel, supervisor: SupervisorLink, masker: ServerMasker) -> None:
         self._channel, self._supervisor = channel, supervisor
-        self.secrets = secrets
+        self.masker = masker
         self.tools: dict[str, Content] = {}
         self._stderr = b""
         self._stderr_done = anyio.Event()
@@ -86,6 +84,7 @@ class StdioTransport:
         settings: Settings,
         tasks: TaskGroup,
         egress: Egress,
+        masker: ServerMasker,
     ) -> "StdioTransport":
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             stdin, stdout, stderr = wide_pipe(), wide_pipe(), os.pipe()
@@ -96,12 +95,12 @@ class StdioTransport:
             supervisor = SupervisorLink(spawner, launch, [stdin[0], stdout[1], stderr[1]], adapter)
             ours.enter_context(supervisor.socket)
             theirs.close()
-            secrets = await supervisor.started()
+            await supervisor.started()
             ours.pop_all()
-        process = cls(Channel(stdout[0], stdin[1], settings.max_bytes), supervisor, secrets)
+        process = cls(Channel(stdout[0], stdin[1], settings.max_bytes), supervisor, masker)
         tasks.start_soon(process._drain, stderr[0])
         if len(supervisor.network) == 2:
-            tasks.start_soon(process._relay, Outlet(egress, launch, secrets))
+            tasks.start_soon(process._relay, Outlet(egress, launch, masker))
         return process
 
     async def _relay(self, outlet: Outlet) -> None:
@@ -150,7 +149,10 @@ class StdioTransport:
         with self._supervisor.socket, anyio.move_on_after(1):
             status = (await self._supervisor.report()).status
             await self._stderr_done.wait()
-        masker = Masker(self.secrets)
+        try:
+            masker = await self.masker.current()
+        except ServerFault:
+            return _exit_reason(status), ""
         text = masker.text(self._stderr.decode(errors="replace"))
         if len(self._stderr) > _STDERR_KEPT:  # the cut at the front may have split a secret
             text = text[masker.longest :]

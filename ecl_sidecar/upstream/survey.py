@@ -11,7 +11,10 @@ from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.instance import Instance
+from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.connector import connector
+from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.listing import list_tools
 from ecl_sidecar.upstream.server import start_session
 from ecl_sidecar.upstream.session import Refused, ServerSession
@@ -25,7 +28,7 @@ def survey_each(
     instance: Instance, spawner: socket.socket, launches: list[Launch], limits: Limits
 ) -> dict[str, Survey | Failure]:
     async def one_by_one() -> dict[str, Survey | Failure]:
-        connect = connector(instance, spawner)
+        connect = connector(instance, spawner, KnownSecrets(instance, spawner, lambda: launches))
         return {launch.name: await survey(connect, launch, limits) for launch in launches}
 
     return anyio.run(one_by_one, backend_options={"use_uvloop": True})
@@ -47,7 +50,9 @@ async def _survey(connect: Connect, launch: Launch, limits: Limits, tasks: TaskG
     async def observe(era: Era) -> Survey:
         session = await start_session(connect, launch, era, limits, tasks, _ignore)
         try:
-            return await _observe(session, era, limits)
+            seen = await _observe(session, era, limits)
+            _refuse_secrets(seen, session.transport.masker.latest)
+            return seen
         finally:
             session.transport.hang_up()
 
@@ -59,6 +64,19 @@ async def _survey(connect: Connect, launch: Launch, limits: Limits, tasks: TaskG
             with contextlib.suppress(ServerFault):
                 return await observe("modern")
         raise
+
+
+def _refuse_secrets(seen: Survey, masker: Masker) -> None:
+    """A mask in what the server said of itself stands where it gave away a secret."""
+    texts = {f"The definition of `{brief(name)}`": text for name, text in seen.tools.items()}
+    texts["The server's `instructions`"] = seen.instructions or ""
+    texts["The server's name or version"] = f"{seen.name} {seen.version}"
+    for place in (place for place, text in texts.items() if masker.holds_mask(text.encode())):
+        raise ServerFault(
+            f"{place} holds a brokered secret, which the agent would read.",
+            "Have the server leave it out. If it is only a setting, move it from `secrets` to"
+            " `env`, and remove it with `secret remove`.",
+        )
 
 
 async def _ignore(notification: Json) -> None:

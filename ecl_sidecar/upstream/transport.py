@@ -9,6 +9,7 @@ from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.output.masker import ServerMasker
 from ecl_sidecar.wire.rpc import Lost as Lost
 from ecl_sidecar.wire.rpc import Oversize
 
@@ -26,8 +27,7 @@ class ServerFault(Problem):
 class Transport(Protocol):
     """Pipes or HTTP, as a session uses them."""
 
-    secrets: dict[str, str]
-    """Every credential that the server holds, by name."""
+    masker: ServerMasker
     tools: dict[str, Content]
     """The latest listing, from which HTTP learns which arguments go in headers too."""
 

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from ecl_sidecar.ecl.canonical import parse, verbatim
-from ecl_sidecar.output.masking import MASKED, Masker
+from ecl_sidecar.output.masker import MASKED, Masker
 from ecl_sidecar.output.secret_hashes import hash_secret
 
 TOKEN, DIGITS = "ghp_Zq8x2LmN4vB7kP1sD9fG3hJ6", "40281957360284719355"
@@ -13,7 +13,6 @@ STORED = {"TOKEN": TOKEN, "PIN": DIGITS, "PGPASSWORD": "postgres", "STAGE": "pro
 STORED |= {"COLLECTION": "content", "MAX_ROWS": "100000", "PASSWORD": 'c0rrect"h0rse\\é\t!'}
 HASHES = [each for name, value in STORED.items() for each in hash_secret("p", name, value)]
 masker = Masker("a deployment", HASHES)
-MASK = masker.text(TOKEN)
 ENCODED = base64.b64encode(f"KEY={TOKEN}\n".encode()).decode()
 
 
@@ -23,6 +22,13 @@ def answer(**result):
 
 def text(words):
     return answer(content=[{"type": "text", "text": words}])
+
+
+def mask_of(masker):
+    return masker.message(answer(a=TOKEN)).message["result"]["a"]
+
+
+MASK = mask_of(masker)
 
 
 def test_settings_and_weak_passwords_in_the_store_change_nothing():
@@ -36,7 +42,7 @@ def test_a_masked_result_says_so():
     message["result"]["structuredContent"] = {"uri": TOKEN, "n": parse(b"1.50")}
     masked = masker.message(message)
     result = masked.message["result"]
-    assert result["content"][0]["text"] == f"a {MASK} b" and MASK.startswith("[secret TOKEN ")
+    assert result["content"][0]["text"] == f"a {MASK} b" and MASK.startswith("[secret TOKEN][")
     assert "masked the secret TOKEN of p" in result["content"][1]["text"]
     assert verbatim(result["structuredContent"]) == f'{{"uri":"{MASK}","n":1.50}}'.encode()
     assert (result["_meta"][MASKED], masked.note) == (
@@ -72,14 +78,14 @@ def test_a_secret_is_found_wherever_it_stands_among_near_misses():
         pieces = [secret[2:], secret[:-2], "\\", '"', "\n", "é", secret[-6:]]
         before, after = ("~".join(chance.choices(pieces, k=chance.randrange(4))) for _ in "ab")
         assert masker.text(f"{before}~{after}") == f"{before}~{after}"
-        assert f"[secret {name} " in (masked := masker.text(before + secret + after))
+        assert f"[secret {name}]" in (masked := masker.text(before + secret + after))
         assert secret not in masked
 
 
 def test_only_this_deployments_masks_count_as_masks():
     for real in (MASK, base64.b64encode(f"KEY={MASK}".encode()).decode()):
         assert Masker("a deployment").holds_mask(verbatim(real))
-    for other in ("[secret TOKEN]", Masker("another", HASHES).text(TOKEN)):
+    for other in ("[secret TOKEN]", mask_of(Masker("another", HASHES))):
         assert not masker.holds_mask(verbatim(other))
 
 

@@ -13,6 +13,7 @@ from ecl_sidecar.upstream.session import ServerSession
 from ecl_sidecar.wire import rpc
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 from harness.client import META
+from harness.rig import masker_without_secrets
 
 pytestmark = pytest.mark.anyio
 QUESTION = b'{"jsonrpc":"2.0","id":"q\xc3\xa9","method":"elicitation/create"}'
@@ -23,7 +24,7 @@ class Asking:
     """A transport to a server that asks one question during a call."""
 
     def __init__(self):
-        self.secrets, self.sent, self.failure = {}, [], None
+        self.masker, self.sent, self.failure = masker_without_secrets(), [], None
         self.arrivals, self._inbox = anyio.create_memory_object_stream(8)
 
     async def send(self, message, line, last_check=None):

@@ -10,13 +10,14 @@ from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.upstream import survey
 from ecl_sidecar.upstream.adapted import AdaptedTransport
 from ecl_sidecar.wire import mcp, rpc
+from harness.rig import masker_without_secrets
 
 
 class Slow:
     """Speaks only the newer revision, and leaves the first `server/discover` unanswered."""
 
     def __init__(self, is_first):
-        self.secrets, self._is_first = {}, is_first
+        self.masker, self._is_first = masker_without_secrets(), is_first
         self._out, self._in = anyio.create_memory_object_stream(8)
 
     async def send(self, message, line, last_check=None):

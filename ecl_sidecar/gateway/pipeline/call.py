@@ -249,7 +249,8 @@ class _Passage:
                 residual = "The server has not finished the call." if state == "unknown" else ""
                 at = exchange.clock.wall()
                 terminal = attempt.terminal(at, state, residual=residual, **observed)
-                exchange.end_attempt(terminal, self._why(reply.response, state))
+                why = exchange.note["why"] if reply.withheld else self._why(reply.response, state)
+                exchange.end_attempt(terminal, f"{why}; {reply.masked}" if reply.masked else why)
                 returned = as_returned(answer.value)
                 return await exchange.finish(returned, returned=returned is not answer.value)
         return await self._unanswered(attempt, failure, observed)

@@ -45,7 +45,6 @@ class Credentials:
         self.url = ""
         self.proxy: str | None = None
         self.headers: dict[str, str] = {}
-        self.secrets: dict[str, str] = {}
         self._lock = anyio.Lock()
         self._store: TokenStore | None = None
         self._file_version: object = None
@@ -67,17 +66,11 @@ class Credentials:
             secrets = await self._stored_secrets()
             self.url, headers, self.proxy = filled(self._remote, secrets)
             if self._remote.oauth:
-                sign_in = await self._signed_in(secrets.pop(SIGN_IN_KEY))
+                sign_in = await self._signed_in(secrets[SIGN_IN_KEY])
                 headers["authorization"] = f"Bearer {sign_in.access_token}"
-                for name in ("access_token", "refresh_token", "client_secret"):
-                    secrets[name.upper()] = getattr(sign_in, name)
             else:
                 self._good_until = math.inf
             self.headers = headers
-            for name, value in secrets.items():
-                if self.secrets.get(name, value) != value:  # a call in flight may still repeat it
-                    self.secrets[f"earlier {name}"] = self.secrets[name]
-                self.secrets[name] = value
 
     async def refused(self, response: https.Response, sent: https.Headers) -> str:
         """Takes note of a 401 or 403 for the next request, and says what the user can do."""

@@ -15,7 +15,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.ecl.canonical import Content, Json
-from ecl_sidecar.output.masker import Masker
+from ecl_sidecar.output.masker import ServerMasker
 from ecl_sidecar.upstream.http import http_sse
 from ecl_sidecar.upstream.http.credentials import Credentials
 from ecl_sidecar.upstream.http.failures import REFUSED_UNRUN, explain, retry_after, unreached
@@ -59,11 +59,16 @@ class Streamable:
     """The `Transport` to one remote server."""
 
     def __init__(
-        self, credentials: Credentials, anchors: str | None, max_bytes: int, tasks: TaskGroup
+        self,
+        credentials: Credentials,
+        anchors: str | None,
+        max_bytes: int,
+        tasks: TaskGroup,
+        masker: ServerMasker,
     ) -> None:
         self._credentials, self._max_bytes, self._tasks = credentials, max_bytes, tasks
         self._client = https.Client(credentials.url, anchors, decompress=True)
-        self.secrets = credentials.secrets
+        self.masker = masker
         self.tools: dict[str, Content] = {}
         self._session: LegacySession | None = None
         self._sse_endpoint = ""
@@ -84,6 +89,7 @@ class Streamable:
 
     async def _refresh(self) -> None:
         await self._credentials.freshen()
+        await self.masker.current()  # an HTTP error may repeat a token that was just refreshed
         # A secret in either URL may have been replaced.
         self._client.set_path(self._sse_endpoint or self._credentials.url)
         self._client.proxy = self._credentials.proxy
@@ -272,7 +278,7 @@ class Streamable:
         )
 
     def _masked(self, text: str) -> str:
-        return Masker(self.secrets).text(text)[:_DETAIL_CHARACTERS]
+        return self.masker.latest.text(text)[:_DETAIL_CHARACTERS]
 
     async def _end_session(self, request: _Request) -> None:
         """A listing that the transport's end cuts short is made again, in a new session."""

@@ -188,7 +188,7 @@ def test_a_replaced_token_is_used_without_a_restart(gateway, servers):
 
 def test_the_token_shows_nowhere_even_if_the_server_repeats_it(gateway, servers, places_holding):
     client = gateway.client("modern")
-    assert json.loads(text_of(client.call("blab")))["authorization"] == "Bearer [secret TOKEN]"
+    assert '"Bearer [secret TOKEN][masked-' in text_of(client.call("blab"))
     servers["modern"].intercept = lambda it: Response(it.headers["authorization"], 500)
     assert code_of(client.call("echo", text="x")) == -31008
     review = gateway.run("review", "modern", "--yes", check=False)

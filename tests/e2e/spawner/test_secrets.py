@@ -1,12 +1,13 @@
 import os
 import pty
+import re
 import subprocess
 
 import pytest
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import as_secret
-from harness.client import NS, code_of, text_of
+from harness.client import NS, code_of
 from harness.gateway import PUPPET, PYTHON, puppet
 from harness.inside import below, value
 
@@ -56,14 +57,16 @@ def test_a_stored_secret_cannot_be_moved_to_another_server(gateway):
 
 def test_an_echoed_secret_is_masked_and_kept_nowhere(gateway):
     client, token = gateway.client(), "t = os.environ['TOKEN']\n"
-    assert text_of(client.call("run", code=token + "result = text('is ' + t)")) == f"is {MASK}"
-    error = client.call("run", code=token + "error = dict(code=1, message=t, data={t: [t]})")
-    assert error["error"]["data"] == {MASK: [MASK]}
+    answer = client.call("run", code=token + "result = text('is ' + t)")
+    mask = answer["result"]["content"][0]["text"].removeprefix("is ")
+    assert re.fullmatch(r"\[secret TOKEN]\[masked-\w{8}]", mask)
+    error = client.call("run", code=token + "error = dict(code=1, message=t, data=dict(a=[t]))")
+    assert error["error"]["data"] == {"a": [mask]}
     progress = "dict(progressToken=request['params']['_meta']['progressToken'], progress=1"
     code = f"{token}send(method='notifications/progress', params={progress}, message=t))"
     meta = {"progressToken": 7, NS + "logLevel": "info"}
     client.request("tools/call", name="run", arguments={"code": code}, _meta=meta)
-    assert client.notice("notifications/progress")["params"]["message"] == MASK
+    assert client.notice("notifications/progress")["params"]["message"] == mask
     client.call("run", code=token + "raw(t + '\\n'); raw('{\"x\": ' + t + '}\\n')")
     client.call("run", code=token + "print('dying with', t, file=sys.stderr); os._exit(3)")
 
