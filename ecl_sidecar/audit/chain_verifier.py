@@ -7,6 +7,8 @@ import msgspec
 
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.findings import Finding, Invalid
+from ecl_sidecar.ecl.models import decode_text
+from ecl_sidecar.ecl.models.integrity import Signature
 from ecl_sidecar.ecl.report import Verdict
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.ecl.trust import DECISION_REQUEST, TrustPolicy
@@ -17,13 +19,12 @@ from ecl_sidecar.evidence.chain import (
     START,
     TRUST_POLICY,
     Entry,
-    Summary,
-    Time,
     has_its_body,
     is_prunable,
     next_link,
-    read_summary,
 )
+from ecl_sidecar.evidence.state import pruned_before as stored_pruning
+from ecl_sidecar.evidence.summary import Summary, Time, read_summary
 
 # The standard registers no identifiers for a chain, so these are the product's own.
 CHAIN_FINDING = "ecl-sidecar.chain."
@@ -51,7 +52,7 @@ VERDICT_OF: dict[str, Verdict] = {
 
 
 class Trust(NamedTuple):
-    """What the caller relies on, and the instant that it asks about."""
+    """The trust policy and its earlier versions, and the time at which keys must be valid."""
 
     policy: TrustPolicy
     earlier: Sequence[TrustPolicy]
@@ -67,42 +68,41 @@ class _Head(msgspec.Struct, forbid_unknown_fields=True):
 
 class _SignedHead(msgspec.Struct):
     head: _Head
-    signature: dict[str, str]
+    signature: Signature
 
 
-def head_standing(signed: Json | None, trust: Trust) -> tuple[Verdict, str]:
-    """Only the gateway's own key signs a head. It is judged as a bundle's signer is (TP1-006)."""
+def _verify_head(given: Json | None, trust: Trust) -> tuple[_SignedHead, str | None]:
+    """The head, and why its key is no longer trusted, if so (TP1-006). Raises `Invalid`."""
     try:
-        read = msgspec.convert(signed, _SignedHead)
-        at, data = instant(read.head.at), canonical(msgspec.to_builtins(read.head))
+        signed = msgspec.convert(given, _SignedHead, dec_hook=decode_text)
+        at, data = instant(signed.head.at), canonical(signed.head)
     except ValueError:
-        return "invalid", "It cannot be read."
-    gateway = trust.policy.reference["id"].removesuffix("trust-policy") + "gateway"
-    now = trust.policy.keys.get(read.signature.get("key_id", ""))
+        raise Invalid(HEAD_INVALID, "It cannot be read.") from None
+    gateway = trust.policy.reference.id.removesuffix("trust-policy") + "gateway"
+    now = trust.policy.keys.get(signed.signature.key_id)
     if now and now.revoked(at):
-        return "invalid", f"The key {now.key_id} is revoked from before it signed."
-    problems = []
-    for policy, when in [(trust.policy, trust.at)] + [
-        (each, at) for each in (trust.policy, *trust.earlier)
-    ]:
+        raise Invalid(HEAD_INVALID, f"The key {now.key_id} is revoked from before it signed.")
+    problem = None
+    when_signed = [(each, at) for each in (trust.policy, *trust.earlier)]
+    for policy, when in [(trust.policy, trust.at), *when_signed]:
         try:
             key = policy.verify_signature(
-                read.signature, HEAD_TYPE, data, purpose=DECISION_REQUEST, at=when
+                signed.signature, HEAD_TYPE, data, purpose=DECISION_REQUEST, at=when
             )
         except Invalid as invalid:
-            problems.append(invalid.detail)
+            problem = problem or invalid.detail
             continue
         if key.principal != gateway:
-            return "invalid", f"The key {key.key_id} is not the gateway's."
-        return ("current-trust-failed", problems[0]) if problems else ("verified", "")
-    return "invalid", problems[0]
+            raise Invalid(HEAD_INVALID, f"The key {key.key_id} is not the gateway's.")
+        return signed, problem
+    raise Invalid(HEAD_INVALID, str(problem))
 
 
-class Walk:
-    """Give each entry to `step` in order, then call `end`.
+class ChainVerifier:
+    """The verifier of one chain. Give each entry to `step` in order, then call `end`.
 
-    `pruned_before` is the source's word for how far pruning has reached. `end` holds it to the
-    chain. `kept` is the length and link of a head that was kept elsewhere.
+    `pruned_before` is how far the archive or export says that pruning has reached, which `end`
+    checks. `kept` is the length and link of a head that was kept elsewhere.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class Walk:
         self._distrusted: Finding | None = None
 
     def step(self, entry: Entry) -> tuple[Summary | None, list[Finding]]:
-        """Goes on from the link as stored, so that one edit gives one finding."""
+        """Continues from the stored link, so that one edit gives one finding."""
         found = []
         if entry.position > self.length + 1:
             first, last = self.length + 1, entry.position - 1
@@ -145,7 +145,7 @@ class Walk:
         self._passed_kept |= self.kept == (self.length, self.link.hex())
         return summary, found
 
-    def takes_as_pruned(self, summary: Summary) -> bool:
+    def accept_as_pruned(self, summary: Summary) -> bool:
         """Whether this entry may lack its body. If so, `end` requires a pruning after it."""
         may = is_prunable(summary.kind, summary.outcome) and summary.at < self._pruned_before
         if may:
@@ -153,32 +153,34 @@ class Walk:
         return may
 
     def end(self) -> Iterator[Finding]:
-        verdict, why = head_standing(self.head, self._trust)
-        if self.head is None:
-            yield Finding(HEAD_INVALID, "The chain has no signed head.")
-        elif verdict == "invalid":
-            yield Finding(HEAD_INVALID, f"The head does not verify. {why}")
+        try:
+            signed, distrust = _verify_head(self.head, self._trust)
+        except Invalid as invalid:
+            why = f"The head does not verify. {invalid.detail}"
+            yield Finding(
+                HEAD_INVALID, "The chain has no signed head." if self.head is None else why
+            )
         else:
-            length = self.head["head"]["length"]
+            length = signed.head.length
             if self.length < length:
                 yield Finding(MISSING, f"The chain ends at entry {self.length} of {length}.")
             elif self.length > length:
                 yield Finding(EXTRA, f"The head covers {length} entries, and more follow it.")
-            elif self.link.hex() != self.head["head"]["link"]:
+            elif self.link.hex() != signed.head.link:
                 yield Finding(EDITED, "The chain was rewritten: it does not lead to its head.")
-            if verdict != "verified":
-                detail = f"The head's key is no longer trusted. {why}"
+            if distrust:
+                detail = f"The head's key is no longer trusted. {distrust}"
                 self._distrusted = Finding(HEAD_DISTRUSTED, detail)
         if self._distrusted and not self._trust.accept_failures:
             yield self._distrusted
         versions = (self._trust.policy, *self._trust.earlier)
-        if self._last_policy not in (None, *(v.reference["digest"]["value"] for v in versions)):
+        if self._last_policy not in (None, *(v.reference.digest.value for v in versions)):
             yield Finding(
                 POLICY_OUTDATED,
                 "The last trust policy in the chain is neither this one nor an earlier version, and"
                 " may revoke a key. Get the current one from the operator.",
             )
-        if self._pruned_before > str(self.state.get(PRUNED, {}).get("before", "")):
+        if self._pruned_before > stored_pruning(self.state):
             yield Finding(BODY_MISSING, "The pruning that is claimed is not in the chain.")
         elif self._to_be_pruned:
             detail = f"A body of {self._to_be_pruned} is gone, and no pruning follows it."
@@ -193,16 +195,19 @@ class Walk:
                 self.state.pop(name, None)
             else:
                 self.state[name] = value
-                if name == PRUNED and self._to_be_pruned < str(value.get("before", "")):
+                if name == PRUNED and self._to_be_pruned < stored_pruning(self.state):
                     self._to_be_pruned = ""
 
-    def _check_handover(self, signed: Json | None, at: int) -> Iterator[Finding]:
-        verdict, why = head_standing(signed, self._trust)
-        if signed is None or verdict == "invalid":
-            yield Finding(HEAD_INVALID, f"The head before this entry does not verify. {why}")
-        elif (signed["head"]["length"], signed["head"]["link"]) != (self.length, self.link.hex()):
+    def _check_handover(self, given: Json | None, at: int) -> Iterator[Finding]:
+        try:
+            signed, _ = _verify_head(given, self._trust)
+        except Invalid as invalid:
+            detail = f"The head before this entry does not verify. {invalid.detail}"
+            yield Finding(HEAD_INVALID, detail)
+            return
+        if (signed.head.length, signed.head.link) != (self.length, self.link.hex()):
             yield Finding(EDITED, "The entries before this one do not lead to their head.")
-        elif (key := self._trust.policy.keys.get(signed["signature"]["key_id"])) and key.ended(at):
+        elif (key := self._trust.policy.keys.get(signed.signature.key_id)) and key.ended(at):
             # Whoever had copied that key could have chosen the head, and the time in it.
             detail = f"Entries 1 to {self.length} rest on {key.key_id}, which had ended by then."
             self._distrusted = Finding(HEAD_DISTRUSTED, detail)

@@ -5,29 +5,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import orjson
 
-from ecl_sidecar.audit.chain_verifier import (
-    BODY_EDITED,
-    BODY_MISSING,
-    FILE_DIFFERS,
-    SUMMARY_DISAGREES,
-    VERDICT_OF,
-    Trust,
-)
+from ecl_sidecar.audit import chain_verifier
+from ecl_sidecar.audit.chain_verifier import Trust
 from ecl_sidecar.audit.export_format import BUNDLES, OTHER_RECORDS, RECORDS, files_of
 from ecl_sidecar.claim.register import server_uri
 from ecl_sidecar.ecl.bundle import verify_bundle
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING
 from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Finding, Invalid
-from ecl_sidecar.ecl.messages import binding_of
+from ecl_sidecar.ecl.models import decode_text
+from ecl_sidecar.ecl.models.ebmp import Event, Execution
+from ecl_sidecar.ecl.models.record import Server
 from ecl_sidecar.ecl.record import check_record
-from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Report
+from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, VerificationReport
 from ecl_sidecar.ecl.strict_json import MAX_BYTES
 from ecl_sidecar.ecl.verification import verify_exchange
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.chain import Summary
-from ecl_sidecar.evidence.entries import OWN_RECORD_VERSION, RECORD_VERSION, Damaged, Trail
+from ecl_sidecar.evidence.entries import OWN_RECORD_VERSION, RECORD_VERSION, Damaged, History
+from ecl_sidecar.evidence.summary import Summary
 
 BODY_DIGEST = "chain-body-digest"
 
@@ -37,45 +32,46 @@ class _Outline(msgspec.Struct):
     envelopes: msgspec.Raw = msgspec.Raw()
 
 
-class Chained(NamedTuple):
-    """Without a body, the export's files are all there is to judge."""
+class _Summarized(msgspec.Struct):
+    """The members of a record that its summary in the chain repeats."""
+
+    received_at: str
+    server: Server
+    terminal: Event[Execution]
+
+
+class ChainedExchange(NamedTuple):
+    """An exchange in a chain. If its body is absent, the export's files are verified instead."""
 
     summary: Summary
     body: bytes | None
     export: Path | None
 
-    def judge(self, trust: Trust | None) -> Report:
+    def verify(self, trust: Trust | None) -> VerificationReport:
         assert trust
         try:
-            if self.body is None:
-                record, bundle = self._files()
-            else:
-                record, bundle, members = self._derived(self.body)
-            report = _together(record, bundle, trust)
+            derived = None if self.body is None else self._derive(self.body)
+            # Files that differ are verified first, since a registered finding says more than ours.
+            record, bundle = files = derived if derived and not self.export else self._files()
+            report = _verify_pair(record, bundle, trust)
             if report.verdict == "invalid":
                 return report
-            if self.body is None:
-                members = orjson.loads(record)
-                report = _unbound(report)
-            elif self.export and members is None:
+            if derived and derived != files:
                 detail = "Its record or bundle is not the one that the chain's body gives."
-                raise Invalid(FILE_DIFFERS, detail)
-            if member := _disagreement(self.summary, members or {}):
+                raise Invalid(chain_verifier.FILE_DIFFERS, detail)
+            if member := _disagreement(self.summary, record):
                 detail = f"The summary's `{member}` is not that of the signed evidence."
-                raise Invalid(SUMMARY_DISAGREES, detail)
+                raise Invalid(chain_verifier.SUMMARY_DISAGREES, detail)
         except Invalid as invalid:
             return failed(invalid.finding)
-        return report
+        return report if derived else _without_body(report)
 
-    def _derived(self, body: bytes) -> tuple[bytes, bytes, Json | None]:
-        """Files that differ are judged first, since a registered finding says more than ours."""
+    def _derive(self, body: bytes) -> tuple[bytes, bytes]:
         try:
-            members, record, bundle = files_of(Trail.of(self.summary.id, body))
+            return files_of(History.of(self.summary.id, body))[1:]
         except (Damaged, KeyError, TypeError, AttributeError, ValueError) as damage:
-            raise Invalid(BODY_EDITED, f"The body is not this exchange's: {damage}.") from None
-        if self.export and (held := self._files()) != (record, bundle):
-            return *held, None
-        return record, bundle, members
+            detail = f"The body is not this exchange's: {damage}."
+            raise Invalid(chain_verifier.BODY_EDITED, detail) from None
 
     def _files(self) -> tuple[bytes, bytes]:
         name, folder = f"{self.summary.id}.json", self.export
@@ -86,20 +82,22 @@ class Chained(NamedTuple):
                 record = read_input(f"{folder}/{OTHER_RECORDS}/{name}")
             return record, read_input(f"{folder}/{BUNDLES}/{name}")
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            raise Invalid(BODY_MISSING, "Its record or bundle is not in the export.") from None
+            raise Invalid(
+                chain_verifier.BODY_MISSING, "Its record or bundle is not in the export."
+            ) from None
 
 
-class Loose(NamedTuple):
-    """A record or a bundle. With `bundle`, a record and the bundle that goes with it."""
+class LooseFile(NamedTuple):
+    """A record or a bundle outside any chain. With `bundle`, a record and its bundle."""
 
     path: Path
     bundle: Path | None
 
-    def judge(self, trust: Trust | None) -> Report:
+    def verify(self, trust: Trust | None) -> VerificationReport:
         try:
             data = read_input(self.path)
             if self.bundle:
-                return _together(data, read_input(self.bundle), self._needed(trust))
+                return _verify_pair(data, read_input(self.bundle), self._require(trust))
         except Invalid as invalid:
             return failed(invalid.finding)
         try:
@@ -109,7 +107,7 @@ class Loose(NamedTuple):
         if outline.schema_version == "ecl_evidence_bundle_v1" or (
             outline.envelopes and outline.schema_version != RECORD_VERSION
         ):
-            policy, earlier, at, accept = self._needed(trust)
+            policy, earlier, at, accept = self._require(trust)
             return verify_bundle(data, policy, earlier, at=at, accept_retired_keys=accept)
         if outline.schema_version == OWN_RECORD_VERSION:
             raise Problem(
@@ -117,12 +115,13 @@ class Loose(NamedTuple):
                 f"Also name its file in {BUNDLES}/, or name the export's folder.",
             )
         report = check_record(data)
-        if outline.schema_version != RECORD_VERSION and report.primary:
+        malformed = report.primary and report.primary.id == SCHEMA_INVALID
+        if malformed and outline.schema_version != RECORD_VERSION:
             detail = "The file is neither an exchange record nor an evidence bundle."
-            return failed(Finding(SCHEMA_INVALID, detail)) if _is_shape(report) else report
+            return failed(Finding(SCHEMA_INVALID, detail))
         return report
 
-    def _needed(self, trust: Trust | None) -> Trust:
+    def _require(self, trust: Trust | None) -> Trust:
         if trust is None:
             raise Problem(
                 f"The signatures in {self.bundle or self.path} need a trust policy.",
@@ -131,8 +130,10 @@ class Loose(NamedTuple):
         return trust
 
 
-def failed(finding: Finding) -> Report:
-    return Report(VERDICT_OF.get(finding.id, "invalid"), finding, unchecked=NEVER_ESTABLISHED)
+def failed(finding: Finding) -> VerificationReport:
+    return VerificationReport(
+        chain_verifier.VERDICT_OF.get(finding.id, "invalid"), finding, unchecked=NEVER_ESTABLISHED
+    )
 
 
 def read_input(path: Path | str) -> bytes:
@@ -144,31 +145,27 @@ def read_input(path: Path | str) -> bytes:
     return bytes(data)
 
 
-def _is_shape(report: Report) -> bool:
-    return report.primary is not None and report.primary.id == SCHEMA_INVALID
-
-
-def _together(record: bytes, bundle: bytes, trust: Trust) -> Report:
+def _verify_pair(record: bytes, bundle: bytes, trust: Trust) -> VerificationReport:
     policy, earlier, at, accept = trust
     return verify_exchange(record, bundle, policy, earlier, at=at, accept_retired_keys=accept)
 
 
-def _unbound(report: Report) -> Report:
+def _without_body(report: VerificationReport) -> VerificationReport:
     note = "The export does not hold its body, so only its id and summary tie it to the chain."
     return replace(report, unchecked=(*report.unchecked, BODY_DIGEST), notes=(*report.notes, note))
 
 
-def _disagreement(summary: Summary, record: Json) -> str | None:
-    """`record` has been found to agree with its bundle."""
-    terminal = record["terminal"]
-    _, binding = binding_of(terminal) or ("", {})
+def _disagreement(summary: Summary, text: bytes) -> str | None:
+    """The first member of a summary that differs from a verified record."""
+    record = msgspec.json.decode(text, type=_Summarized, dec_hook=decode_text)
+    terminal = record.terminal
+    binding = MCP_BINDING.members(terminal) or METHOD_BINDING.members(terminal)
     mapped = "mapping_id" in binding
     agrees = {
-        "id": f":{summary.id}:" in terminal["object_id"],
-        "outcome": summary.outcome == terminal["event"]["state"],
-        "at": summary.at == record["received_at"],
-        "server": binding.get("server_id", record["server"]["id"])
-        == server_uri(summary.server or ""),
+        "id": f":{summary.id}:" in terminal.object_id,
+        "outcome": summary.outcome == terminal.event.state,
+        "at": summary.at == record.received_at,
+        "server": binding.get("server_id", record.server.id) == server_uri(summary.server or ""),
         "method": not mapped or summary.method == binding["method"],
         "tool": not mapped
         or summary.method != "tools/call"

@@ -1,4 +1,4 @@
-"""`export`: the archive as files that a stranger can check."""
+"""`export`: the archive as files that an auditor can verify offline."""
 
 import contextlib
 from collections import Counter
@@ -8,12 +8,15 @@ import msgspec
 
 from ecl_sidecar.audit import export_format
 from ecl_sidecar.audit.export_format import BUNDLES, CHAIN, EARLIER, FOLDERS, POLICY, REPORT, Header
-from ecl_sidecar.control.client import Line
+from ecl_sidecar.control.client import Client
+from ecl_sidecar.control.messages import GetPage
+from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.chain import Entry, has_its_body, read_summary
-from ecl_sidecar.evidence.entries import Damaged, Trail
-from ecl_sidecar.evidence.queries import Ends, Stored
-from ecl_sidecar.evidence.retention import pruned_before
+from ecl_sidecar.evidence.chain import Entry, has_its_body
+from ecl_sidecar.evidence.entries import Damaged, History
+from ecl_sidecar.evidence.queries import Ends
+from ecl_sidecar.evidence.state import pruned_before
+from ecl_sidecar.evidence.summary import read_summary
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.keys import read_trust_policy
 from ecl_sidecar.private_folder import PrivateFolder, partial
@@ -25,15 +28,15 @@ _NEW = "Export to a new folder."
 def export_to(
     folder: PrivateFolder,
     instance: Instance,
-    line: Line,
+    client: Client,
     ends: Ends,
     chosen: dict[str, str],
     advance: Callable[[], None],
 ) -> Counter[str]:
     """Counts the entries: `exported`, `pruned`, `left out`, `control` and `damaged`."""
-    reference = read_trust_policy(instance).reference
+    reference = to_json(read_trust_policy(instance).reference)
     header = Header(1, reference, ends.head, pruned_before(ends.state), chosen)  # type: ignore[arg-type]
-    _check_reuse(folder, header, line)
+    _check_reuse(folder, header, client)
     counts: Counter[str] = Counter()
     with contextlib.ExitStack() as stack:
         chain = stack.enter_context(folder.replacing(CHAIN))
@@ -43,8 +46,8 @@ def export_to(
         folder.write(POLICY, instance.trust_policy_file.read_bytes())
         for path in instance.earlier_policies.glob("*.json"):
             inner[EARLIER].write(path.name, path.read_bytes())
-        folder.remove(REPORT)  # it would tell of an earlier export
-        for stored in line.entries(ends):
+        folder.remove(REPORT)  # it describes an earlier export
+        for stored in client.entries(ends):
             entry = stored.entry()
             try:
                 status, with_body = _write_files(entry, header, inner)
@@ -68,14 +71,14 @@ def _write_files(entry: Entry, header: Header, inner: dict[str, PrivateFolder]) 
         return "damaged", False
     if summary.kind != "call":
         return "control", True
-    members, record, bundle = export_format.files_of(Trail.of(summary.id, entry.body))
-    inner[export_format.folder_of(members)].write(f"{summary.id}.json", record)
+    records, record, bundle = export_format.files_of(History.of(summary.id, entry.body))
+    inner[records].write(f"{summary.id}.json", record)
     inner[BUNDLES].write(f"{summary.id}.json", bundle)
     return "exported", not export_format.is_withheld(summary)
 
 
-def _check_reuse(folder: PrivateFolder, header: Header, line: Line) -> None:
-    """An earlier export is brought up to date only if that loses nothing and shows nothing more."""
+def _check_reuse(folder: PrivateFolder, header: Header, client: Client) -> None:
+    """Refuses to update an earlier export if that would lose evidence or defeat a filter."""
     names = folder.names()
     earlier = next((name for name in (CHAIN, partial(CHAIN)) if name in names), None)
     if earlier is None:
@@ -90,7 +93,7 @@ def _check_reuse(folder: PrivateFolder, header: Header, line: Line) -> None:
         raise Problem(f"{folder.path} holds an export that these filters do not cover.", _NEW)
     head = rpc.member(before.head, "head") or {}
     if isinstance(length := rpc.member(head, "length"), int):
-        then: list[Stored] = line.ask("page", length - 1, kind=list[Stored])
+        then = client.request(GetPage(length - 1))
         if not then or then[0].link.hex() != head.get("link"):
             raise Problem(
                 f"The archive no longer holds the head of the export in {folder.path}.",

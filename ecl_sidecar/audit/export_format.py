@@ -8,23 +8,22 @@ import orjson
 
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.chain import Entry, Summary
-from ecl_sidecar.evidence.entries import RECORD_VERSION, Trail
+from ecl_sidecar.evidence.chain import Entry
+from ecl_sidecar.evidence.entries import RECORD_VERSION, History
 from ecl_sidecar.evidence.queries import Filter
-from ecl_sidecar.evidence.summary import QUARANTINED
+from ecl_sidecar.evidence.state import starts_quarantine
+from ecl_sidecar.evidence.summary import Summary
 
-CHAIN, POLICY, EARLIER, REPORT = (
-    "chain.jsonl",
-    "trust-policy.json",
-    "earlier-policies",
-    "report.html",
-)
+CHAIN, REPORT = "chain.jsonl", "report.html"
+POLICY, EARLIER = "trust-policy.json", "earlier-policies"
 RECORDS, OTHER_RECORDS, BUNDLES = FOLDERS = "records", "other-records", "bundles"
-MOST_BYTES = 1 << 30
-"""Of one line of the chain. It is above what the largest `message_bytes` gives."""
+_MAX_LINE_BYTES = 1 << 30
+"""More than the largest `message_bytes` can make one line of the chain."""
 
 
 class Header(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The first line of the chain. `head` is verified later, so any JSON is read here."""
+
     format: Literal[1]
     trust_policy: Json
     head: Json | None
@@ -38,7 +37,7 @@ class Header(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 _Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
-class _Line(msgspec.Struct, forbid_unknown_fields=True):
+class _ChainLine(msgspec.Struct, forbid_unknown_fields=True):
     position: int
     summary: str
     body_digest: _Digest
@@ -46,27 +45,26 @@ class _Line(msgspec.Struct, forbid_unknown_fields=True):
     body: str | None
 
 
-_read_line = msgspec.json.Decoder(_Line).decode
+_read_line = msgspec.json.Decoder(_ChainLine).decode
 
 
 def is_withheld(summary: Summary) -> bool:
-    """Such a body holds a quarantined result, which neither its record nor an export shows."""
-    return summary.kind == "call" and QUARANTINED + summary.id in summary.sets
+    """Whether the body holds a quarantined result, which an export must leave out."""
+    return summary.kind == "call" and starts_quarantine(summary.sets, summary.id)
 
 
-def files_of(trail: Trail) -> tuple[Json, bytes, bytes]:
-    """An exchange's record, then the text of the record and of the bundle."""
-    record = trail.record()
-    return record, orjson.dumps(record), orjson.dumps(trail.bundle())
-
-
-def folder_of(record: Json) -> str:
-    return RECORDS if record["schema_version"] == RECORD_VERSION else OTHER_RECORDS
+def files_of(history: History) -> tuple[str, bytes, bytes]:
+    """The folder of an exchange's record, and the text of the record and of the bundle."""
+    record = history.record()
+    folder = RECORDS if record["schema_version"] == RECORD_VERSION else OTHER_RECORDS
+    return folder, orjson.dumps(record), orjson.dumps(history.bundle())
 
 
 def line_of(entry: Entry) -> bytes:
     body = None if entry.body is None else entry.body.decode()
-    line = _Line(entry.position, entry.summary, entry.body_digest.hex(), entry.link.hex(), body)
+    line = _ChainLine(
+        entry.position, entry.summary, entry.body_digest.hex(), entry.link.hex(), body
+    )
     return msgspec.json.encode(line) + b"\n"
 
 
@@ -82,7 +80,7 @@ def read_header(chain: BinaryIO) -> Header:
 
 def read_entries(chain: BinaryIO) -> Iterator[Entry | None]:
     """After the header. None stands for a line that cannot be read."""
-    while text := chain.readline(MOST_BYTES):
+    while text := chain.readline(_MAX_LINE_BYTES):
         try:
             line = _read_line(text)
             digests = bytes.fromhex(line.body_digest), bytes.fromhex(line.link)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from ecl_sidecar.audit import tally as tallying
 from ecl_sidecar.audit import verify
 from ecl_sidecar.audit.chain_verifier import Trust
@@ -32,7 +34,7 @@ _PAGE = """<!doctype html>
 
 
 def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[], None]) -> str:
-    """Verifies the export as a stranger would, and returns the verdict."""
+    """Verifies the export as an auditor would, writes the page, and returns the verdict."""
     export = Path(f"/proc/{os.getpid()}/fd/{folder.descriptor}")
     policies = verify.policies(instance.trust_policy_file, None, instance.earlier_policies)
     trust = Trust(*policies, Clock().wall())
@@ -44,7 +46,7 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
     words: dict[str, int] = {}
 
     def word(text: str | None) -> int:
-        """Most text repeats, so a row holds its number."""
+        """The index of a text in a shared table, since most texts repeat."""
         return words.setdefault(text or "", len(words))
 
     with folder.replacing(REPORT) as page:
@@ -70,12 +72,13 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
         page.write(b'<script type="application/json" id="data">{"rows":[')
         tally = Tally(row)
         verify.check_export(export, trust, None, tally, accept_partial=True)
-        found = tallying.outcome(tally, trust, from_export=True)
-        about = {name: found[name] for name in found.keys() - {"results"}} | {
+        found = tallying.run_report(tally, trust, from_export=True)
+        about = asdict(found) | {
+            "results": [],
             "agent": instance.agent.name,
             "gateway": instance.urn,
-            "unchecked": tallying.counted(tally.unchecked, tally.judged),
-            "notes": [*map(visible, tallying.counted(tally.notes, tally.judged)[:20])],
+            "unchecked": tallying.counted(tally.unchecked, tally.examined),
+            "notes": [*map(visible, tallying.counted(tally.notes, tally.examined)[:20])],
             "findings": [
                 visible(f"{each.subject}: {each.report.primary.id}: {each.report.primary.detail}")
                 for each in tally.listed

@@ -1,4 +1,4 @@
-"""Judging exchanges with a process on each core."""
+"""Verifying exchanges in parallel, with a process on each core."""
 
 import gc
 import multiprocessing
@@ -12,14 +12,14 @@ from dataclasses import replace
 
 from ecl_sidecar import linux
 from ecl_sidecar.audit.chain_verifier import Trust
-from ecl_sidecar.audit.exchange_verifier import Chained, Loose
+from ecl_sidecar.audit.exchange_verifier import ChainedExchange, LooseFile
 from ecl_sidecar.audit.tally import Result, Tally
-from ecl_sidecar.ecl.report import Report
+from ecl_sidecar.ecl.report import VerificationReport
 from ecl_sidecar.errors import Problem
 
-_BATCH, _BATCH_BYTES, _MOST_WORKERS = 64, 4 << 20, 8
+_BATCH, _BATCH_BYTES, _MAX_WORKERS = 64, 4 << 20, 8
 
-Job = Chained | Loose
+Job = ChainedExchange | LooseFile
 Step = tuple[Result, Job | None]
 """A result, and the job whose report is still to complete it."""
 
@@ -35,14 +35,14 @@ def _start_worker(trust: Trust | None) -> None:
     gc.set_threshold(20_000)
 
 
-def _judge(jobs: list[Job], whole: bool) -> list[Report]:
-    """Reports that pass are mostly alike, and equal ones cross between processes only once."""
-    reports = [job.judge(_trust) for job in jobs]
+def _verify_batch(jobs: list[Job], whole: bool) -> list[VerificationReport]:
+    """Unless `whole`, passing reports lose their ids, so that equal ones are pickled once."""
+    reports = [job.verify(_trust) for job in jobs]
     if whole:
         return reports
-    alike: dict[object, Report] = {}
+    alike: dict[object, VerificationReport] = {}
 
-    def shared(report: Report) -> Report:
+    def shared(report: VerificationReport) -> VerificationReport:
         levels = {str(n): level for n, level in enumerate(report.evidence_levels.values())}
         said = report.established, report.unchecked, report.notes, report.completion_after_window
         nameless = replace(report, evidence_levels=levels, dependencies=())
@@ -56,7 +56,7 @@ def _batches(steps: Iterable[Step]) -> Iterator[list[Step]]:
     size = 0
     for step in steps:
         batch.append(step)
-        size += len(step[1].body or b"") if isinstance(step[1], Chained) else 0
+        size += len(step[1].body or b"") if isinstance(step[1], ChainedExchange) else 0
         if len(batch) >= _BATCH or size > _BATCH_BYTES:
             yield batch
             batch, size = [], 0
@@ -64,10 +64,10 @@ def _batches(steps: Iterable[Step]) -> Iterator[list[Step]]:
         yield batch
 
 
-def judge_all(steps: Iterable[Step], trust: Trust | None, tally: Tally) -> None:
+def verify_all(steps: Iterable[Step], trust: Trust | None, tally: Tally) -> None:
     """Results come in order, and only a few batches are in memory at once."""
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    waiting: deque[tuple[list[Step], Future[list[Report]]]] = deque()
+    workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    waiting: deque[tuple[list[Step], Future[list[VerificationReport]]]] = deque()
 
     def collect() -> None:
         batch, future = waiting.popleft()
@@ -83,7 +83,7 @@ def judge_all(steps: Iterable[Step], trust: Trust | None, tally: Tally) -> None:
         with ProcessPoolExecutor(workers, fork, _start_worker, (trust,)) as pool:
             for batch in _batches(steps):
                 jobs = [job for _, job in batch if job is not None]
-                waiting.append((batch, pool.submit(_judge, jobs, tally.lists_all)))
+                waiting.append((batch, pool.submit(_verify_batch, jobs, tally.lists_all)))
                 if len(waiting) > 2 * workers:
                     collect()
             while waiting:

@@ -1,38 +1,73 @@
-"""What a run of `verify` has found, and the report of it."""
+"""The totals of a run of `verify`, and the report that `--json` prints."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ecl_sidecar.audit import chain_verifier
 from ecl_sidecar.audit.chain_verifier import Trust
+from ecl_sidecar.audit.exchange_verifier import failed
 from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.findings import Finding
+from ecl_sidecar.ecl.models.common import PolicyReference
 from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES
-from ecl_sidecar.ecl.report import Report
+from ecl_sidecar.ecl.report import VerificationReport
 from ecl_sidecar.ecl.timestamps import timestamp
-from ecl_sidecar.evidence.chain import Summary
+from ecl_sidecar.evidence.summary import Summary
 from ecl_sidecar.text import visible
 
 VERDICTS = ("invalid", "incomplete", "current-trust-failed", "verified")
 """The worst first."""
 PRUNED, LEFT_OUT, CONTROL = "pruned", "left-out", "control-changes"
 
-_MOST_LISTED = 1000
+_STATUSES = (*reversed(VERDICTS), PRUNED, LEFT_OUT, CONTROL)
+_MAX_LISTED = 1000
 
 
 class Result(NamedTuple):
-    """`status` is a verdict, or why there is none."""
+    """The result for one entry or file. `status` is a verdict, or why there is none."""
 
     subject: str
     status: str
-    report: Report | None = None
+    report: VerificationReport | None = None
     summary: Summary | None = None
+
+
+class ChainStatus(Struct):
+    intact: bool
+    head: str
+    signed_head: Json | None
+    kept_head: str | None
+    filter: dict[str, str]
+
+
+class RunReport(Struct, kw_only=True):
+    """The whole of a run, as `verify --json` prints it."""
+
+    format: int = 1
+    verdict: str
+    primary: dict[str, str] | None
+    evaluation_time: str | None
+    profile: str | None
+    trust_policy: PolicyReference | None
+    totals: dict[str, int]
+    chain: ChainStatus | None
+    evidence_levels: dict[str, int]
+    completion_after_window: bool
+    established: dict[str, int]
+    unchecked: dict[str, int]
+    notes: dict[str, int]
+    limits: list[str]
+    results: list[Json]
+    results_not_listed: int
 
 
 @dataclass
 class Tally:
-    """What a run has found. It lists the first results that `lists_all` or a failure picks."""
+    """The running totals. It also lists the first failures, or with `lists_all` every result."""
 
     watch: Callable[[Result], None] = lambda result: None
     lists_all: bool = False
@@ -48,8 +83,8 @@ class Tally:
     """The records that passed with no bundle."""
     listed: list[Result] = field(default_factory=list)
     unlisted: int = 0
-    chain: Json | None = None
-    judged: int = 0
+    chain: ChainStatus | None = None
+    examined: int = 0
     """The results that `established`, `unchecked` and `notes` count."""
     chain_is_broken: bool = False
 
@@ -63,31 +98,37 @@ class Tally:
                 RECORD_RULES in report.established and MATCHES_BUNDLE not in report.established
             )
             if report.established or self.lists_all:
-                self.judged += 1
+                self.examined += 1
                 self.established.update(report.established)
                 self.unchecked.update(report.unchecked)
                 self.notes.update(report.notes)
             if report.verdict == "invalid" and report.primary:
                 self.chain_is_broken |= report.primary.id.startswith(chain_verifier.CHAIN_FINDING)
             if self.lists_all or not report.passed:
-                if self.lists_all or self.totals[result.status] <= _MOST_LISTED:
+                if self.lists_all or self.totals[result.status] <= _MAX_LISTED:
                     self.listed.append(result)
                 else:
                     self.unlisted += 1
         self.watch(result)
+
+    def add_finding(self, subject: str, finding: Finding) -> None:
+        report = failed(finding)
+        self.add(Result(subject, report.verdict, report))
 
     @property
     def verdict(self) -> str:
         return next((each for each in VERDICTS if self.totals[each]), "verified")
 
 
-def counted(items: Counter[str], judged: int) -> list[str]:
+def counted(items: Counter[str], examined: int) -> list[str]:
     """Each item, and how many results it holds for unless that is all of them."""
-    return [name if n >= judged else f"{name} ({n:,} of {judged:,})" for name, n in items.items()]
+    return [
+        name if n >= examined else f"{name} ({n:,} of {examined:,})" for name, n in items.items()
+    ]
 
 
-def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
-    """What `--json` prints. `from_export` says that the export supplied its own trust policy."""
+def run_report(tally: Tally, trust: Trust | None, *, from_export: bool) -> RunReport:
+    """`from_export` says that the export supplied its own trust policy."""
     chain, limits = tally.chain, []
     if tally.unsigned:
         limits.append(
@@ -101,10 +142,10 @@ def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
         )
     if chain is None:
         limits.append("With no chain, nothing shows whether other exchanges were removed.")
-    elif not chain["kept_head"]:
+    elif not chain.kept_head:
         limits.append("Entries cut from the end show only against a head kept elsewhere (--head).")
-    if chain and chain["filter"]:
-        chosen = ", ".join(f"{name} {value}" for name, value in chain["filter"].items())
+    if chain and chain.filter:
+        chosen = ", ".join(f"{name} {value}" for name, value in chain.filter.items())
         limits.append(
             f"This export is partial ({chosen}). Of the rest, only the links are checked."
         )
@@ -115,29 +156,26 @@ def outcome(tally: Tally, trust: Trust | None, *, from_export: bool) -> Json:
         )
     if trust and trust.accept_failures:
         limits.append("Current trust failures were accepted, as asked.")
-    results = [
+    results: list[Json] = [
         {"subject": visible(each.subject), "id": each.summary and each.summary.id}
         | each.report.as_json()
         for each in tally.listed
         if each.report
     ]
-    return {
-        "format": 1,
-        "verdict": tally.verdict,
-        "primary": next((r["primary"] for r in results if r["verdict"] == tally.verdict), None),
-        "evaluation_time": trust and timestamp(trust.at),
-        "profile": tally.profile,
-        "trust_policy": trust and trust.policy.reference,
-        "totals": {
-            name: tally.totals[name] for name in (*reversed(VERDICTS), PRUNED, LEFT_OUT, CONTROL)
-        },
-        "chain": chain,
-        "evidence_levels": dict(tally.levels),
-        "completion_after_window": bool(tally.late),
-        "established": dict(tally.established),
-        "unchecked": dict(tally.unchecked),
-        "notes": dict(tally.notes),
-        "limits": limits,
-        "results": results,
-        "results_not_listed": tally.unlisted,
-    }
+    return RunReport(
+        verdict=tally.verdict,
+        primary=next((r["primary"] for r in results if r["verdict"] == tally.verdict), None),
+        evaluation_time=timestamp(trust.at) if trust else None,
+        profile=tally.profile,
+        trust_policy=trust.policy.reference if trust else None,
+        totals={name: tally.totals[name] for name in _STATUSES},
+        chain=chain,
+        evidence_levels=dict(tally.levels),
+        completion_after_window=bool(tally.late),
+        established=dict(tally.established),
+        unchecked=dict(tally.unchecked),
+        notes=dict(tally.notes),
+        limits=limits,
+        results=results,
+        results_not_listed=tally.unlisted,
+    )

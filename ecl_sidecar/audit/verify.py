@@ -7,31 +7,33 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ecl_sidecar.audit import chain_verifier, export_format
-from ecl_sidecar.audit.chain_verifier import Trust, Walk
-from ecl_sidecar.audit.exchange_verifier import Chained, Loose, failed
+from ecl_sidecar.audit.chain_verifier import ChainVerifier, Trust
+from ecl_sidecar.audit.exchange_verifier import ChainedExchange, LooseFile, failed
 from ecl_sidecar.audit.export_format import BUNDLES, CHAIN, EARLIER, FOLDERS, POLICY, Header
-from ecl_sidecar.audit.parallel import Step, judge_all
-from ecl_sidecar.audit.tally import CONTROL, LEFT_OUT, PRUNED, Result, Tally
-from ecl_sidecar.control.client import Line
+from ecl_sidecar.audit.parallel import Step, verify_all
+from ecl_sidecar.audit.tally import CONTROL, LEFT_OUT, PRUNED, ChainStatus, Result, Tally
+from ecl_sidecar.control.client import Client
+from ecl_sidecar.control.messages import GetStatus
 from ecl_sidecar.ecl.findings import Finding
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.chain import Entry, Summary
+from ecl_sidecar.evidence.chain import Entry
 from ecl_sidecar.evidence.queries import Ends
-from ecl_sidecar.evidence.retention import pruned_before
+from ecl_sidecar.evidence.state import pruned_before
+from ecl_sidecar.evidence.summary import Summary
 from ecl_sidecar.keystore.keys import earlier_versions, load_policy
 from ecl_sidecar.wire import rpc
 
 
 def policies(
-    path: Path, source: Path | None, vouched: Path | None
+    path: Path, source: Path | None, trusted: Path | None
 ) -> tuple[TrustPolicy, list[TrustPolicy]]:
-    """Only the earlier versions in `vouched` count in full (TP1-001).
+    """A trust policy and its earlier versions. Only those in `trusted` count in full (TP1-001).
 
-    The policy's digest says nothing of those beside it or in `source`, so they add no trust.
+    The policy's digest does not cover versions beside it or in `source`, so they add no key.
     """
     policy = load_policy(path)
-    earlier = earlier_versions(vouched.glob("*.json"), policy) if vouched else []
+    earlier = earlier_versions(trusted.glob("*.json"), policy) if trusted else []
     found = {*path.parent.glob(f"{EARLIER}/*.json")}
     if source:
         found |= {source / POLICY, *source.glob(f"{EARLIER}/*.json")}
@@ -39,33 +41,30 @@ def policies(
 
 
 def check_archive(
-    line: Line, ends: Ends, trust: Trust, kept: tuple[int, str] | None, tally: Tally
+    client: Client, ends: Ends, trust: Trust, kept: tuple[int, str] | None, tally: Tally
 ) -> None:
-    walk = Walk(ends.head, trust, pruned_before(ends.state), kept)
-
-    def steps() -> Iterator[Step]:
-        for stored in line.entries(ends):
-            misfiled = Finding(
-                chain_verifier.EDITED, "The archive's index does not match the entry."
-            )
-            yield _step(walk, stored.entry(), None, [] if stored.is_filed() else [misfiled])
-
-    judge_all(steps(), trust, tally)
-    found = list(walk.end())
-    if walk.state != ends.state:
+    verifier = ChainVerifier(ends.head, trust, pruned_before(ends.state), kept)
+    misfiled = Finding(chain_verifier.EDITED, "The archive's index does not match the entry.")
+    steps = (
+        _step(verifier, stored.entry(), None, [] if stored.is_filed() else [misfiled])
+        for stored in client.entries(ends)
+    )
+    verify_all(steps, trust, tally)
+    found = list(verifier.end())
+    if verifier.state != ends.state:
         detail = "The stored halts, approvals or prunings are not those that the chain records."
         found.append(Finding(chain_verifier.STATE_EDITED, detail))
     else:
-        found += unsettled(line)
-    _conclude(walk, found, tally, {})
+        found += unarchived_calls(client)
+    _conclude(verifier, found, tally, {})
 
 
-def unsettled(line: Line) -> Iterator[Finding]:
-    """A sound chain can still lack calls that were made."""
-    status = line.ask("status")
-    for each in status["damaged"]:
-        yield Finding(chain_verifier.UNSETTLED, f"{each['journal']} is damaged: {each['reason']}.")
-    if trouble := status["archive_problem"]:
+def unarchived_calls(client: Client) -> Iterator[Finding]:
+    """The calls that an intact chain may lack, because they never reached the archive."""
+    status = client.request(GetStatus())
+    for each in status.damaged:
+        yield Finding(chain_verifier.UNSETTLED, f"{each.journal} is damaged: {each.reason}.")
+    if trouble := status.archive_problem:
         yield Finding(chain_verifier.UNSETTLED, f"The archive cannot be written: {trouble}.")
 
 
@@ -75,9 +74,9 @@ def check_export(
     """Nobody signs an export's filter, so what it leaves out passes only if the caller agrees."""
     with (folder / CHAIN).open("rb") as chain:
         header = export_format.read_header(chain)
-        walk = Walk(header.head, trust, header.pruned_before, kept)
+        verifier = ChainVerifier(header.head, trust, header.pruned_before, kept)
         # Ids are all that grows with the export: about 100 bytes for each exchange.
-        unclaimed = {name: _names(folder / name) for name in FOLDERS}
+        unmatched = {name: _names(folder / name) for name in FOLDERS}
 
         def steps() -> Iterator[Step]:
             for number, entry in enumerate(export_format.read_entries(chain), 2):
@@ -85,18 +84,17 @@ def check_export(
                     unread = failed(Finding(chain_verifier.EDITED, "The line cannot be read."))
                     yield Result(f"{CHAIN}:{number}", "invalid", unread), None
                 else:
-                    yield _step(walk, entry, _Export(folder, header, unclaimed), [])
+                    yield _step(verifier, entry, _Export(folder, header, unmatched), [])
 
-        judge_all(steps(), trust, tally)
-    stray = failed(Finding(chain_verifier.EXTRA, "No entry of the chain accounts for this file."))
-    for name, files in unclaimed.items():
+        verify_all(steps(), trust, tally)
+    stray = Finding(chain_verifier.EXTRA, "No entry of the chain accounts for this file.")
+    for name, files in unmatched.items():
         for file in sorted(files):
-            tally.add(Result(f"{name}/{file}", "invalid", stray))
+            tally.add_finding(f"{name}/{file}", stray)
     if tally.totals[LEFT_OUT] and not accept_partial:
         detail = "A filter has left entries out. If you expected that, add --accept-partial."
-        report = failed(Finding(chain_verifier.PARTIAL, detail))
-        tally.add(Result(CHAIN, report.verdict, report))
-    _conclude(walk, list(walk.end()), tally, header.filter)  # type: ignore[arg-type]
+        tally.add_finding(CHAIN, Finding(chain_verifier.PARTIAL, detail))
+    _conclude(verifier, list(verifier.end()), tally, header.filter)  # type: ignore[arg-type]
 
 
 def check_files(paths: Sequence[Path], trust: Trust | None, tally: Tally) -> None:
@@ -109,17 +107,16 @@ def check_files(paths: Sequence[Path], trust: Trust | None, tally: Tally) -> Non
         and (partner := named.get(whole.parent.with_name(BUNDLES) / whole.name))
     }
     paired = set(partners.values())
-    jobs = (Loose(path, partners.get(path)) for path in named.values() if path not in paired)
-    judge_all(((Result(str(job.path), ""), job) for job in jobs), trust, tally)
+    jobs = (LooseFile(path, partners.get(path)) for path in named.values() if path not in paired)
+    verify_all(((Result(str(job.path), ""), job) for job in jobs), trust, tally)
 
 
 def check_chainless(folder: Path, trust: Trust, tally: Tally) -> None:
-    """Another gateway's export has no chain. One of this product's must."""
+    """For an export without a chain, which is acceptable only from another product."""
     files = [folder / name / file for name in FOLDERS for file in sorted(_names(folder / name))]
     check_files(files, trust, tally)
-    if trust.policy.reference["id"].startswith("urn:ecl-sidecar:"):
-        lost = failed(Finding(chain_verifier.MISSING, "The export has lost its chain."))
-        tally.add(Result(CHAIN, "invalid", lost))
+    if trust.policy.reference.id.startswith("urn:ecl-sidecar:"):
+        tally.add_finding(CHAIN, Finding(chain_verifier.MISSING, "The export has lost its chain."))
 
 
 def require_export(folder: Path) -> None:
@@ -128,7 +125,7 @@ def require_export(folder: Path) -> None:
 
 
 def size_of(paths: Sequence[Path]) -> int:
-    """About how many results they will give."""
+    """About how many results they will give, for the progress bar."""
     if not paths[0].is_dir():
         return len(paths)
     if not (paths[0] / CHAIN).is_file():
@@ -141,15 +138,15 @@ def size_of(paths: Sequence[Path]) -> int:
 class _Export(NamedTuple):
     folder: Path
     header: Header
-    unclaimed: dict[str, set[str]]
+    unmatched: dict[str, set[str]]
 
-    def claim(self, summary: Summary) -> bool:
-        """Whether it has any file of that exchange. A second record stays unclaimed."""
+    def take_files(self, summary: Summary) -> bool:
+        """Whether the export has any file of that exchange. A second record stays unmatched."""
         name = f"{summary.id}.json"
-        records = [each for each in FOLDERS[:2] if name in self.unclaimed[each]][:1]
-        held = records + [BUNDLES] * (name in self.unclaimed[BUNDLES])
+        records = [each for each in FOLDERS[:2] if name in self.unmatched[each]][:1]
+        held = records + [BUNDLES] * (name in self.unmatched[BUNDLES])
         for each in held:
-            self.unclaimed[each].remove(name)
+            self.unmatched[each].remove(name)
         return bool(held)
 
 
@@ -164,25 +161,27 @@ def _names(folder: Path) -> set[str]:
         return {each.name for each in held}
 
 
-def _step(walk: Walk, entry: Entry, export: _Export | None, more: list[Finding]) -> Step:
-    summary, found = walk.step(entry)
+def _step(
+    verifier: ChainVerifier, entry: Entry, export: _Export | None, more: list[Finding]
+) -> Step:
+    summary, found = verifier.step(entry)
     subject = f"entry {entry.position}" + (f" ({summary.id[:8]})" if summary else "")
     is_call = summary is not None and summary.kind == "call"
-    has_files = bool(export and summary and is_call and export.claim(summary))
+    has_files = bool(export and summary and is_call and export.take_files(summary))
     status, job = CONTROL, None
     if summary is None:
         pass
     elif is_call and (entry.body is not None or has_files):
-        job = Chained(summary, entry.body, export.folder if export else None)
+        job = ChainedExchange(summary, entry.body, export.folder if export else None)
         if entry.body is None and not (
-            export_format.is_withheld(summary) or walk.takes_as_pruned(summary)
+            export_format.is_withheld(summary) or verifier.accept_as_pruned(summary)
         ):
             found.append(Finding(chain_verifier.BODY_MISSING, "Its body is not in the chain."))
     elif entry.body is not None:
         pass
     elif export and not export.header.includes(summary):
         status = LEFT_OUT
-    elif walk.takes_as_pruned(summary):
+    elif verifier.accept_as_pruned(summary):
         status = PRUNED if is_call else CONTROL
     else:
         found.append(
@@ -194,14 +193,13 @@ def _step(walk: Walk, entry: Entry, export: _Export | None, more: list[Finding])
     return Result(subject, status, None, summary), job
 
 
-def _conclude(walk: Walk, found: list[Finding], tally: Tally, chosen: dict[str, str]) -> None:
+def _conclude(
+    verifier: ChainVerifier, found: list[Finding], tally: Tally, chosen: dict[str, str]
+) -> None:
     for finding in found:
-        report = failed(finding)
-        tally.add(Result("the chain", report.verdict, report))
-    tally.chain = {
-        "intact": not tally.chain_is_broken,
-        "head": f"{walk.length}:{walk.link.hex()}",
-        "signed_head": walk.head,
-        "kept_head": walk.kept and "{}:{}".format(*walk.kept),
-        "filter": chosen,
-    }
+        tally.add_finding("the chain", finding)
+    head, kept = (
+        f"{verifier.length}:{verifier.link.hex()}",
+        verifier.kept and "{}:{}".format(*verifier.kept),
+    )
+    tally.chain = ChainStatus(not tally.chain_is_broken, head, verifier.head, kept, chosen)

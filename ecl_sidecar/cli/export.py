@@ -1,4 +1,4 @@
-"""`export`."""
+"""The `export` command: writing the archive to a folder for an auditor."""
 
 import contextlib
 from pathlib import Path
@@ -7,11 +7,12 @@ import click
 
 from ecl_sidecar.audit.export import export_to
 from ecl_sidecar.audit.export_format import REPORT
-from ecl_sidecar.audit.verify import unsettled
+from ecl_sidecar.audit.verify import unarchived_calls
 from ecl_sidecar.cli.common import on_instance, warn
 from ecl_sidecar.cli.filters import filter_options
 from ecl_sidecar.cli.progress import progress
-from ecl_sidecar.control.client import line_to
+from ecl_sidecar.control.client import open_client
+from ecl_sidecar.control.messages import GetEnds
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.private_folder import PrivateFolder
@@ -27,11 +28,14 @@ def export(instance: Instance, path: Path, html: bool, **filters: str | None) ->
     """Write records, bundles, the chain and the trust policy to DIR, readable only by you."""
     chosen = {name: value for name, value in filters.items() if value is not None}
     with contextlib.ExitStack() as stack:
-        with line_to(instance) as line:
-            ends, folder = line.ends(), stack.enter_context(PrivateFolder.opened(path))
+        with open_client(instance) as client:
+            ends, folder = (
+                client.request(GetEnds()),
+                stack.enter_context(PrivateFolder.opened(path)),
+            )
             with progress("Exporting", ends.last) as advance:
-                counts = export_to(folder, instance, line, ends, chosen, advance)
-            absent = list(unsettled(line))
+                counts = export_to(folder, instance, client, ends, chosen, advance)
+            absent = list(unarchived_calls(client))
         exchanges = f"{counts['exported']:,} exchange{'s' * (counts['exported'] != 1)}"
         pruned = f" The content of {counts['pruned']:,} more was pruned." * bool(counts["pruned"])
         click.echo(f"Exported {exchanges} to {visible(str(path))}.{pruned}")

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""The `verify` command: checking the archive, an export or single files."""
 
 import re
 import sys
@@ -16,15 +16,15 @@ from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, pr
 from ecl_sidecar.cli.filters import moment
 from ecl_sidecar.cli.progress import progress
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.control.client import line_to
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.control.client import open_client
+from ecl_sidecar.control.messages import GetEnds
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief, visible
 
 _ACCEPT = "--accept-current-trust-failures"
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 _COLOURS = {"verified": "green", "invalid": "red"}
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -39,17 +39,23 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
 
 @click.command()
 @click.argument("paths", metavar="[FILE]…", nargs=-1, type=click.Path(exists=True, path_type=Path))
-@click.option("--trust-policy", type=_FILE, help="Whose signatures count.")
+@click.option("--trust-policy", type=_FILE, help="The trust policy that lists the accepted keys.")
 @click.option(
     "--earlier-policies",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Earlier versions that you trust, even for keys that the policy lacks.",
 )
-@click.option("--at", metavar="TIME", callback=moment, help="When keys must still be good. [now]")
+@click.option("--at", metavar="TIME", callback=moment, help="When keys must still be valid. [now]")
 @click.option(
-    "--head", "kept", metavar="HEAD", callback=_head, help="An earlier head that must be there."
+    "--head",
+    "kept",
+    metavar="HEAD",
+    callback=_head,
+    help="An earlier head that the chain must hold.",
 )
-@click.option(_ACCEPT, "accept", is_flag=True, help="Pass what a key signed before it was ended.")
+@click.option(
+    _ACCEPT, "accept", is_flag=True, help="Pass evidence whose key was later revoked or retired."
+)
 @click.option("--accept-partial", is_flag=True, help="Pass an export that was made with filters.")
 @json_option
 @home_option
@@ -74,22 +80,24 @@ def verify(
         raise click.UsageError(f"--head needs the archive, or an export with its {CHAIN}.")
     tally = Tally(lists_all=bool(paths) and not export)
 
-    def trust_in(path: Path, source: Path | None, vouched: Path | None) -> Trust:
-        policy, earlier = verifying.policies(path, source, earlier_policies or vouched)
+    def trust_in(path: Path, source: Path | None, trusted: Path | None) -> Trust:
+        policy, earlier = verifying.policies(path, source, earlier_policies or trusted)
         return Trust(policy, earlier, instant(at) if at else Clock().wall(), accept)
 
     trust: Trust | None
     if not paths:
         instance = chosen_instance(home)
-        with line_to(instance) as line:
-            ends = line.ends()  # first, so that no entry is later than the policy or the time
+        with open_client(instance) as client:
+            ends = client.request(
+                GetEnds()
+            )  # first, so that no entry is later than the policy or the time
             if trust_policy:
                 trust = trust_in(trust_policy, instance.config, None)
             else:
                 trust = trust_in(instance.trust_policy_file, None, instance.earlier_policies)
             with progress("Verifying", ends.last) as advance:
                 tally.watch = lambda result: advance()
-                verifying.check_archive(line, ends, trust, kept, tally)
+                verifying.check_archive(client, ends, trust, kept, tally)
     else:
         own = export / POLICY if export and (export / POLICY).is_file() else None
         trust = trust_in(path, export, None) if (path := trust_policy or own) else None
@@ -103,41 +111,41 @@ def verify(
                 verifying.check_chainless(export, trust, tally)
             else:
                 verifying.check_export(export, trust, kept, tally, accept_partial=accept_partial)
-    found = tallying.outcome(tally, trust, from_export=bool(export and not trust_policy))
+    found = tallying.run_report(tally, trust, from_export=bool(export and not trust_policy))
     print_json(found) if as_json else _print_outcome(tally, found)
     sys.exit(0 if tally.verdict == "verified" else 1)
 
 
-def _print_outcome(tally: Tally, found: Json) -> None:
+def _print_outcome(tally: Tally, found: tallying.RunReport) -> None:
     shown = tally.listed
-    if len(shown) > _MOST_SHOWN:
+    if len(shown) > _MAX_SHOWN:
         failures = [each for each in shown if each.status != "verified"]
         worst_first = sorted(failures, key=lambda each: tallying.VERDICTS.index(each.status))
-        shown = failures if tally.lists_all else worst_first[:_MOST_SHOWN]
+        shown = failures if tally.lists_all else worst_first[:_MAX_SHOWN]
     for result in shown:
         _print_result(result)
     if not tally.lists_all and (more := len(tally.listed) + tally.unlisted - len(shown)):
         click.echo(f"… and {more:,} more. --json lists up to 1,000 of each verdict.")
     if shown:
         click.echo()
-    counts = ", ".join(f"{count:,} {name}" for name, count in found["totals"].items() if count)
+    counts = ", ".join(f"{count:,} {name}" for name, count in found.totals.items() if count)
     _field("Result", counts or "nothing")
-    if chain := found["chain"]:
-        holds = ", and holds the kept head" if chain["kept_head"] else ""
-        _field("Chain", f"intact{holds}" if chain["intact"] else "BROKEN")
-        if chain["intact"]:
-            _field("Head", chain["head"])
-    if policy := found["trust_policy"]:
-        _field("Policy", f"version {policy['version']}, {policy['digest']['value']}")
-    if found["profile"]:
-        _field("Judged", f"at {found['evaluation_time']}, by {found['profile']}")
-    if levels := found["evidence_levels"]:
+    if chain := found.chain:
+        holds = ", and holds the kept head" if chain.kept_head else ""
+        _field("Chain", f"intact{holds}" if chain.intact else "BROKEN")
+        if chain.intact:
+            _field("Head", chain.head)
+    if policy := found.trust_policy:
+        _field("Policy", f"version {policy.version}, {policy.digest.value}")
+    if found.profile:
+        _field("Judged", f"at {found.evaluation_time}, by {found.profile}")
+    if levels := found.evidence_levels:
         _field("Effects", ", ".join(f"{count:,} {level}" for level, count in levels.items()))
     if tally.established:
-        _field("Checked", ", ".join(tallying.counted(tally.established, tally.judged)))
-    unchecked = tallying.counted(tally.unchecked, tally.judged) or NEVER_ESTABLISHED
+        _field("Checked", ", ".join(tallying.counted(tally.established, tally.examined)))
+    unchecked = tallying.counted(tally.unchecked, tally.examined) or NEVER_ESTABLISHED
     _field("Unchecked", ", ".join(unchecked))
-    for note in [*tallying.counted(tally.notes, tally.judged)[:_MOST_SHOWN], *found["limits"]]:
+    for note in [*tallying.counted(tally.notes, tally.examined)[:_MAX_SHOWN], *found.limits]:
         _field("Note", note)
     if tally.totals["current-trust-failed"]:
         warn(

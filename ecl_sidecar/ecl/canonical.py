@@ -127,7 +127,7 @@ class Content(NamedTuple):
         return {"rfc8785": base64.b64encode(self.canonical).decode()}
 
 
-class _Numbers:
+class _NumberWriter:
     """Writes the numbers that orjson would not write as RFC 8785 does, and notes what they were."""
 
     whole = exact = True
@@ -189,7 +189,7 @@ def _order_may_differ(text: bytes) -> bool:
 
 def content(value: Any, most_rewritten: float = math.inf) -> Content:
     """Raises `Unreadable` for a value with no RFC 8785 form, or too many numbers to rewrite."""
-    numbers = _Numbers()
+    numbers = _NumberWriter()
     numbers.most = most_rewritten
     try:
         text = orjson.dumps(value, default=numbers, option=_SORTED)
@@ -225,7 +225,7 @@ def _nested_model(value: Any) -> orjson.Fragment:
 
 
 def _raw_number(number: Any) -> msgspec.Raw:
-    return msgspec.Raw(_Numbers().form(number))
+    return msgspec.Raw(_NumberWriter().form(number))
 
 
 _encode_sorted = msgspec.json.Encoder(enc_hook=_raw_number, order="sorted").encode

@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec import UNSET
 
+from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import same_attempt
 from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON
 from ecl_sidecar.ecl.findings import DECISION_BINDING_INVALID, DIGEST_MISMATCH, EXPIRED, Finding
 from ecl_sidecar.ecl.models.common import Digest, Payload
 from ecl_sidecar.ecl.models.dcmp import Authorization, DecisionRequest, DecisionResponse
 from ecl_sidecar.ecl.models.ebmp import NON_RELEASE_STATES, Authority, Event, Execution
-from ecl_sidecar.ecl.models.extensions import McpBinding
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import MILLISECOND, instant
 
@@ -35,7 +35,7 @@ _ERROR_NAMES = """
 REGISTERED_ERRORS = frozenset(f"ecl.error.{name}.v1" for name in _ERROR_NAMES.split())
 
 
-def unbound(detail: str) -> Finding:
+def binding_invalid(detail: str) -> Finding:
     return Finding(DECISION_BINDING_INVALID, detail)
 
 
@@ -77,26 +77,26 @@ def execution_finding(
         and (event.target or action.target).uri == action.target.uri
         and same_attempt(record, request)
     ):
-        return unbound(f"The {name} event is of another action or attempt than its request.")
+        return binding_invalid(
+            f"The {name} event is of another action or attempt than its request."
+        )
     if found := decision_finding(record, response):
         return found
-    if decisive and (decided := MCP_BINDING.of(request)):  # 075
-        recorded = MCP_BINDING.of(record)
-        if recorded and not _repeats(recorded, decided):
-            return unbound(f"The {name} event names another call than the one decided.")
-        if event.state in ("succeeded", "failed") and not (recorded and recorded.response_digest):
-            return unbound("The terminal event does not bind the server's response.")
+    if decisive and (decided := MCP_BINDING.members(request)):  # 075
+        recorded = MCP_BINDING.members(record)
+        if recorded and not repeats(recorded, decided):
+            return binding_invalid(f"The {name} event names another call than the one decided.")
+        if event.state in ("succeeded", "failed") and "response_digest" not in recorded:
+            return binding_invalid("The terminal event does not bind the server's response.")
     granted, guard_ms = authorization(response), event.release_guard_ms
     if guard_ms and not (granted and inside_window(granted, record.observed_at, guard_ms)):  # 050
         return Finding(EXPIRED, "The release, with its guard, is outside the authorization.")
     return None
 
 
-def _repeats(recorded: McpBinding, decided: McpBinding) -> bool:
-    members = McpBinding.__struct_fields__
-    return all(
-        getattr(decided, one, UNSET) in (UNSET, getattr(recorded, one, UNSET)) for one in members
-    )
+def repeats(recorded: Json, decided: Json) -> bool:
+    """Whether an event's binding has every member of its request's, unchanged (EBMP2-075)."""
+    return all(recorded.get(name) == value for name, value in decided.items())
 
 
 def decision_finding(
@@ -106,20 +106,22 @@ def decision_finding(
     name, event, granted = record.event_type, record.event, authorization(response)
     decision = event.decision or None
     if (decision and decision.uri) != (response and response.id):  # 048
-        return unbound(f"The {name} event does not name the response to its request.")
+        return binding_invalid(f"The {name} event does not name the response to its request.")
     if response and decision and decision.digest != response.digest:
         return Finding(DIGEST_MISMATCH, f"The {name} event gives its response another digest.")
     if response and not same_attempt(record, response.payload):
-        return unbound(f"The {name} event is of another attempt than its response.")
+        return binding_invalid(f"The {name} event is of another attempt than its response.")
     if event.authority:  # 049
         if not granted or event.authority.uri != granted.authorization_id:
-            return unbound(f"The {name} event names an authority that was not granted.")
+            return binding_invalid(f"The {name} event names an authority that was not granted.")
         if event.authority.digest != Digest.of_json(granted):
             return Finding(DIGEST_MISMATCH, f"The {name} event gives its authority another digest.")
     if name in ("execution_released", "execution_terminal"):  # 050 and 051
         outcome = response.payload.outcome if response else None
         if outcome not in _OUTCOMES_OF_STATE.get(event.state, ("admit",)):
-            return unbound(f"The state {event.state} cannot follow {outcome or 'no decision'}.")
+            return binding_invalid(
+                f"The state {event.state} cannot follow {outcome or 'no decision'}."
+            )
     return None
 
 
@@ -143,7 +145,7 @@ def authority_finding(
     if links_to(record, response) != 1:
         return Finding(DIGEST_MISMATCH, "An authority event does not name its response once.")
     if not same_attempt(record, response.payload):
-        return unbound("An authority event is of another attempt than its response.")
+        return binding_invalid("An authority event is of another attempt than its response.")
     return None
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
-from msgspec import UNSET, inspect, structs
+from msgspec import UNSET, inspect, structs, to_builtins
 
 from ecl_sidecar.ecl.findings import Finding, Invalid, rule
 from ecl_sidecar.ecl.models import extensions as values
@@ -37,6 +37,11 @@ class ExtensionType(Generic[V]):
             if entry.id == self.id and entry.version == 1:
                 return entry
         return None
+
+    def members(self, carrier: Payload) -> Any:
+        """The value as plain JSON, to compare members that no model may have checked."""
+        entry = self.find(carrier)
+        return to_builtins(entry.value) if entry else {}
 
     def parse(self, entry: Extension) -> V:
         """The entry's value, which is parsed once and kept in the entry. Raises `Invalid`."""

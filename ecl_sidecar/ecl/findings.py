@@ -1,4 +1,4 @@
-"""What a check can find, under its registered identifier."""
+"""Findings: the registered errors and rules that a check can report, and their order."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ THRESHOLD_NOT_MET = "ecl.error.threshold-not-met.v1"
 
 
 class Finding(NamedTuple):
+    """A broken rule or an error: its registered identifier, and one sentence."""
+
     id: str
     detail: str
 

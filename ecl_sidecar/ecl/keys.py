@@ -4,10 +4,9 @@ import binascii
 from collections.abc import Callable
 from functools import partial
 
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from ecl_sidecar.ecl.signing import ED25519, SHORT_MESSAGE, sodium
+from ecl_sidecar.ecl.signing import ED25519
 
 P256 = "ecl.sig.ecdsa-p256-sha256.v1"
 
@@ -36,43 +35,12 @@ def decode_base64(text: str) -> bytes:
 def verifier(suite: str, public_key: bytes) -> Verifier:
     """Raises ValueError for a suite or a key that TP1-003 does not allow."""
     if suite == ED25519:
-        return _ed25519_verifier(public_key)
+        key = Ed25519PublicKey.from_public_bytes(public_key)
+        _check_edwards_point(public_key)
+        return key.verify  # OpenSSL checks S < L and the cofactorless equation (TP1-008).
     if suite == P256:
         return _p256_verifier(public_key)
     raise ValueError(f"the suite {suite} is not supported")
-
-
-def verifies(verify: Verifier, signature: bytes, message: bytes) -> bool:
-    try:
-        verify(signature, message)
-    except InvalidSignature:
-        return False
-    return True
-
-
-def _ed25519_verifier(public_key: bytes) -> Verifier:
-    """Both libraries check S < L and the cofactorless equation (TP1-008).
-
-    libsodium takes a third less time, but also refuses an R of small order, so OpenSSL decides
-    whatever it does not accept.
-    """
-    key = Ed25519PublicKey.from_public_bytes(public_key)
-    _check_edwards_point(public_key)
-
-    def verify(signature: bytes, message: bytes) -> None:
-        quick = len(signature) == 64 and len(message) <= SHORT_MESSAGE
-        if not (quick and _sodium_accepts(signature + message, public_key)):
-            key.verify(signature, message)
-
-    return verify
-
-
-def _sodium_accepts(signed: bytes, public_key: bytes) -> bool:
-    try:
-        sodium().crypto_sign_open(signed, public_key)
-    except Exception:
-        return False
-    return True
 
 
 def _check_edwards_point(encoded: bytes) -> None:

@@ -3,31 +3,32 @@
 from enum import Enum
 from typing import Any
 
+from ecl_sidecar.ecl import findings
 from ecl_sidecar.ecl.canonical import Json
 
-EXPIRED = "ecl.error.expired.v1"
+EXPIRED, CLOCK_REGRESSED = findings.EXPIRED, findings.CLOCK_REGRESSED  # COMPAT
 REPLAY = "ecl.error.replay.v1"
-CLOCK_REGRESSED = "ecl.error.clock-regressed.v1"
+_INVALID = findings.RESPONSE_INVALID, findings.INTEGRITY_INVALID, findings.REQUEST_BINDING_INVALID
 
 
 class Cause(Enum):
-    """Each row: the code, and the reason where the table allows only one."""
+    """A row of the table: its code and its reasons. A decision gives its own reason."""
 
-    DENIED = -31001, None
-    HELD = -31002, None
-    CHALLENGED = -31003, None
+    DENIED = -31001
+    HELD = -31002
+    CHALLENGED = -31003
     DECISION_UNAVAILABLE = -31004, "ecl.error.dependency-unavailable.v1"
-    DECISION_INVALID = -31005, None
-    AUTHORIZATION_UNUSABLE = -31006, None
+    DECISION_INVALID = -31005, *_INVALID
+    AUTHORIZATION_UNUSABLE = -31006, findings.EXPIRED, REPLAY, findings.CLOCK_REGRESSED
     NOT_MAPPED = -31007, "ecl.error.binding-unsupported.v1"
     UNREVIEWED_CHANGE = -31008, "ecl.error.control-change-unreviewed.v1"
     FORWARD_FAILED = -31009, "ecl.error.dependency-unavailable.v1"
-    OBLIGATION_UNPROVEN = -31010, "ecl.error.obligation-unproven.v1"
+    OBLIGATION_UNPROVEN = -31010, findings.OBLIGATION_UNPROVEN
     EVIDENCE_UNAVAILABLE = -31011, "ecl.error.evidence-unavailable.v1"
 
-    def __init__(self, code: int, reason: str | None) -> None:
-        self.code = code
-        self.reason = reason
+    def __init__(self, code: int, *reasons: str) -> None:
+        self.code, self.reasons = code, reasons
+        self.reason = reasons[0] if len(reasons) == 1 else None
         self.label = self.name.lower().replace("_", "-")
 
 

@@ -1,4 +1,4 @@
-"""What a verifier says of a record, a bundle or both."""
+"""The result of verifying a record, a bundle or both."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Literal
@@ -32,7 +32,9 @@ class Dependency:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class VerificationReport:
+    """The verdict on one record, bundle or exchange, with its findings and its scope."""
+
     verdict: Verdict
     primary: Finding | None = None
     secondary: tuple[Finding, ...] = ()

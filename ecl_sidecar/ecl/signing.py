@@ -1,9 +1,7 @@
 """Signing payloads into ECL-IE-1 envelopes."""
 
 import base64
-import importlib
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 import msgspec
@@ -37,14 +35,6 @@ PAYLOAD_TYPES = {
     "EBMP-2": "application/vnd.ecl.ebmp+json",
 }
 TIME_POLICIES = {"DCMP-2": "ecl.time.issued-at.v1", "EBMP-2": "ecl.time.observed-at.v1"}
-SHORT_MESSAGE = 16_384
-"""libsodium is quicker on the curve, and OpenSSL at the hashing that a longer message needs."""
-
-
-@cache
-def sodium() -> Any:
-    """Imported when first used, since many commands need no signature."""
-    return importlib.import_module("nacl.bindings")
 
 
 def signing_input(payload_type: str, payload: bytes) -> bytes:
@@ -125,7 +115,6 @@ class Signer:
         revocation_policy: str,
     ) -> None:
         self._key = key
-        self._expanded_key = key.private_bytes_raw() + key.public_key().public_bytes_raw()
         self.key_id = key_id
         self.principal = parse_as(principal, Principal, "principal")  # COMPAT
         self.integrity_policies = {
@@ -144,11 +133,7 @@ class Signer:
         """What a payload must carry for this key to sign it, by protocol."""
 
     def signature(self, payload_type: str, data: bytes) -> Signature:
-        message = signing_input(payload_type, data)
-        if len(message) <= SHORT_MESSAGE:
-            signature = sodium().crypto_sign(message, self._expanded_key)[:64]
-        else:
-            signature = self._key.sign(message)
+        signature = self._key.sign(signing_input(payload_type, data))
         return Signature(self.key_id, ED25519, base64.b64encode(signature).decode())
 
     @overload

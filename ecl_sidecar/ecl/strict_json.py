@@ -51,7 +51,7 @@ def parse_strict(data: bytes, max_bytes: int = MAX_BYTES, max_values: int = MAX_
             prohibited = not written.isascii() and has_noncharacter(written)
             if not prohibited and (written == data or not _has_negative_zero(data)):
                 return value
-    raise _Diagnosis(max_values).of(data)
+    raise _FaultFinder(max_values).of(data)
 
 
 def parse_canonical(data: bytes, max_values: int = MAX_VALUES) -> Any:
@@ -81,7 +81,7 @@ def _has_negative_zero(data: bytes) -> bool:
     return bool(_MAYBE_NEGATIVE_ZERO.search(data)) and b"-0" in _without_strings(data)
 
 
-class _Diagnosis:
+class _FaultFinder:
     """Reads a refused text to its end, building nothing, to find which check it fails first."""
 
     def __init__(self, max_values: int) -> None:

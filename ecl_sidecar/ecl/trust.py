@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from cryptography.exceptions import InvalidSignature
+
 from ecl_sidecar.ecl import keys
 from ecl_sidecar.ecl.findings import (
     EXPIRED,
@@ -57,10 +59,13 @@ class Key:
     def signed(self, entry: Signature, message: bytes) -> bool:
         """IE1-040 steps 6 (d) and (e). Raises `Invalid` for a signature in the wrong encoding."""
         try:
-            return keys.verifies(self.verify, keys.decode_base64(entry.signature), message)
+            self.verify(keys.decode_base64(entry.signature), message)
+        except InvalidSignature:
+            return False
         except ValueError:
             detail = f"The signature by {self.key_id} is not canonically encoded."
             raise Invalid(INTEGRITY_INVALID, detail) from None
+        return True
 
 
 def bad_signature(key: Key) -> Invalid:

@@ -1,4 +1,4 @@
-"""Verifying a record together with its bundle, whose signatures are all that vouch for it."""
+"""Verifying a record together with its bundle, which holds the only signatures."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,9 +7,9 @@ from ecl_sidecar.ecl.bundle import verifier
 from ecl_sidecar.ecl.extensions import METHOD_BINDING, unknown_note
 from ecl_sidecar.ecl.findings import Finding, Invalid
 from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES, rule_findings
-from ecl_sidecar.ecl.record.consistency import Agreement
+from ecl_sidecar.ecl.record.consistency import RecordComparison
 from ecl_sidecar.ecl.record.parser import Record, read_record
-from ecl_sidecar.ecl.report import Report
+from ecl_sidecar.ecl.report import VerificationReport
 from ecl_sidecar.ecl.trust import TrustPolicy
 
 _OWN_FORMAT = "The published record format cannot hold this exchange, so its rules do not apply."
@@ -23,32 +23,34 @@ def verify_exchange(
     *,
     at: int,
     accept_retired_keys: bool = False,
-) -> Report:
+) -> VerificationReport:
     """One report on both. An object that they share is checked once.
 
     The primary finding is an invalid bundle's, or else the record's, or else that they disagree.
     For a record in this product's own format, the record rules are reported as unchecked.
     """
-    report, contents = verifier.examine(bundle, trust, earlier, at, accept_retired_keys)
+    report, contents = verifier.verify_contents(bundle, trust, earlier, at, accept_retired_keys)
     checked = {one.signed.data: one.signed for one in contents.by_id.values()}
     try:
         read = read_record(record, checked, or_own=True)
         found = [] if read.is_own else rule_findings(read, checked)
         if not found and report.verdict != "invalid":
-            agreement = Agreement(read, contents)
-            # The rules still bind what they can, so that a change of label escapes none of them.
-            if read.is_own and agreement.rules_apply:
+            comparison = RecordComparison(read, contents)
+            # Apply the rules where they can be read, or a relabelled record would escape them.
+            if read.is_own and comparison.rules_apply:
                 found = rule_findings(read, checked)
             if not found:
-                return _agreed(report, read, agreement)
+                return _agreed(report, read, comparison)
     except Invalid as invalid:
         found = [invalid.finding]
     return _failed(report, found)
 
 
-def _agreed(report: Report, record: Record, agreement: Agreement) -> Report:
+def _agreed(
+    report: VerificationReport, record: Record, comparison: RecordComparison
+) -> VerificationReport:
     notes = [note for note in report.notes if note != unknown_note(METHOD_BINDING.id)]
-    notes += agreement.notes()
+    notes += comparison.notes()
     if not record.is_own:
         established = (*report.established, RECORD_RULES, MATCHES_BUNDLE)
         return replace(report, established=established, notes=tuple(notes))
@@ -60,7 +62,7 @@ def _agreed(report: Report, record: Record, agreement: Agreement) -> Report:
     )
 
 
-def _failed(report: Report, of_record: list[Finding]) -> Report:
+def _failed(report: VerificationReport, of_record: list[Finding]) -> VerificationReport:
     of_bundle = [report.primary, *report.secondary] if report.primary else []
     found = of_bundle + of_record if report.verdict == "invalid" else of_record + of_bundle
     return replace(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import UNSET
 
 from ecl_sidecar.ecl import dcmp, ebmp
-from ecl_sidecar.ecl.bundle.contents import Contents, History
+from ecl_sidecar.ecl.bundle.contents import AttemptHistory, BundleContents
 from ecl_sidecar.ecl.findings import (
     AUDIENCE_MISMATCH,
     DECISION_BINDING_INVALID,
@@ -31,7 +31,7 @@ _RESPONSE_ORDER = (REQUEST_BINDING_INVALID, DIGEST_MISMATCH, AUDIENCE_MISMATCH, 
 _EVENT_ORDER = (DECISION_BINDING_INVALID, DIGEST_MISMATCH, EXPIRED)
 
 
-def response_findings(contents: Contents) -> list[Finding]:
+def response_findings(contents: BundleContents) -> list[Finding]:
     """Stage 6."""
     found = [
         dcmp.binding_finding(history.response.payload, history.request)
@@ -41,16 +41,16 @@ def response_findings(contents: Contents) -> list[Finding]:
     return ranked(filter(None, found), _RESPONSE_ORDER)
 
 
-def event_findings(contents: Contents) -> list[Finding]:
+def event_findings(contents: BundleContents) -> list[Finding]:
     """Stage 7."""
     found = [one for history in contents.histories.values() for one in _history_findings(history)]
-    for one in contents.held:
+    for one in contents.objects:
         if problem := _reference_problem(one.signed.payload, contents):
-            found.append(ebmp.unbound(problem))
+            found.append(ebmp.binding_invalid(problem))
     return ranked(found, _EVENT_ORDER)
 
 
-def _history_findings(history: History) -> Iterator[Finding]:
+def _history_findings(history: AttemptHistory) -> Iterator[Finding]:
     response = history.response
     consumptions = []
     for record in history.events:
@@ -66,16 +66,18 @@ def _history_findings(history: History) -> Iterator[Finding]:
         elif record.event_type == "execution_terminal" and (late := ebmp.late_release(record)):
             yield Finding(EXPIRED, late)
     if problem := ebmp.non_release_problem([record.event for record in history.events]):
-        yield ebmp.unbound(problem)
+        yield ebmp.binding_invalid(problem)
     if consumptions and (granted := ebmp.authorization(response)):  # EBMP2-073
         allowed = ebmp.uses_allowed(granted)
         counts = [event.use_count for event in consumptions if event.use_count is not UNSET]
         in_range = {count for count in counts if 1 <= count <= allowed}
         if len(consumptions) > allowed or len(in_range) < len(counts):
-            yield ebmp.unbound("The uses recorded are not those that the authorization allows.")
+            yield ebmp.binding_invalid(
+                "The uses recorded are not those that the authorization allows."
+            )
 
 
-def _reference_problem(record: Payload, contents: Contents) -> str | None:
+def _reference_problem(record: Payload, contents: BundleContents) -> str | None:
     """EBMP2-054."""
     wanted: type[Payload]
     if is_event(record, RequestReceived):
@@ -109,7 +111,7 @@ def _reference_problem(record: Payload, contents: Contents) -> str | None:
     return None
 
 
-def reason_findings(contents: Contents) -> list[Finding]:
+def reason_findings(contents: BundleContents) -> list[Finding]:
     """Stage 9."""
     return ranked(
         Finding(SEMANTIC_INVALID, problem)

@@ -5,8 +5,8 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from ecl_sidecar.ecl import obligations
-from ecl_sidecar.ecl.bundle.contents import Contents, History
-from ecl_sidecar.ecl.ebmp import authorization, unbound
+from ecl_sidecar.ecl.bundle.contents import AttemptHistory, BundleContents
+from ecl_sidecar.ecl.ebmp import authorization, binding_invalid
 from ecl_sidecar.ecl.findings import OBLIGATION_UNPROVEN, Finding, ranked, rule
 from ecl_sidecar.ecl.models.ebmp import Event, Execution
 
@@ -26,9 +26,9 @@ _NEXT_STATES = {  # EBMP2-065
 }
 
 
-def causal_findings(contents: Contents) -> list[Finding]:
+def causal_findings(contents: BundleContents) -> list[Finding]:
     found = list(_edge_findings(contents))
-    # Objects cannot hold each other's true digests, so every cycle has a false one.
+    # A cycle of correct digests is impossible, so look for one only after a wrong digest.
     if any(finding.id == _PREDECESSOR_DIGEST for finding in found) and _has_cycle(contents):
         found.append(Finding(_ACYCLIC, "The causal predecessors form a cycle."))
     for history in contents.histories.values():
@@ -38,7 +38,7 @@ def causal_findings(contents: Contents) -> list[Finding]:
     return ranked(found)
 
 
-def _edge_findings(contents: Contents) -> Iterator[Finding]:
+def _edge_findings(contents: BundleContents) -> Iterator[Finding]:
     for name, one in contents.by_id.items():
         later = one.signed.payload.workflow
         for edge in later.causal_predecessors:
@@ -58,7 +58,7 @@ def _edge_findings(contents: Contents) -> Iterator[Finding]:
                 yield Finding(_CONTEXT, f"{name} follows {edge.id} from another context.")
 
 
-def _has_cycle(contents: Contents) -> bool:
+def _has_cycle(contents: BundleContents) -> bool:
     graph = {
         name: [edge.id for edge in one.signed.payload.workflow.causal_predecessors]
         for name, one in contents.by_id.items()
@@ -70,7 +70,7 @@ def _has_cycle(contents: Contents) -> bool:
     return False
 
 
-def _progress_findings(history: History, contents: Contents) -> Iterator[Finding]:
+def _progress_findings(history: AttemptHistory, contents: BundleContents) -> Iterator[Finding]:
     steps = sorted(
         (record.workflow.sequence, record.object_id, record.event.state)
         for record in history.events
@@ -91,11 +91,11 @@ def _progress_findings(history: History, contents: Contents) -> Iterator[Finding
     # An absent predecessor could be the missing event.
     messages = [signed.payload for signed in (history.request, history.response) if signed]
     if not any(map(contents.absent_predecessors, [*messages, *history.events])):
-        yield unbound(problem)
+        yield binding_invalid(problem)
 
 
 def _obligation_findings(
-    released: Event[Execution], history: History, contents: Contents
+    released: Event[Execution], history: AttemptHistory, contents: BundleContents
 ) -> Iterator[Finding]:
     """As the rule's registry entry says, a proof that fails has an error code of its own."""
     assert history.response, "Stage 7 refuses a release that has no admit."

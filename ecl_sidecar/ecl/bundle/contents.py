@@ -1,4 +1,4 @@
-"""What a bundle holds, as far as the stages have established it."""
+"""The objects of a bundle, as the stages of verification pass them on."""
 
 from dataclasses import dataclass, field
 
@@ -13,8 +13,8 @@ from ecl_sidecar.ecl.trust import Key
 
 
 @dataclass(slots=True, eq=False)
-class Held:
-    """One envelope of the bundle."""
+class BundleObject:
+    """One signed object of a bundle, with its envelope."""
 
     envelope: Envelope
     signed: Signed[Payload]
@@ -24,7 +24,7 @@ class Held:
 
 
 @dataclass(slots=True)
-class History:
+class AttemptHistory:
     """One request, with its response and the authority and execution events of its attempt."""
 
     request: Signed[DecisionRequest]
@@ -41,13 +41,13 @@ class History:
 
 
 @dataclass(slots=True)
-class Contents:
+class BundleContents:
     """The objects of a bundle, and what the stages have found out about them so far."""
 
-    held: list[Held] = field(default_factory=list)
-    by_id: dict[str, Held] = field(default_factory=dict)
+    objects: list[BundleObject] = field(default_factory=list)
+    by_id: dict[str, BundleObject] = field(default_factory=dict)
     """Empty until every object is known to satisfy its schema and its own rules."""
-    histories: dict[str, History] = field(default_factory=dict)
+    histories: dict[str, AttemptHistory] = field(default_factory=dict)
     """By the identifier of the request."""
     dependencies: list[Dependency] = field(default_factory=list)
     distrusted_now: list[Finding] = field(default_factory=list)

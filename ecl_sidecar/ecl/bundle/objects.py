@@ -1,7 +1,7 @@
 """Stages 1 to 3 of EBMP2-068: the input, the payloads, and each object's own rules."""
 
 from ecl_sidecar.ecl import basis
-from ecl_sidecar.ecl.bundle.contents import Contents, Held
+from ecl_sidecar.ecl.bundle.contents import BundleContents, BundleObject
 from ecl_sidecar.ecl.envelope import parse_payload, read_payload
 from ecl_sidecar.ecl.extensions import DECISION_BASIS, extension_findings
 from ecl_sidecar.ecl.findings import (
@@ -29,7 +29,7 @@ _BASIS_REQUIRED = rule("decision-basis-required", 176)
 _IDENTIFIERS_UNIQUE = rule("bundle-object-identifiers-unique", 200)
 
 
-def read_envelopes(data: bytes) -> list[Held]:
+def read_envelopes(data: bytes) -> list[BundleObject]:
     """Stages 1 and 2, and the schemas of stage 3. Raises `Invalid` with the primary finding."""
     bundle = parse_as(parse_strict(data), Bundle, "bundle")
     evidence, observations = bundle.envelopes, bundle.observations or []
@@ -42,7 +42,7 @@ def read_envelopes(data: bytes) -> list[Held]:
         try:
             payload = parse_payload(read_payload(envelope, received["payload"], remaining))
             signed = Signed(payload, envelope.payload, envelope.payload_digest, envelope.signatures)
-            held.append(Held(envelope, signed, is_observation=position >= len(evidence)))
+            held.append(BundleObject(envelope, signed, is_observation=position >= len(evidence)))
         except Invalid as invalid:
             if invalid.id == LIMIT_EXCEEDED:
                 raise
@@ -54,14 +54,14 @@ def read_envelopes(data: bytes) -> list[Held]:
     return held
 
 
-def object_findings(contents: Contents) -> list[Finding]:
+def object_findings(contents: BundleContents) -> list[Finding]:
     """The rest of stage 3."""
     found = []
-    by_id: dict[str, Held] = {}
-    for one in contents.held:
+    by_id: dict[str, BundleObject] = {}
+    for one in contents.objects:
         if by_id.setdefault(one.signed.id, one) is not one:
             found.append(Finding(_IDENTIFIERS_UNIQUE, f"{one.signed.id} is in the bundle twice."))
-    for one in contents.held:
+    for one in contents.objects:
         payload = one.signed.payload
         own = semantic_findings(payload)
         found += own + extension_findings(one.envelope)
@@ -77,7 +77,7 @@ def object_findings(contents: Contents) -> list[Finding]:
 
 
 def _basis_findings(
-    response: DecisionResponse, by_id: dict[str, Held], malformed: bool
+    response: DecisionResponse, by_id: dict[str, BundleObject], malformed: bool
 ) -> list[Finding]:
     if not DECISION_BASIS.find(response):
         return [Finding(_BASIS_REQUIRED, "A response records no decision basis.")]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ecl_sidecar.ecl.bundle.contents import Contents, History
+from ecl_sidecar.ecl.bundle.contents import AttemptHistory, BundleContents
 from ecl_sidecar.ecl.canonical import canonical
-from ecl_sidecar.ecl.ebmp import authorization, links_to, unbound
+from ecl_sidecar.ecl.ebmp import authorization, binding_invalid, links_to
 from ecl_sidecar.ecl.findings import Finding, ranked
 from ecl_sidecar.ecl.models.common import Payload
 from ecl_sidecar.ecl.models.dcmp import Continues, DecisionRequest, DecisionResponse
@@ -13,27 +13,27 @@ from ecl_sidecar.ecl.obligations import approves, signer_problem
 from ecl_sidecar.ecl.timestamps import instant
 
 
-def pairing_findings(contents: Contents) -> list[Finding]:
+def pairing_findings(contents: BundleContents) -> list[Finding]:
     problems = [*_pair(contents), *_continuation_problems(contents)]
-    return ranked(map(unbound, problems))
+    return ranked(map(binding_invalid, problems))
 
 
 def _attempt(action_id: str, payload: Payload) -> tuple[str, str, int]:
     return action_id, payload.workflow.workflow_id, payload.workflow.attempt
 
 
-def _pair(contents: Contents) -> Iterator[str]:
+def _pair(contents: BundleContents) -> Iterator[str]:
     """EBMP2-058 and EBMP2-066. Objects pair by identity, never by what an event claims."""
-    objects = [one.signed for one in contents.held]
-    by_attempt: dict[tuple[str, str, int], History] = {}
+    objects = [one.signed for one in contents.objects]
+    by_attempt: dict[tuple[str, str, int], AttemptHistory] = {}
     for signed in objects:
         if request := signed.of_type(DecisionRequest):
-            history = contents.histories[signed.id] = History(request)
+            history = contents.histories[signed.id] = AttemptHistory(request)
             attempt = _attempt(request.payload.action.action_id, request.payload)
             if by_attempt.setdefault(attempt, history) is not history:
                 yield "Two requests are for one attempt of one action."
 
-    by_authorization: dict[str, list[History]] = {}
+    by_authorization: dict[str, list[AttemptHistory]] = {}
     for signed in objects:
         if response := signed.of_type(DecisionResponse):
             request_id = response.payload.request_id
@@ -66,8 +66,8 @@ def _pair(contents: Contents) -> Iterator[str]:
         yield "Attempts and attempt identifiers do not match one to one."
 
 
-def _continuation_problems(contents: Contents) -> Iterator[str]:
-    """EBMP2-078. An object that is absent leaves the bundle incomplete, and excuses nothing."""
+def _continuation_problems(contents: BundleContents) -> Iterator[str]:
+    """EBMP2-078. An absent object makes the bundle incomplete; the rest is still checked."""
     continued = set()
     for history in contents.histories.values():
         if link := history.request.payload.continues:
@@ -78,7 +78,9 @@ def _continuation_problems(contents: Contents) -> Iterator[str]:
             yield from _approval_problems(history, link, contents)
 
 
-def _link_problems(request: DecisionRequest, link: Continues, contents: Contents) -> Iterator[str]:
+def _link_problems(
+    request: DecisionRequest, link: Continues, contents: BundleContents
+) -> Iterator[str]:
     listed = {one.id for one in request.workflow.causal_predecessors}
     for identifier in (link.response_id, link.approval_id):
         held = contents.by_id.get(identifier)
@@ -110,7 +112,9 @@ def _carried_over(request: DecisionRequest) -> bytes:
     )
 
 
-def _approval_problems(history: History, link: Continues, contents: Contents) -> Iterator[str]:
+def _approval_problems(
+    history: AttemptHistory, link: Continues, contents: BundleContents
+) -> Iterator[str]:
     request = history.request.payload
     approval = contents.by_id.get(link.approval_id)
     if approval is None:

@@ -1,7 +1,7 @@
 """What a verdict does and does not say: its scope (EBMP2-076) and evidence levels (EBMP2-061)."""
 
 from ecl_sidecar.ecl import obligations
-from ecl_sidecar.ecl.bundle.contents import Contents, Held, continued_ids
+from ecl_sidecar.ecl.bundle.contents import BundleContents, BundleObject, continued_ids
 from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, pre_release_obligations, same_attempt
 from ecl_sidecar.ecl.ebmp import links_to
 from ecl_sidecar.ecl.extensions import extension_notes
@@ -12,7 +12,7 @@ from ecl_sidecar.ecl.models.integrity import PUBLISHED_BYTES
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Level
 
 
-def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]:
+def scope(contents: BundleContents, *, valid: bool, complete: bool) -> dict[str, bool]:
     """Each item that applies, in the standard's order, and whether it is established.
 
     Where the standard names a reason for an item that is not, it follows in brackets.
@@ -57,7 +57,7 @@ def scope(contents: Contents, *, valid: bool, complete: bool) -> dict[str, bool]
 
 
 def _proof_gap(
-    releases: list[tuple[Event[Execution], DecisionResponse]], contents: Contents
+    releases: list[tuple[Event[Execution], DecisionResponse]], contents: BundleContents
 ) -> str:
     gap = ""
     for released, response in releases:
@@ -71,7 +71,7 @@ def _proof_gap(
     return gap
 
 
-def notes(contents: Contents) -> list[str]:
+def notes(contents: BundleContents) -> list[str]:
     said: set[str] = set()
     for one in contents.by_id.values():
         said.update(extension_notes(one.signed.payload), extension_notes(one.envelope))
@@ -82,9 +82,9 @@ def notes(contents: Contents) -> list[str]:
     return sorted(said)
 
 
-def evidence_levels(contents: Contents, *, may_corroborate: bool) -> dict[str, Level]:
+def evidence_levels(contents: BundleContents, *, may_corroborate: bool) -> dict[str, Level]:
     levels: dict[str, Level] = {}
-    observations = [one for one in contents.held if one.is_observation]
+    observations = [one for one in contents.objects if one.is_observation]
     for name, one in contents.by_id.items():
         record = one.signed.payload
         if is_event(record, Execution) and record.event_type == "execution_terminal":
@@ -97,7 +97,9 @@ def evidence_levels(contents: Contents, *, may_corroborate: bool) -> dict[str, L
     return levels
 
 
-def _observed_effect(observation: Held, terminal: Held) -> tuple[str, Digest] | None:
+def _observed_effect(
+    observation: BundleObject, terminal: BundleObject
+) -> tuple[str, Digest] | None:
     """The effect of a terminal event that an observation independently confirms."""
     seen, claimed = observation.signed.payload, terminal.signed.payload
     own_keys = {key.public_key for key in terminal.keys}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ecl_sidecar.ecl import trust as purposes
-from ecl_sidecar.ecl.bundle.contents import Contents, Held
+from ecl_sidecar.ecl.bundle.contents import BundleContents, BundleObject
 from ecl_sidecar.ecl.envelope import check_signers
 from ecl_sidecar.ecl.findings import (
     CLOCK_REGRESSED,
@@ -45,10 +45,10 @@ def check_versions(trust: TrustPolicy, earlier: Sequence[TrustPolicy]) -> None:
 
 
 def signer_findings(
-    contents: Contents, trust: TrustPolicy, earlier: Sequence[TrustPolicy], at: int
+    contents: BundleContents, trust: TrustPolicy, earlier: Sequence[TrustPolicy], at: int
 ) -> list[Finding]:
     found = []
-    for one in contents.held:
+    for one in contents.objects:
         try:
             _evaluate(one, contents, trust, earlier, at)
         except Invalid as invalid:
@@ -58,7 +58,11 @@ def signer_findings(
 
 
 def _evaluate(
-    one: Held, contents: Contents, trust: TrustPolicy, earlier: Sequence[TrustPolicy], at: int
+    one: BundleObject,
+    contents: BundleContents,
+    trust: TrustPolicy,
+    earlier: Sequence[TrustPolicy],
+    at: int,
 ) -> None:
     signed, payload = one.signed, one.signed.payload
     signed_at = payload.time

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ecl_sidecar.ecl.bundle import bindings, causality, objects, pairing, scope, signers
-from ecl_sidecar.ecl.bundle.contents import Contents, continued_ids
+from ecl_sidecar.ecl.bundle.contents import BundleContents, continued_ids
 from ecl_sidecar.ecl.ebmp import completed_after_window
 from ecl_sidecar.ecl.findings import CLOSURE_INCOMPLETE, Finding, Invalid
-from ecl_sidecar.ecl.report import Report, Verdict
+from ecl_sidecar.ecl.report import Verdict, VerificationReport
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 
@@ -20,25 +20,26 @@ def verify_bundle(
     *,
     at: int,
     accept_retired_keys: bool = False,
-) -> Report:
+) -> VerificationReport:
     """The verdict on a bundle at the instant `at`, under the caller's versions of one policy.
 
     `accept_retired_keys` turns `current-trust-failed` into `verified`, with a note.
     """
-    return examine(data, trust, earlier, at, accept_retired_keys)[0]
+    return verify_contents(data, trust, earlier, at, accept_retired_keys)[0]
 
 
-def examine(
+def verify_contents(
     data: bytes,
     trust: TrustPolicy,
     earlier: Sequence[TrustPolicy],
     at: int,
     accept_retired_keys: bool,
-) -> tuple[Report, Contents]:
-    contents = Contents()
+) -> tuple[VerificationReport, BundleContents]:
+    """The same, with the bundle's objects, so that a record can be compared with them."""
+    contents = BundleContents()
     try:
         signers.check_versions(trust, earlier)
-        contents.held = objects.read_envelopes(data)  # Stages 1 and 2.
+        contents.objects = objects.read_envelopes(data)  # Stages 1 and 2.
     except Invalid as invalid:
         found = [invalid.finding]
     else:
@@ -55,7 +56,9 @@ def examine(
     return _report(contents, found, at, accept_retired_keys), contents
 
 
-def _report(contents: Contents, found: list[Finding], at: int, accept_retired_keys: bool) -> Report:
+def _report(
+    contents: BundleContents, found: list[Finding], at: int, accept_retired_keys: bool
+) -> VerificationReport:
     valid, notes = not found, scope.notes(contents)
     absent = _absent(contents) if valid else []
     gap = _gap(contents, absent)
@@ -70,7 +73,7 @@ def _report(contents: Contents, found: list[Finding], at: int, accept_retired_ke
         verdict, found = "current-trust-failed", contents.distrusted_now
     items = scope.scope(contents, valid=valid, complete=not gap)
     sound = items["envelope-signatures"] and items["causal-completeness"]
-    return Report(
+    return VerificationReport(
         verdict,
         primary=found[0] if found else None,
         secondary=tuple(found[1:]),
@@ -90,15 +93,15 @@ def _report(contents: Contents, found: list[Finding], at: int, accept_retired_ke
     )
 
 
-def _absent(contents: Contents) -> list[str]:
+def _absent(contents: BundleContents) -> list[str]:
     named = set()
-    for one in contents.held:
+    for one in contents.objects:
         named.update(contents.absent_predecessors(one.signed.payload))
         named.update(continued_ids(one.signed.payload))
     return sorted(named - contents.by_id.keys())
 
 
-def _gap(contents: Contents, absent: list[str]) -> str | None:
+def _gap(contents: BundleContents, absent: list[str]) -> str | None:
     if absent:
         return f"The bundle names {absent[0]} but does not hold it."
     for request_id, history in sorted(contents.histories.items()):

@@ -22,9 +22,9 @@ from ecl_sidecar.ecl.models.common import (
 )
 
 PUBLISHED_BYTES = 12 * 2**20
-"""The most that the published schema lets one base64 member hold."""
+"""The published schema's limit on one base64 member."""
 MAX_PAYLOAD_BYTES = 16 * 2**20
-"""A gateway keeps the evidence of a larger request too. A report says when it read one."""
+"""Our own limit, so that a larger request has evidence too. The report notes such a payload."""
 
 _BASE64 = r"\A(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?\Z"
 

@@ -92,7 +92,7 @@ class Recovery(Model):
     classification: Literal["not-released", "outcome-unknown", "outcome-recorded"]
 
 
-class Members(Model):
+class RecordDocument(Model):
     """An exchange record as written, before its content and its signed objects are read."""
 
     schema_version: str
@@ -121,11 +121,11 @@ class Members(Model):
         require(answered or self.recovery, "Neither a response returned nor a recovery")
 
 
-class PublishedRecord(Members):
+class PublishedRecord(RecordDocument):
     schema_version: Literal["ecl_mcp_gateway_exchange_v1"]
 
 
-class OwnRecord(Members):
+class OwnRecord(RecordDocument):
     """For an exchange that the published format cannot hold."""
 
     schema_version: Literal["ecl_sidecar_exchange_v1"]

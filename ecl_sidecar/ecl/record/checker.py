@@ -9,7 +9,7 @@ from ecl_sidecar.ecl.findings import Finding, Invalid, Rules, ranked, rule, viol
 from ecl_sidecar.ecl.models.common import Payload
 from ecl_sidecar.ecl.record import calls, responses
 from ecl_sidecar.ecl.record.parser import Record, read_record
-from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Report
+from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, VerificationReport
 from ecl_sidecar.ecl.semantics import has_malformed, semantic_findings
 from ecl_sidecar.ecl.signing import Signed
 
@@ -45,17 +45,21 @@ _RULES: Rules = {
 }
 
 
-def check_record(data: bytes) -> Report:
+def check_record(data: bytes) -> VerificationReport:
     """Whether a record keeps the profile's rules. It is unsigned, so anyone could have made it."""
     failed = (RECORD_RULES, *_UNCHECKED)
     try:
         record = read_record(data, {})
     except Invalid as invalid:
-        return Report("invalid", invalid.finding, unchecked=failed)
+        return VerificationReport("invalid", invalid.finding, unchecked=failed)
     notes = tuple(sorted({note for one in record.objects for note in extension_notes(one.payload)}))
     if found := rule_findings(record, {}):
-        return Report("invalid", found[0], tuple(found[1:]), unchecked=failed, notes=notes)
-    return Report("verified", established=(RECORD_RULES,), unchecked=_UNCHECKED, notes=notes)
+        return VerificationReport(
+            "invalid", found[0], tuple(found[1:]), unchecked=failed, notes=notes
+        )
+    return VerificationReport(
+        "verified", established=(RECORD_RULES,), unchecked=_UNCHECKED, notes=notes
+    )
 
 
 def rule_findings(record: Record, checked: Mapping[bytes, Signed[Payload]]) -> list[Finding]:

@@ -1,10 +1,10 @@
-"""Whether a record, which nobody signs, says what its bundle's signatures vouch for."""
+"""Comparing a record, which is not signed, with the signed objects of its bundle."""
 
 from typing import Any
 
-from ecl_sidecar.ecl.bundle.contents import Contents, History
-from ecl_sidecar.ecl.canonical import Content, Json, canonical
-from ecl_sidecar.ecl.ebmp import outcome_reason
+from ecl_sidecar.ecl.bundle.contents import AttemptHistory, BundleContents
+from ecl_sidecar.ecl.canonical import Content, Json
+from ecl_sidecar.ecl.ebmp import outcome_reason, repeats
 from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING, ExtensionType
 from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, Invalid
 from ecl_sidecar.ecl.models import to_json
@@ -13,7 +13,7 @@ from ecl_sidecar.ecl.models.ebmp import Event, EventType, Execution
 from ecl_sidecar.ecl.models.extensions import ReviewedTool
 from ecl_sidecar.ecl.record.calls import unmapped_member, unreviewed
 from ecl_sidecar.ecl.record.parser import Record
-from ecl_sidecar.ecl.record.responses import as_returned, ecl_data
+from ecl_sidecar.ecl.record.responses import due_text, ecl_data
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause
 from ecl_sidecar.ecl.timestamps import instant
 
@@ -25,8 +25,7 @@ def _require(holds: object, problem: str) -> None:
 
 def _binding(payload: Payload, extension: ExtensionType[Any]) -> Json:
     """As plain JSON, because no schema holds a bundle to the members of `METHOD_BINDING`."""
-    entry = extension.find(payload)
-    value = entry and to_json(entry.value)
+    value = extension.members(payload)
     return value if isinstance(value, dict) else {}
 
 
@@ -34,13 +33,13 @@ def _digest(content: Content) -> Json:
     return to_json(Digest.of(content.canonical))
 
 
-class Agreement:
-    """A record beside the attempt that it tells of, in a bundle that is not invalid.
+class RecordComparison:
+    """The comparison of a record with its attempt in a bundle that is not invalid.
 
     What is checked depends on what is signed, so no edit to the record can turn a check off.
     """
 
-    def __init__(self, record: Record, contents: Contents) -> None:
+    def __init__(self, record: Record, contents: BundleContents) -> None:
         """Raises `Invalid`."""
         for signed in record.objects:
             held = contents.by_id.get(signed.id)
@@ -50,7 +49,7 @@ class Agreement:
         self._terminal, self._history = _ending(record, contents)
         request = self._history.request.payload
         name = MCP_BINDING if MCP_BINDING.find(request) else METHOD_BINDING
-        self._asked, self._ended = _binding(request, name), _binding(self._terminal, name)
+        self._requested, self._recorded = _binding(request, name), _binding(self._terminal, name)
         self._reason = outcome_reason(self._terminal)
         self._check_objects()
         self._check_call()
@@ -68,11 +67,11 @@ class Agreement:
         )
 
     def notes(self) -> list[str]:
-        """What a reader might take to be vouched for, and is not."""
+        """The parts of the record that no signature covers."""
         said = []
-        if not self._asked:
+        if not self._requested:
             said.append("The call was refused, and no signature covers the record's copy of it.")
-        if "response_digest" in self._ended and not self._record.server_response:
+        if "response_digest" in self._recorded and not self._record.server_response:
             said.append("The record does not hold the response that its terminal event binds.")
         return said
 
@@ -85,13 +84,13 @@ class Agreement:
         for name, signed in zip(kinds, (record.prepared, record.released), strict=True):
             same = history.executions(name) == ([signed.payload] if signed else [])
             _require(same, f"The record and the bundle differ on the {name} event.")
-        if self._ended:  # EBMP2-075, which a bundle is held to only for the registered extension
-            same = all(self._ended.get(name) == value for name, value in self._asked.items())
+        if self._recorded:  # EBMP2-075, which a bundle is held to only for the registered extension
+            same = repeats(self._recorded, self._requested)
             _require(same, "The terminal event names another call than the request does.")
 
     def _check_call(self) -> None:
-        """A request that was never sent for a decision binds the call's text, and the call too."""
-        record, asked, call = self._record, self._asked, self._record.call
+        """A refused call is bound by the digest of its text, and of its value if it has one."""
+        record, asked, call = self._record, self._requested, self._record.call
         if not asked:
             _require(not (record.released or record.is_own), "Nothing signed names the call.")
             return
@@ -109,10 +108,10 @@ class Agreement:
 
     def _check_mapping(self) -> None:
         record, mapping = self._record, self._record.members.mapping
-        if not mapping or "mapping_id" not in self._asked:
+        if not mapping or "mapping_id" not in self._requested:
             return
         action = self._history.request.payload.action
-        same = to_json(ReviewedTool(*mapping.reviewed())).items() <= self._asked.items()
+        same = to_json(ReviewedTool(*mapping.reviewed())).items() <= self._requested.items()
         if record.request:
             same &= not unmapped_member(action, mapping)
         _require(same, "The record's mapping is not the one that the request names.")
@@ -128,7 +127,7 @@ class Agreement:
                 record.forwarded.canonical == record.call.canonical
                 and instant(forward.forwarded_at) == released.payload.time
                 and (forward.forward_completed_at or None)
-                == self._ended.get("forward_completed_at"),
+                == self._recorded.get("forward_completed_at"),
                 "The forward is not the one that the bundle shows.",
             )
 
@@ -136,7 +135,7 @@ class Agreement:
         record, answer = self._record, self._record.server_response
         if not answer and not record.is_own and record.recovered_as == "outcome-recorded":
             return  # MG1-016 does not make a journal keep the response.
-        same = self._ended.get("response_digest") == (_digest(answer) if answer else None)
+        same = self._recorded.get("response_digest") == (_digest(answer) if answer else None)
         _require(same, "The record does not hold the response that the terminal event binds.")
         if answer and "server_response" not in record.malformed and answer.value["id"] is not None:
             _require(self._answers_call(answer), "The call does not have the response's id.")
@@ -146,13 +145,8 @@ class Agreement:
         if returned is None:
             return
         if answer := record.server_response:
-            due = (
-                answer.value if "server_response" in record.malformed else as_returned(answer.value)
-            )
-            text = answer.canonical if due is answer.value else canonical(due)
-            _require(
-                returned.canonical == text, "The caller's answer is not the server's response."
-            )
+            due = answer.canonical if "server_response" in record.malformed else due_text(answer)
+            _require(returned.canonical == due, "The caller's answer is not the server's response.")
             return
         if "returned" in record.malformed:  # It may echo an id that is not allowed.
             _require("call" in record.malformed, "The caller's answer is not a response.")
@@ -169,17 +163,14 @@ class Agreement:
 
     def _gives_the_cause(self, returned: Json) -> bool:
         decided = self._history.response
-        outcome = decided.payload.outcome if decided else None
-        causes = (
-            [CAUSE_OF_OUTCOME[outcome]]
-            if outcome and outcome in CAUSE_OF_OUTCOME
-            else [
-                cause
-                for cause in Cause
-                if cause not in CAUSE_OF_OUTCOME.values()
-                and (self._reason is None or cause.reason in (None, self._reason))
-            ]
-        )
+        causes = [
+            cause
+            for cause in Cause
+            if cause not in CAUSE_OF_OUTCOME.values()
+            and (self._reason is None or cause.reason in (None, self._reason))
+        ]
+        if decided and decided.payload.outcome != "admit":
+            causes = [CAUSE_OF_OUTCOME[decided.payload.outcome]]
         ecl = ecl_data(returned)
         told = returned["error"].get("code"), ecl.get("code")
         named = any(told == (cause.code, cause.label) for cause in causes)
@@ -191,7 +182,7 @@ class Agreement:
         return bool(response.value["id"] == self._record.call.value["id"])
 
 
-def _ending(record: Record, contents: Contents) -> tuple[Event[Execution], History]:
+def _ending(record: Record, contents: BundleContents) -> tuple[Event[Execution], AttemptHistory]:
     if record.terminal:
         for history in contents.histories.values():
             for terminal in history.executions("execution_terminal"):

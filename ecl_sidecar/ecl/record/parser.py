@@ -25,7 +25,7 @@ from ecl_sidecar.ecl.strict_json import MAX_DEPTH, parse_strict
 class Record:
     """A record of the right shape. Its messages and events come without their signatures."""
 
-    members: models.Members
+    members: models.RecordDocument
     call: Content
     tool_definition: Content | None
     forwarded: Content | None
@@ -110,7 +110,7 @@ def read_record(
     is_own = isinstance(value, dict) and value.get("schema_version") == models.OWN_VERSION
     if is_own and not or_own:
         raise Invalid(SCHEMA_INVALID, "A record in this format is verified only with its bundle.")
-    members: models.Members = parse_as(
+    members: models.RecordDocument = parse_as(
         value, models.OwnRecord if is_own else models.PublishedRecord, "record"
     )
     malformed, oversize = set(), set()

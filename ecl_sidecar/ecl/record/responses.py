@@ -3,9 +3,8 @@
 from msgspec import UNSET
 
 from ecl_sidecar.ecl import ebmp, obligations
-from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.canonical import Content, Json, canonical
 from ecl_sidecar.ecl.extensions import MCP_BINDING
-from ecl_sidecar.ecl.findings import INTEGRITY_INVALID, REQUEST_BINDING_INVALID, RESPONSE_INVALID
 from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.ecl.models.ebmp import (
     NON_RELEASE_STATES,
@@ -16,25 +15,14 @@ from ecl_sidecar.ecl.models.ebmp import (
     is_event,
 )
 from ecl_sidecar.ecl.models.extensions import DischargeEntry
-from ecl_sidecar.ecl.models.record import Members
+from ecl_sidecar.ecl.models.record import RecordDocument
 from ecl_sidecar.ecl.record.calls import unbindable, unmapped, unreviewed
 from ecl_sidecar.ecl.record.parser import Record
-from ecl_sidecar.ecl.refusals import (
-    CAUSE_OF_OUTCOME,
-    CLOCK_REGRESSED,
-    CODES,
-    EXPIRED,
-    REPLAY,
-    Cause,
-)
+from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, CODES, Cause
 from ecl_sidecar.ecl.timestamps import MILLISECOND, instant
 
 INTERNAL_ERROR = -32603
 
-_SEVERAL_REASONS = {
-    Cause.DECISION_INVALID: (RESPONSE_INVALID, INTEGRITY_INVALID, REQUEST_BINDING_INVALID),
-    Cause.AUTHORIZATION_UNUSABLE: (EXPIRED, REPLAY, CLOCK_REGRESSED),
-}
 _AFTER_A_DECISION = {
     *CAUSE_OF_OUTCOME.values(),
     Cause.OBLIGATION_UNPROVEN,
@@ -58,6 +46,12 @@ def as_returned(response: Json) -> Json:
     if error and type(error["code"]) is int and error["code"] in CODES:
         return response | {"error": error | {"code": INTERNAL_ERROR}}
     return response
+
+
+def due_text(answer: Content) -> bytes:
+    """The canonical form of what the caller must be given for a server's response."""
+    due = as_returned(answer.value)
+    return answer.canonical if due is answer.value else canonical(due)
 
 
 def refusal_problem(record: Record) -> str | None:
@@ -92,7 +86,7 @@ def _first_causes(record: Record) -> list[Cause]:
     return [*stale, Cause.EVIDENCE_UNAVAILABLE, Cause.AUTHORIZATION_UNUSABLE]
 
 
-def _may_be_stale(entries: list[DischargeEntry], members: Members) -> bool:
+def _may_be_stale(entries: list[DischargeEntry], members: RecordDocument) -> bool:
     refused = members.returned_at or (members.recovery and members.recovery.recovered_at)
     assert refused, "The model requires one of the two."
     latest = instant(refused) + (members.release_guard_milliseconds or 0) * MILLISECOND
@@ -112,7 +106,7 @@ def _error_problem(record: Record, returned: Json, causes: list[Cause]) -> str |
         return f"The caller did not get the error {' or '.join(str(one.code) for one in causes)}."
     if canonical(returned["id"]) != canonical(record.call.value["id"]):
         return "The error does not have the call's id."
-    reasons: tuple[str | None, ...] = _SEVERAL_REASONS.get(cause, (cause.reason,))
+    reasons: tuple[str | None, ...] = cause.reasons or (None,)
     if record.response and cause in CAUSE_OF_OUTCOME.values():
         reasons = (next((one.code for one in record.response.payload.reasons), None),)
     if ecl.get("code") != cause.label or ecl.get("reason") not in reasons:
@@ -197,8 +191,7 @@ def _forward_problem(record: Record, terminal: Event[Execution]) -> str | None:
         return None
     if answer is None:
         return _error_problem(record, record.returned.value, [Cause.FORWARD_FAILED])
-    due = as_returned(answer.value)
-    if record.returned.canonical != (answer.canonical if due is answer.value else canonical(due)):
+    if record.returned.canonical != due_text(answer):
         return "The response returned is not the one that the evidence binds."
     return None
 
