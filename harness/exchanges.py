@@ -1,22 +1,61 @@
 """Signed exchanges built with the product's own messages and events, for tests to alter."""
 
 import base64
+import contextlib
 import copy
 import hashlib
 
 import orjson
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ecl_sidecar.ecl import messages
+from ecl_sidecar.ecl import builders
+from ecl_sidecar.ecl.attempt import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
 from ecl_sidecar.ecl.bundle import verify_bundle
-from ecl_sidecar.ecl.canonical import canonical, content, digest, digest_of, verbatim
-from ecl_sidecar.ecl.events import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt, event_record
+from ecl_sidecar.ecl.canonical import canonical, content, verbatim
+from ecl_sidecar.ecl.envelope import parse_payload
+from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING
+from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.models import parse_as, to_json
+from ecl_sidecar.ecl.models.common import Digest, Extension, PolicyReference, Principal
+from ecl_sidecar.ecl.models.dcmp import Action, Obligation
+from ecl_sidecar.ecl.models.ebmp import AnyBody
+from ecl_sidecar.ecl.models.extensions import DecisionBasis, Discharge
 from ecl_sidecar.ecl.record.responses import as_returned, terminal_state
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
 from ecl_sidecar.ecl.signing import ED25519, PAYLOAD_TYPES, Signed, Signer
 from ecl_sidecar.ecl.timestamps import MILLISECOND, SECOND, instant, timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.ecl.verification import verify_exchange
+
+
+def digest(data):
+    return to_json(Digest.of(data))
+
+
+def digest_of(value):
+    return digest(canonical(value))
+
+
+def extension(identifier, value, critical=False):
+    return {"id": identifier, "version": 1, "critical": critical, "value": value}
+
+
+def typed(value, model):
+    return parse_as(plain(value), model, "test's object")
+
+
+def members_of(signed):
+    return orjson.loads(signed.data)
+
+
+def resign(signer, signed, members):
+    """With a good signature on any JSON. If that is malformed, `payload` stays as it was."""
+    data, payload = canonical(members), signed.payload
+    with contextlib.suppress(Invalid):
+        payload = parse_payload(plain(members))
+    signature = signer.signature(PAYLOAD_TYPES[signed.payload.protocol], data)
+    return Signed(payload, data, Digest.of(data), [signature])
+
 
 START = instant("2027-01-01T12:00:00Z")
 LATER = START + 3600 * SECOND
@@ -122,8 +161,8 @@ class AlteringSigner(Signer):
     """Alters a payload just before it signs, so that every later object binds the altered one."""
 
     def __init__(self, name, changes, trust):
-        principal = {"id": f"urn:test:{name}", "type": "ecl.principal.service.v1"}
-        revocation = trust.document["revocation_policy"]
+        principal = Principal(f"urn:test:{name}", "ecl.principal.service.v1")
+        revocation = trust.document.revocation_policy
         super().__init__(
             private_key(name), f"urn:test:key:{name}", principal, trust.reference, revocation
         )
@@ -134,10 +173,7 @@ class AlteringSigner(Signer):
         step = signed.id.removeprefix("urn:test:").replace("request:", "").removeprefix("1:")
         if step not in self._changes:
             return signed
-        payload = edit(plain(payload), self._changes[step])
-        data = canonical(payload)
-        signature = self.signature(PAYLOAD_TYPES[signed.payload["protocol"]], data)
-        return Signed(payload, data, digest(data), [signature])
+        return resign(self, signed, edit(members_of(signed), self._changes[step]))
 
 
 class Exchange:
@@ -169,7 +205,7 @@ class Exchange:
             return self._refuse_undecided(ending)
         outcome = ending if ending in STATE_OF_OUTCOME else "admit"
         response = self._decide(self.attempt, outcome, list(obligations))
-        self.members["decision"] = {"status": "answered", "response": response.payload}
+        self.members["decision"] = {"status": "answered", "response": members_of(response)}
         if outcome == "admit":
             return self._release(ending, obligations)
         self._keep("terminal", self.attempt.terminal(at(50), STATE_OF_OUTCOME[outcome]))
@@ -208,8 +244,8 @@ class Exchange:
             "parameters": arguments,
             "parameters_digest": digest_of(arguments),
         }
-        binding = messages.extension(
-            messages.MCP_BINDING if published else messages.METHOD_BINDING,
+        binding = extension(
+            MCP_BINDING.id if published else METHOD_BINDING.id,
             reviewed
             | {"mcp_revision": "2026-07-28", "method": call["method"]}
             | {"params_digest": digest_of(call["params"])},
@@ -222,16 +258,16 @@ class Exchange:
                 self.members |= {"call": dict(held), "schema_version": OWN}
             else:
                 held |= {"params_digest": digest_of(call["params"]), "call_digest": digest_of(call)}
-            binding = messages.extension(messages.METHOD_BINDING, held)
+            binding = extension(METHOD_BINDING.id, held)
 
         def request(number):
-            return messages.decision_request(
+            return builders.decision_request(
+                gateway,
                 f"urn:test:{number}",
-                issuer=gateway.principal,
-                actor=ACTOR,
-                action=action,
+                actor=typed(ACTOR, Principal),
+                action=typed(action | {"action_id": "urn:test:action"}, Action),
                 constraints={},
-                extensions=[] if ending == "unbound" else [binding],
+                extensions=[] if ending == "unbound" else [typed(binding, Extension)],
                 at=at(0),
                 validity_seconds=30,
             )
@@ -241,13 +277,13 @@ class Exchange:
             first = Attempt(gateway, asked)
             challenge = self._decide(first, "challenge", [])
             self.signed.append(first.terminal(at(10), "challenged"))
-            again = messages.continuation(request(2), asked, challenge, self._approve(first))
+            again = builders.continuation(request(2), asked, challenge, self._approve(first))
             asked = self._keep("decision_request", gateway.sign(again))
         self.attempt = Attempt(gateway, asked)
 
     def _keep(self, role, signed):
         self.signed.append(signed)
-        self.members[role] = signed.payload
+        self.members[role] = members_of(signed)
         return signed
 
     def _decide(self, attempt, outcome, obligations):
@@ -260,15 +296,18 @@ class Exchange:
             "source": "urn:test:review",
             "reference": {"uri": "urn:test:lock", "digest": digest(b"lock")},
         }
-        signer, register = self.signers["decision"], digest(b"register")
-        response = messages.decision_response(
+        signer, register = (
+            self.signers["decision"],
+            {"uri": "urn:test:register", "digest": digest(b"register")},
+        )
+        response = builders.decision_response(
+            signer,
             attempt.request,
             outcome,
-            issuer=signer.principal,
-            policy={"id": "urn:test:policy", "version": "1", "digest": digest(b"policy")},
+            policy=PolicyReference("urn:test:policy", "1", Digest.of(b"policy")),
             reasons=[],
-            obligations=obligations,
-            basis={"register": {"uri": "urn:test:register", "digest": register}, "inputs": [grant]},
+            obligations=typed(obligations, list[Obligation]),
+            basis=typed({"register": register, "inputs": [grant]}, DecisionBasis),
             at=at(10),
             lifetime_seconds=15,
         )
@@ -288,10 +327,16 @@ class Exchange:
             "expires_at": time(60_000),
             "reason": {"code": "ecl.reason.policy.v1"},
         }
-        workflow, signer = messages.workflow_after(attempt.request), self.signers["approval"]
+        workflow, signer = builders.workflow_after(attempt.request), self.signers["approval"]
         self.signed.append(
-            event_record(
-                signer, "urn:test:approval", workflow, "human_intervention", event, at(10), []
+            builders.event_record(
+                signer,
+                "urn:test:approval",
+                workflow,
+                "human_intervention",
+                typed(event, AnyBody),
+                at(10),
+                [],
             )
         )
         return self.signed[-1]
@@ -301,7 +346,7 @@ class Exchange:
         proof = {
             "kind": "urn:test:proof-kind",
             "reference": approval.id,
-            "digest": approval.digest,
+            "digest": to_json(approval.digest),
             "issuer": "urn:test:approval",
             "obtained_at": time(25),
         }
@@ -320,7 +365,8 @@ class Exchange:
             return self._refuse(Cause.AUTHORIZATION_UNUSABLE, attempt.request.id, reason)
         if obligations:
             members["obligation_discharge"] = {"obligations": [self._discharge(obligations[0])]}
-        self._keep("released", attempt.released(at(30), 250, members.get("obligation_discharge")))
+        discharge = obligations and typed(members["obligation_discharge"], Discharge)
+        self._keep("released", attempt.released(at(30), 250, discharge))
         members["forwarded"] = {"request": members["call"], "forwarded_at": time(30)}
         if ending == "unanswered":
             self._keep("terminal", attempt.terminal(at(50), "unknown", residual="No answer."))
@@ -329,7 +375,11 @@ class Exchange:
         state = terminal_state(self.answer)
         residual = "It asked for input." if state == "unknown" else ""
         ended = attempt.terminal(
-            at(50), state, residual=residual, response_digest=answer.digest, **completed
+            at(50),
+            state,
+            residual=residual,
+            response_digest=Digest.of(answer.canonical),
+            **completed,
         )
         self._keep("terminal", ended)
         members["forwarded"] |= completed
@@ -364,8 +414,10 @@ class Exchange:
             "registry_snapshot": {"uri": "urn:test:registry", "digest": digest(b"registry")},
             "evidence_boundary": "It read the note back.",
         }
-        workflow, name = messages.workflow_after(self.attempt.last), "urn:test:observation"
-        seen = event_record(signer, name, workflow, "verification", event, at(70), [])
+        workflow, name = builders.workflow_after(self.attempt.last), "urn:test:observation"
+        seen = builders.event_record(
+            signer, name, workflow, "verification", typed(event, AnyBody), at(70), []
+        )
         self.observations.append(seen)
         return self
 

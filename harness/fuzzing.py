@@ -12,17 +12,31 @@ from functools import cache
 import orjson
 
 from ecl_sidecar.ecl.bundle import verify_bundle
-from ecl_sidecar.ecl.canonical import Unreadable, canonical, content, digest, parse, verbatim
+from ecl_sidecar.ecl.canonical import Unreadable, canonical, content, parse, verbatim
 from ecl_sidecar.ecl.dcmp import verify_response
 from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.strict_json import parse_strict
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.ecl.verification import verify_exchange
-from ecl_sidecar.evidence.entries import Damaged, Trail, entry, whole_lines
+from ecl_sidecar.evidence.entries import Damaged, History, entry_line, whole_lines
 from ecl_sidecar.wire.channel import Lines
 from ecl_sidecar.wire.rpc import Oversize, outline
-from harness.exchanges import APPROVAL, LATER, OWN, POLICY, TRUST, Exchange, at, b64, plain, time
+from harness.exchanges import (
+    APPROVAL,
+    LATER,
+    OWN,
+    POLICY,
+    TRUST,
+    Exchange,
+    at,
+    b64,
+    digest,
+    members_of,
+    plain,
+    resign,
+    time,
+)
 
 PIECES = [
     *b'" \\ { } [ ] , : -0 1e999 0.1 1e-400 NaN null true \\ud800 \\uffff \\u0000 "id":'.split(),
@@ -103,17 +117,9 @@ def spoiled(source, value):
 
 def resigned(source, exchange, signed):
     """An envelope with a good signature on a wrong payload, which reaches the later checks."""
-    payload, envelope = reshaped(source, signed.payload), signed.envelope()
-    data, signer = (
-        canonical(payload),
-        exchange.signers[signed.signatures[0]["key_id"].split(":")[-1]],
-    )
-    signatures = [signer.signature(envelope["payload_type"], data)]
-    return envelope | {
-        "payload": b64(data),
-        "payload_digest": digest(data),
-        "signatures": signatures,
-    }
+    signer = exchange.signers[signed.signatures[0].key_id.split(":")[-1]]
+    altered = resign(signer, signed, reshaped(source, members_of(signed)))
+    return altered.envelope() | {"payload_type": signed.envelope()["payload_type"]}
 
 
 def outcome(report):
@@ -165,17 +171,17 @@ def journal(source):
         (name, one)
         for name, held in members.items()
         for one in exchange.signed
-        if one.payload == held
+        if members_of(one) == held
     ]
     loose = {name: held for name, held in members.items() if name not in dict(roles)}
     written = [
-        entry("x", 0, "open", loose, roles[:1], {"at": 1}),
-        entry("x", 1, "end", {}, roles[1:], {}),
+        entry_line("x", 0, "open", loose, roles[:1], {"at": 1}),
+        entry_line("x", 1, "end", {}, roles[1:], {}),
     ]
     number = source.randrange(2)
     written[number] = spoiled(source, orjson.loads(written[number])) + b"\n"
     try:
-        Trail("x", whole_lines(b"".join(written) + bytes(source.choice((0, 100)))))
+        History("x", whole_lines(b"".join(written) + bytes(source.choice((0, 100)))))
     except Damaged:
         return "refused"
     return "read"
@@ -215,7 +221,9 @@ def bundle(source):
     parts["envelopes"][number] = resigned(source, exchange, signed)
     if source.random() < 0.2:
         del parts["envelopes"][source.randrange(len(exchange.signed))]
-    elif signed.payload == members["terminal"]:  # Nothing names it, so both can be made to agree.
+    elif (
+        members_of(signed) == members["terminal"]
+    ):  # Nothing names it, so both can be made to agree.
         members["terminal"] = orjson.loads(base64.b64decode(parts["envelopes"][number]["payload"]))
     return outcome(verify_exchange(verbatim(members), verbatim(parts), TRUST, [], at=LATER))
 

@@ -8,13 +8,17 @@ import threading
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ecl_sidecar.ecl.canonical import digest
-from ecl_sidecar.ecl.events import event_record
-from ecl_sidecar.ecl.messages import decision_response, workflow_after
-from ecl_sidecar.ecl.signing import ED25519, Signed, Signer
+from ecl_sidecar.ecl.builders import decision_response, event_record, workflow_after
+from ecl_sidecar.ecl.envelope import restore_signed
+from ecl_sidecar.ecl.models import to_json
+from ecl_sidecar.ecl.models.common import PolicyReference, Principal, Reason
+from ecl_sidecar.ecl.models.ebmp import AnyBody
+from ecl_sidecar.ecl.models.extensions import DecisionBasis
+from ecl_sidecar.ecl.signing import ED25519, Signer
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.keystore import keys
 from harness.client import PATIENCE
+from harness.exchanges import digest, members_of, resign, typed
 
 PINNED = {"uri": "urn:test:pinned", "digest": digest(b"pinned")}
 POLICY = {"id": "urn:test:policy", "version": "1", "digest": PINNED["digest"], "epoch": 1}
@@ -31,8 +35,7 @@ ENTITLEMENT = {
 
 
 def opened(envelope):
-    data = base64.b64decode(envelope["payload"])
-    return Signed(json.loads(data), data, digest(data), envelope["signatures"])
+    return restore_signed(json.loads(base64.b64decode(envelope["payload"])), envelope["signatures"])
 
 
 class Party:
@@ -51,27 +54,29 @@ class Party:
         }
 
     def signer(self, request):
-        named = request.payload["integrity_policy"]
-        policy = named["trust_policy"], named["revocation_policy"]
-        return Signer(self.key, self.entry["key_id"], self.principal, *policy)
+        named = request.payload.integrity_policy
+        policy = named.trust_policy, named.revocation_policy
+        return Signer(self.key, self.entry["key_id"], typed(self.principal, Principal), *policy)
 
     def decide(self, request, at, outcome="admit", obligations=(), more=(), edit=None):
         effect = {"effect": "supports" if outcome == "admit" else "restricts"}
+        signer = self.signer(request)
         response = decision_response(
+            signer,
             request,
             outcome,
-            issuer=self.principal,
-            policy=POLICY,
-            reasons=[REASON | {"detail": "the service's own words"}],
-            obligations=list(obligations),
-            basis={"register": PINNED, "inputs": [ENTITLEMENT | effect]},
+            policy=typed(POLICY, PolicyReference),
+            reasons=[Reason(REASON["code"], "the service's own words")],
+            obligations=[],
+            basis=typed({"register": PINNED, "inputs": [ENTITLEMENT | effect]}, DecisionBasis),
             at=at,
             lifetime_seconds=60,
         )
-        response["extensions"] += more
+        members = to_json(response) | {"obligations": list(obligations)}
+        members["extensions"] += more
         if edit:
-            edit(response)
-        return self.signer(request).sign(response).envelope()
+            edit(members)
+        return resign(signer, signer.sign(response), members).envelope()
 
     def witness(self, question, at, **changes):
         event = {
@@ -104,9 +109,12 @@ class Party:
     def _event(self, question, kind, event, at, object_id=None, workflow=None, **changes):
         request = opened(question["request"])
         name = object_id or f"{self.id}:{digest(json.dumps(question).encode())['value']}"
-        context = workflow_after(request) | (workflow or {})
-        signed = event_record(self.signer(request), name, context, kind, event | changes, at, [])
-        return signed.envelope()
+        signer, context = self.signer(request), workflow_after(request)
+        signed = event_record(signer, name, context, kind, typed(event, AnyBody), at, [])
+        members = members_of(signed)
+        members["workflow"] |= workflow or {}
+        members["event"] |= changes
+        return resign(signer, signed, members).envelope()
 
 
 def trusting(*parties):

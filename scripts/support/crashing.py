@@ -38,7 +38,6 @@ _LOADED_BY_SERVE = (
     "ecl_sidecar.cli.setup",
     "ecl_sidecar.gateway.launcher",
     "anyio._backends._asyncio",
-    "nacl.bindings",
     "uvloop",
 )
 _numbers = itertools.count()

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from ecl_sidecar.ecl.bundle import verify_bundle
-from ecl_sidecar.ecl.canonical import canonical, digest
-from ecl_sidecar.ecl.messages import extension
+from ecl_sidecar.ecl.canonical import canonical
 from harness.exchanges import (
     APPROVAL,
     DELETE,
@@ -16,7 +15,9 @@ from harness.exchanges import (
     TRUST,
     Exchange,
     b64,
+    digest,
     error,
+    extension,
     policy,
     primary,
     private_key,

@@ -7,11 +7,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from ecl_sidecar.ecl import keys
-from ecl_sidecar.ecl.canonical import digest, verbatim
+from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.ecl.dcmp import pre_release_obligations, verify_response
 from ecl_sidecar.ecl.envelope import open_envelope
 from ecl_sidecar.ecl.findings import Invalid
-from ecl_sidecar.ecl.messages import extension
+from ecl_sidecar.ecl.models.integrity import Signature
 from ecl_sidecar.ecl.signing import ED25519, signing_input
 from ecl_sidecar.ecl.trust import DECISION_REQUEST, DECISION_RESPONSE, TrustPolicy
 from harness.exchanges import (
@@ -22,7 +22,9 @@ from harness.exchanges import (
     Exchange,
     at,
     b64,
+    digest,
     error,
+    extension,
     policy,
     private_key,
     time,
@@ -81,18 +83,22 @@ def test_a_trust_policy_has_one_digest_however_it_is_laid_out():
 def test_ed25519_takes_exactly_the_signatures_of_tp1_008():
     key, message = private_key("gateway"), b"message"
     public, signature = key.public_key().public_bytes_raw(), key.sign(message)
-    verify = keys.verifier(ED25519, public)
-    assert keys.verifies(verify, signature, message)
-    assert not keys.verifies(verify, signature, message + b"!")
-    assert not keys.verifies(verify, signature + message[:1], message[1:])
-    assert not keys.verifies(verify, signature[:63], signature[63:] + message)
+
+    def verifies(signature, message):
+        entry = Signature("urn:test:key:gateway", ED25519, b64(signature))
+        return TRUST.keys[entry.key_id].signed(entry, message)
+
+    assert verifies(signature, message)
+    assert not verifies(signature, message + b"!")
+    assert not verifies(signature + message[:1], message[1:])
+    assert not verifies(signature[:63], signature[63:] + message)
     unreduced = little(int.from_bytes(signature[32:], "little") + ED25519_ORDER)
-    assert not keys.verifies(verify, signature[:32] + unreduced, message)
+    assert not verifies(signature[:32] + unreduced, message)
     # With R the identity, S = ka meets the equation, though some libraries refuse such an R.
     seed = int.from_bytes(hashlib.sha512(key.private_bytes_raw()).digest()[:32], "little")
     secret = seed & (2**254 - 8) | 2**254
     challenge = int.from_bytes(hashlib.sha512(little(1) + public + message).digest(), "little")
-    assert keys.verifies(verify, little(1) + little(challenge * secret % ED25519_ORDER), message)
+    assert verifies(little(1) + little(challenge * secret % ED25519_ORDER), message)
 
 
 @pytest.mark.parametrize(

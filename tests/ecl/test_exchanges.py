@@ -14,6 +14,7 @@ from harness.exchanges import (
     TRUST,
     Exchange,
     error,
+    plain,
     primary,
     time,
 )
@@ -145,7 +146,7 @@ def test_content_that_needs_the_own_format_excuses_no_edit(changes, large_exchan
 @pytest.mark.parametrize("ending", ["answered", "deny", "unavailable", "unmapped"])
 def test_a_readable_call_cannot_be_hidden_behind_a_digest(ending):
     exchange = Exchange(ending)
-    binding = exchange.attempt.request.payload["extensions"][0]["value"]
+    binding = plain(exchange.attempt.request.payload.extensions[0].value)
     hidden = {"text_digest": binding.get("text_digest", binding["params_digest"])}
     changes = {"call": hidden} | ({"forwarded.request": hidden} if ending == "answered" else {})
     assert primary(exchange.verify(RELABELLED | changes)) == MISMATCH

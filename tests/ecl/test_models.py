@@ -12,7 +12,7 @@ from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.models import is_uri, parse_as
 from ecl_sidecar.ecl.models.integrity import Envelope, TrustDocument
 from ecl_sidecar.ecl.record.parser import read_record
-from harness.exchanges import OWN, POLICY, plain
+from harness.exchanges import OWN, POLICY, members_of, plain
 from harness.fuzzing import reshaped, samples
 from harness.shared import SHARED, needs_shared
 
@@ -29,7 +29,7 @@ def validator(name):
 
 def objects(protocol):
     signed = [one for each in samples() for one in each.signed + each.observations]
-    return [plain(one.payload) for one in signed if one.payload.protocol == protocol]
+    return [members_of(one) for one in signed if one.payload.protocol == protocol]
 
 
 def records():

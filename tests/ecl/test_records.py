@@ -3,7 +3,6 @@
 import pytest
 
 from ecl_sidecar.ecl.canonical import canonical, content, parse
-from ecl_sidecar.ecl.messages import extension
 from ecl_sidecar.ecl.record import check_record
 from harness.exchanges import (
     APPROVAL,
@@ -14,6 +13,7 @@ from harness.exchanges import (
     Exchange,
     b64,
     error,
+    extension,
     primary,
     rule,
     time,
