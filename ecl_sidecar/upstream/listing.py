@@ -25,6 +25,9 @@ class Listing(NamedTuple):
     def same_as(self, other: "Listing") -> bool:
         return (self.name, self.version, self.text) == (other.name, other.version, other.text)
 
+    def has_identity(self, server: LockedServer) -> bool:
+        return (self.name, self.version) == (server.identity.name, server.identity.version)
+
 
 def identity_in(result: Json) -> tuple[str, str]:
     info = rpc.member(result, "_meta", mcp.SERVER_INFO)
@@ -86,9 +89,18 @@ def _by_name(definitions: list[Any]) -> dict[str, Content]:
     return tools
 
 
+def contradicts(listing: Listing, server: LockedServer) -> bool:
+    """Whether its identity, or a tool that it has in common with the review, differs from that."""
+    return not listing.has_identity(server) or any(
+        tool.canonical.decode() != server.tools[name].definition
+        for name, tool in listing.tools.items()
+        if name in server.tools
+    )
+
+
 def differences(listing: Listing, server: LockedServer) -> str:
     """How the server differs from its review, in words for the operator; empty if it does not."""
-    if (listing.name, listing.version) != (server.identity.name, server.identity.version):
+    if not listing.has_identity(server):
         return "Its name or version has changed since its review."
     reviewed = {name: tool.definition for name, tool in server.tools.items() if not tool.builtin}
     current = {name: tool.canonical.decode() for name, tool in listing.tools.items()}

@@ -10,7 +10,7 @@ from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.lock import Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.upstream.listing import Listing, list_tools
+from ecl_sidecar.upstream.listing import Listing, contradicts, list_tools
 from ecl_sidecar.upstream.session import Notify, Pace, ServerSession
 from ecl_sidecar.upstream.transport import Connect, ServerFault
 
@@ -60,6 +60,7 @@ class Upstream:
         )
         self._pace = pace
         self.session: ServerSession | None = None
+        self._checked_against: LockedServer | None = None
         self._listing: Listing | None = None
         self._fresh_until, self._changes_seen = 0.0, 0
         self._next: tuple[_Refresh, LockedServer, Limits] | None = None
@@ -112,16 +113,19 @@ class Upstream:
 
     async def _refresh(self, server: LockedServer, limits: Limits) -> ListedServer:
         session = self.session
-        if session and session.usable and session.launch == server.launch:
+        same_era = self._checked_against and self._checked_against.era == server.era
+        if session and session.usable and session.launch == server.launch and same_era:
             session.launch = server.launch  # the same, from a newer lock
             try:
                 # A server that takes one request at a time lists its tools after the call it is on.
                 seconds = limits.call_seconds if session.busy else limits.start_seconds
-                return await self._list(session, limits, seconds)
+                listed = await self._list(session, limits, seconds)
+                if not self._may_be_outdated(listed[1], server):
+                    return listed
             except ServerFault:
                 if session.alive or self._closed:
                     raise
-        elif session:
+        if session:
             session.retire()
         if anyio.current_time() < self._paused_until:
             raise self._fault
@@ -139,8 +143,21 @@ class Upstream:
         self._failures = 0
         return listed
 
+    def _may_be_outdated(self, listing: Listing, server: LockedServer) -> bool:
+        """Whether a new session might agree with the review where this one does not.
+
+        A process keeps the code that it started with, and an older remote server's session keeps
+        the identity, and often the tools, that it began with.
+        """
+        checked, self._checked_against = self._checked_against, server
+        if server.launch.remote and server.era != "legacy":
+            return False
+        if server.launch.remote and not listing.has_identity(server):
+            return True
+        return checked is not server and checked != server and contradicts(listing, server)
+
     async def _start(self, server: LockedServer, limits: Limits) -> ListedServer:
-        self.session = None
+        self.session, self._checked_against = None, server
         with anyio.move_on_after(limits.start_seconds):
             session = self.session = await start_session(
                 self._connect, server.launch, server.era, limits, self._tasks, self._notify

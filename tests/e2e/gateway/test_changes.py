@@ -44,6 +44,8 @@ def test_a_changed_tool_waits_for_a_review_that_shows_the_change(deploy, era):
 
     gateway.instruct(tools=[ECHO, ECHO | {"name": "added"}], drop=["read"], version="2")
     assert code_of(gateway.client().call("run")) == -31008
+    gateway.run("review", "--yes")
+    assert "result" in client.call("run")  # an older server's process would still say version 1
 
 
 def test_a_listing_is_reused_only_for_its_ttl_and_until_a_change_is_announced(deploy):
