@@ -119,6 +119,12 @@ def drop_capabilities(kept: int = 0) -> None:
     _call("capset", struct.pack("Ii", 0x20080522, 0), struct.pack("II16x", kept, kept))
 
 
+def return_freed_memory() -> None:
+    """Stops glibc from keeping, for the life of the process, what one large message took."""
+    for threshold in (-1, -3) if hasattr(_libc, "mallopt") else ():  # M_TRIM_ and M_MMAP_THRESHOLD
+        _libc.mallopt(threshold, 1 << 20)
+
+
 def watch_folder(folder: str) -> int:
     """A descriptor that becomes readable when a file is moved into the folder."""
     events = _call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)

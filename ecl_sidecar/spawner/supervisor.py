@@ -70,6 +70,7 @@ def _supervise(
                 stdio[0], stdio[1], pump = _load_adapter()(settings, stdio[0], stdio[1])
             server = _start(launch, account.name, home, secrets, stdio)
             if pump:
+                linux.return_freed_memory()
                 pump.start()
             SupervisorMessage(secrets).send(control, *network)
             _watch(server.pid, control, children_changed)
