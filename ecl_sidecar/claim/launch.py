@@ -1,13 +1,24 @@
 """The part of the lock that the spawner needs. It stays small by importing next to nothing."""
 
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from ecl_sidecar.instance import Account
 
 Network = Literal["none", "any", "public", "hosts"]
+Size = Annotated[int, msgspec.Meta(ge=1, le=4_000_000, description="a number from 1 to 4000000")]
+
+
+class ServerLimits(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What one local server may use of the machine. The defaults leave room for a browser."""
+
+    memory_mib: Size = 4096
+    processes: Size = 4096
+    temp_mib: Size = 2048
+    home_mib: Size = 10_240
+    output_mib_per_second: Size = 16
 
 
 class Package(msgspec.Struct, frozen=True):
@@ -47,6 +58,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     remote: Remote | None = None
     roots: tuple[str, ...] = ()
     sampling: bool = False
+    limits: ServerLimits | msgspec.UnsetType = msgspec.UNSET
+    """Unset at the defaults, which keeps the fingerprints of older locks."""
 
     def root_list(self) -> list[dict[str, str]]:
         return [{"uri": PurePosixPath(folder).as_uri()} for folder in self.roots]

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ecl_sidecar.claim.launch import Network as Network
+from ecl_sidecar.claim.launch import ServerLimits
 from ecl_sidecar.claim.launch import split_share as split_share
 from ecl_sidecar.wire.mcp import SERVER_NAME
 
@@ -173,6 +174,7 @@ class Server(Controls, frozen=True):
     """With `network = "hosts"`: each host, and the connections a minute that it may get."""
     roots: tuple[Folder, ...] = ()
     sampling: bool = False
+    limits: ServerLimits = ServerLimits()
     require_read_back: bool = False
     tools: dict[Name, Tool] = {}
     methods: dict[Method, Tool] = {}

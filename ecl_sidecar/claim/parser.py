@@ -13,7 +13,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ecl_sidecar.claim import headers
-from ecl_sidecar.claim.model import Claim, Endpoint, Grant, Obligation, Server, Table, Tool
+from ecl_sidecar.claim.launch import ServerLimits
+from ecl_sidecar.claim.model import Claim, Endpoint, Grant, Obligation, Server, Tool
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.models import is_uri
 from ecl_sidecar.errors import Problem
@@ -93,7 +94,7 @@ def _read(value: Any, kind: Any, key: Key) -> Any:
         kind = get_args(kind)[0]
     if kind is Tool and isinstance(value, str):
         return Tool(grant=_read(value, Grant, key))
-    is_struct = isinstance(kind, type) and issubclass(kind, Table)
+    is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
     if (is_struct or get_origin(kind) is dict) and not isinstance(value, dict):
         raise Mistake(key, "must be a table", f"Write it as [{_dotted(key)}] with keys below.")
     if is_struct:
@@ -119,7 +120,7 @@ def _read(value: Any, kind: Any, key: Key) -> Any:
         raise Mistake(key, f"cannot be {_shown(value)}", _expected(value, kind)) from None
 
 
-def _read_table(table: dict[str, Any], kind: type[Table], key: Key) -> Table:
+def _read_table(table: dict[str, Any], kind: type[msgspec.Struct], key: Key) -> msgspec.Struct:
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     for name in (name for name in table if name not in fields):
         fix = "Move it above the first table." if name == "rules" else suggestion(name, fields)
@@ -239,6 +240,8 @@ def _check_server(server: Server, key: Key) -> None:
     for name in elsewhere + package + remote:
         if getattr(server, name):
             raise Mistake((*key, name), f"has no effect with `{kinds[0]}`", "Remove it.")
+    if (server.url or server.scopes) and server.limits != ServerLimits():
+        raise Mistake((*key, "limits"), f"has no effect with `{kinds[0]}`", "Remove it.")
     if bool(server.hosts) != (server.network == "hosts"):
         raise Mistake((*key, "hosts"), 'goes with network = "hosts"', "Write both, or neither.")
     for variable in server.env.keys() & server.secrets:

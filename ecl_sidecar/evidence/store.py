@@ -14,6 +14,7 @@ from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.archive import FILE_NAME, Archive, Item
+from ecl_sidecar.evidence.ballast import Ballast
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.journal import Journal, Journals
 from ecl_sidecar.evidence.queries import Queries, damaged_state
@@ -75,6 +76,7 @@ class Store:
             if not self._disk_problem():  # a full disk may clear, so start and refuse calls
                 raise
         self.recovery: RecoveryReport | None = None
+        self._ballast: Ballast | None = None
         self.problem: str | None = None
         """Why the archive cannot be written."""
         self._open = self._backlog_bytes = self._read_until = 0
@@ -89,6 +91,15 @@ class Store:
 
     def space(self) -> tuple[int, int]:
         return self._disk.space(self._lock)
+
+    def hold_space(self, ballast: Ballast) -> None:
+        self._ballast = ballast
+        ballast.refill(*self.space())
+
+    def _make_room(self, size: int) -> None:
+        """Gives up ballast until that much can be written with the reserve still free."""
+        while self._ballast and self.space()[0] < RESERVE_BYTES + size and self._ballast.release():
+            log.warning("the disk is full, so space that was held for the evidence is being used")
 
     def _disk_problem(self) -> str | None:
         if self._disk.is_read_only(self._lock):
@@ -114,6 +125,7 @@ class Store:
 
     async def flush(self, journal: Journal) -> None:
         try:
+            self._make_room(journal.unflushed_bytes())
             self._check_unopened(journal)
             if journal.unflushed_bytes() >= _INLINE_BYTES or not journal.owns_file:
                 await anyio.to_thread.run_sync(journal.flush)  # writing or creating it is slow too
@@ -125,6 +137,7 @@ class Store:
             raise _unavailable(journal, error) from error
 
     def _check_room(self) -> None:
+        self._make_room(0)
         if self.space()[0] < RESERVE_BYTES:
             raise Unavailable("its disk is full")
         if self.recovery is None or (self.problem and self._is_backlogged()):
@@ -166,6 +179,7 @@ class Store:
         """Runs something that writes the archive, off the event loop."""
         try:
             async with self._writer:
+                self._make_room(0)
                 return await anyio.to_thread.run_sync(change, self._archive)
         except Exception as error:
             fix = "Make room on the disk that holds the evidence, then try again."
@@ -191,6 +205,9 @@ class Store:
         with anyio.CancelScope(shield=True):
             async with self._writer:
                 try:
+                    if self._ballast:
+                        self._ballast.refill(*self.space())
+                    self._make_room(2 * self._backlog_bytes)
                     if self.recovery is None:
                         await self._recover()
                     await self._archive_finished()

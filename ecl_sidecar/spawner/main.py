@@ -12,7 +12,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import file_lock, lock_folder, make_folder
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import AGENT_SOCKET, OPERATOR_SOCKET, SocketAddress
-from ecl_sidecar.spawner import monitor
+from ecl_sidecar.spawner import cgroup, monitor
 from ecl_sidecar.spawner.allowlist import Allowlist
 
 _FIRST_SYSTEMD_DESCRIPTOR = 3
@@ -29,6 +29,8 @@ def serve(instance: Instance, idle_seconds: float | None) -> int:
     with evidence_mutex(instance):
         lock = lock_folder(instance.evidence)
         agent, operator = _from_systemd() or _listen(instance)
+    if not instance.same_account:
+        cgroup.take_over()
     os.umask(0o077)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 16_384), most))

@@ -18,6 +18,10 @@ class SupervisorMessage(msgspec.Struct, omit_defaults=True):
     fix: str = ""
     status: int | None = None
     """It has ended."""
+    limit: str | None = None
+    """It has reached one of its limits, which this sentence names."""
+    share_mounts: tuple[str, ...] = ()
+    """At the start: how each share begins its line in the `mountinfo` that is sent along."""
 
     def send(self, control: socket.socket, *descriptors: int) -> None:
         """Hands over the descriptors. A launcher that has gone is no error."""

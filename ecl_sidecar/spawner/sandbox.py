@@ -3,11 +3,12 @@
 import errno
 import os
 import pwd
+import re
 import stat
 from collections.abc import Iterable
 
 from ecl_sidecar import linux
-from ecl_sidecar.claim.launch import Launch, split_share
+from ecl_sidecar.claim.launch import Launch, ServerLimits, split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.paths import CONFIG_ROOT, STATE_ROOT
@@ -16,6 +17,7 @@ from ecl_sidecar.spawner import netfilter
 
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _PRIVATE = ("/home", "/root", "/run", "/media", "/mnt", CONFIG_ROOT, STATE_ROOT)
+_FILES_PER_MIB = 256
 _FIRST_USER_UID, _NOBODY_UID = 1000, 65534
 _NO_SUID_DEV = linux.NO_SUID | linux.NO_DEVICES
 
@@ -117,10 +119,11 @@ def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
     linux.restrict_tree(root, linux.READ_ONLY | linux.NO_SUID)
     os.close(root)
     linux.mount("proc", "/proc", flags=_NO_SUID_DEV | linux.NO_EXEC)
+    scratch = _scratch_mounts(hidden, (launch.limits or ServerLimits()).temp_mib)
     for folder in hidden:
-        linux.mount("tmpfs", folder, "mode=1777" if folder in _SCRATCH else "mode=755")
+        linux.mount("tmpfs", folder, "mode=755")
     proxied = launch.network in ("public", "hosts")
-    for path, tree in mounts + (_substitutes(netfilter.FILES) if proxied else []):
+    for path, tree in scratch + mounts + (_substitutes(netfilter.FILES) if proxied else []):
         if not os.path.lexists(path):
             is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
             os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
@@ -131,6 +134,29 @@ def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
     if launch.network != "any":
         linux.enable_loopback()
     return netfilter.redirect_traffic() if proxied else []
+
+
+def _scratch_mounts(hidden: list[str], mib: int) -> Mounts:
+    """The temporary folders, all on one tmpfs so that one limit covers them."""
+    linux.mount("tmpfs", hidden[0], f"size={mib}m,nr_inodes={mib * _FILES_PER_MIB}")
+    mounts = []
+    for index, path in enumerate(sorted({*map(os.path.realpath, _SCRATCH)})):
+        os.mkdir(folder := f"{hidden[0]}/{index}")
+        os.chmod(folder, 0o1777)
+        mounts.append((path, linux.clone_tree(folder)))
+    return mounts
+
+
+def share_mounts(launch: Launch) -> tuple[str, ...]:
+    """The start of each share's line in `mountinfo`, which changes if it is moved or deleted."""
+    shares = {os.fsencode(split_share(share)[0]) for share in launch.share}
+    with open("/proc/self/mountinfo", "rb") as file:
+        mounts = [line.split(b" ")[:5] for line in file]
+    return tuple(
+        b" ".join(fields).decode("latin-1")
+        for fields in mounts
+        if re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), fields[4]) in shares
+    )
 
 
 def _substitutes(files: dict[str, str]) -> Mounts:

@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ecl_sidecar import linux
-from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.claim.launch import Launch, ServerLimits
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import call_in_child, fork, import_by_descriptor
-from ecl_sidecar.spawner import sandbox
+from ecl_sidecar.spawner import cgroup, sandbox
 from ecl_sidecar.spawner.git_config import read_git_settings, write_git_settings
 from ecl_sidecar.spawner.messages import SupervisorMessage
+from ecl_sidecar.spawner.watchdog import INTERVAL_SECONDS, Watchdog
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
 _GRACE_SECONDS = 1.0
@@ -62,7 +63,12 @@ def _supervise(
         # The launcher queues the adapter's settings before it makes its request.
         adapted = bool(select.select([control], [], [], 0)[0])
 
-        def run_server(*network: int) -> None:
+        def run_server(*descriptors: int, shares: tuple[str, ...] = ()) -> None:
+            watchdog = None if instance.same_account else Watchdog(limits, home, group)
+            if watchdog and (limit := watchdog.why_not_start()):
+                fix = "Make room, or raise the limit in the claim."
+                SupervisorMessage(cause=limit, fix=fix, limit=limit).send(control)
+                return
             if git:
                 write_git_settings(git, Path(home))
             children_changed, pump = _wake_on_child_exit(), None
@@ -72,15 +78,16 @@ def _supervise(
             if pump:
                 linux.return_freed_memory()
                 pump.start()
-            SupervisorMessage(secrets).send(control, *network)
-            _watch(server.pid, control, children_changed)
+            SupervisorMessage(secrets, share_mounts=shares).send(control, *descriptors)
+            _watch(server.pid, control, children_changed, watchdog)
             if pump:
                 pump.join()  # the server's last answer may still be on its way
 
         def run_in_sandbox() -> None:
             """As the first process of a PID namespace, so that the whole tree dies with it."""
             with _reporting_failure(launch, control):
-                network = sandbox.build(launch, hidden, mounts)
+                descriptors = sandbox.build(launch, hidden, mounts)
+                shares = sandbox.share_mounts(launch)
                 for pipe in stdio:  # so that the server can open /dev/stderr
                     os.fchown(pipe, account.uid, account.gid)
                 linux.drop_privileges(account.uid, account.gid, keep_reading=adapted)
@@ -89,12 +96,15 @@ def _supervise(
                     linux.drop_capabilities()
                 for folder in import_folders:  # they lead out of the sandbox
                     os.close(folder)
-                run_server(*network)
+                run_server(*descriptors, shares=shares)
 
+        limits, group = launch.limits or ServerLimits(), None
         if instance.same_account:
             linux.set_subreaper()
             run_server()
         else:
+            group = cgroup.confine(launch.name, limits) if cgroup.is_available() else None
+            Path("/proc/self/oom_score_adj").write_text("500")  # a server goes before the gateway
             hidden = sandbox.hidden_folders(instance)
             mounts = sandbox.clone_mounts(instance, launch, account, home)
             import_folders = import_by_descriptor() if adapted else []
@@ -168,31 +178,45 @@ def _start(
             os.close(pipe)
 
 
-def _watch(server: int, control: socket.socket, children_changed: int) -> None:
+def _watch(
+    server: int, control: socket.socket, children_changed: int, watchdog: Watchdog | None
+) -> None:
     """Once `control` closes, the server has a moment to exit on EOF, then on SIGTERM."""
     poll = select.poll()
     poll.register(children_changed, select.POLLIN)
     poll.register(control, select.POLLIN)
     ended: dict[int, int] = {}
+    told: str | None = None
 
-    def wait(seconds: float | None) -> bool:
+    def is_within_limits() -> bool:
+        nonlocal told
+        fatal = watchdog and watchdog.why_end()
+        if (limit := fatal or (watchdog and watchdog.limit_reached())) and limit != told:
+            SupervisorMessage(limit=(told := limit)).send(control)
+        return not fatal
+
+    def wait(seconds: float) -> bool:
         """Whether a process is left."""
-        poll.poll(None if seconds is None else seconds * 1000)
+        poll.poll(seconds * 1000)
         with contextlib.suppress(BlockingIOError):
             os.read(children_changed, 4096)
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if child[0] == server:
                     ended[server] = os.waitstatus_to_exitcode(child[1])
+                    is_within_limits()  # one of them may be why it ended
                     SupervisorMessage(status=ended[server]).send(control)
         except ChildProcessError:
             return False
         return True
 
-    while not ended and not select.select([control], [], [], 0)[0]:
-        wait(None)
+    allowed, next_check = True, time.monotonic() + INTERVAL_SECONDS
+    while allowed and not ended and not select.select([control], [], [], 0)[0]:
+        wait(max(0, next_check - time.monotonic()))
+        if time.monotonic() >= next_check:
+            allowed, next_check = is_within_limits(), time.monotonic() + INTERVAL_SECONDS
     poll.unregister(control)
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = time.monotonic() + _GRACE_SECONDS * allowed
     while not ended and time.monotonic() < deadline:
         wait(0.05)
     _signal_tree(signal.SIGTERM)

@@ -11,7 +11,7 @@ import msgspec
 
 from ecl_sidecar import linux
 from ecl_sidecar.admin.packages.registries import USER_IN_URL, Settings
-from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.claim.launch import Launch, ServerLimits
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder, replace_file
 from ecl_sidecar.instance import Account, Instance
@@ -21,6 +21,7 @@ from ecl_sidecar.spawner.sandbox import out_of_sight
 from ecl_sidecar.spawner.supervisor import PATH, start_supervisor
 
 _OUTPUT_KEPT, _LINES_SHOWN = 64 << 10, 25
+_LIMITS = ServerLimits(memory_mib=16_384, temp_mib=8192, home_mib=65_536)  # for a large build
 
 
 class StepFailed(Problem):
@@ -50,14 +51,17 @@ class BuildSandbox:
             for parent in reversed(Path(name).parents):
                 make_folder(home / parent, 0o700, *owner)
             replace_file(home / name, text.encode(), 0o600, *owner)
+        # TMPDIR stays /tmp: below the home, a socket's path would be over the limit of 107 bytes.
+        env = {"HOME": str(home), "PATH": f"{self.folder}/bin:{PATH}"}
+        env["UV_CACHE_DIR"] = str(home / "cache")
         launch = Launch(
             name=self._name,
             account=self._account,
             command=tuple(command),
-            env=settings.env
-            | {"HOME": str(home), "TMPDIR": str(home), "PATH": f"{self.folder}/bin:{PATH}"},
+            env=settings.env | env,
             code=out_of_sight(self._instance, {*code, *map(os.path.realpath, settings.paths())}),
             network="any",
+            limits=_LIMITS,
         )
         try:
             last, output = self._supervised(launch)
@@ -89,6 +93,7 @@ class BuildSandbox:
             finally:  # root must not touch the folder while a script still can
                 while message := control.recv(1 << 16):
                     last = msgspec.json.decode(message, type=SupervisorMessage)
+                    output += f"\n{last.limit}".encode() if last.limit else b""
         os.waitpid(child, 0)
         return last, output
 

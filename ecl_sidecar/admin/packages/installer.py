@@ -156,7 +156,7 @@ def _install_pypi(instance: Instance, build: BuildSandbox, spec: str) -> None:
     uv, python = os.path.realpath(find_uv_bin()), _find_python(instance)
     code, plain = {uv, *code_of((python,))}, registries.for_scripts()
     own = f"{build.folder}/bin/python"
-    common = ["--no-python-downloads", "--no-cache", "--color=never", "--quiet"]
+    common = ["--no-python-downloads", "--color=never", "--quiet"]
     make = [uv, "venv", *common, "--no-project", "--allow-existing", "--python", python, "."]
     build.run("Making a Python environment", "", make, plain, code)
     settings, fix = registries.for_pypi(), _DOWNLOAD_FIX

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
+import msgspec
 from msgspec import UNSET
 
 from ecl_sidecar.admin.access import as_account, first_changeable
@@ -22,7 +23,7 @@ from ecl_sidecar.admin.packages.programs import (
 from ecl_sidecar.admin.review.certificates import read_anchors
 from ecl_sidecar.claim.headers import SIGN_IN_KEY
 from ecl_sidecar.claim.hosts import check_hosts
-from ecl_sidecar.claim.launch import Launch, Remote
+from ecl_sidecar.claim.launch import Launch, Remote, ServerLimits
 from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
 from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
@@ -80,6 +81,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         network=server.network,
         hosts=server.hosts,
         package=package,
+        limits=msgspec.UNSET if server.limits == ServerLimits() else server.limits,
         roots=server.roots,
         sampling=server.sampling,
     )
