@@ -35,7 +35,7 @@ OnRefusal = Callable[[str, str], None]
 """Given the server, and what it was refused."""
 
 
-class Egress:
+class EgressLimits:
     """The limits and the log of refusals that all proxies share. They outlast a server."""
 
     def __init__(self, on_refusal: OnRefusal | None = None) -> None:
@@ -69,10 +69,10 @@ class Egress:
             self._on_refusal(server, why)
 
 
-class Outlet:
+class EgressProxy:
     """The proxy and DNS responder of one running server."""
 
-    def __init__(self, egress: Egress, launch: Launch, masker: ServerMasker) -> None:
+    def __init__(self, egress: EgressLimits, launch: Launch, masker: ServerMasker) -> None:
         self._egress, self._server = egress, launch.name
         self._rules = rules_of(launch.hosts) if launch.network == "hosts" else None
         self._masker = masker

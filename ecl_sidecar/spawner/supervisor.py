@@ -87,7 +87,8 @@ def _supervise(
             """As the first process of a PID namespace, so that the whole tree dies with it."""
             with _reporting_failure(launch, control):
                 descriptors = sandbox.build(launch, hidden, mounts)
-                shares = sandbox.share_mounts(launch)
+                if shares := sandbox.share_mounts(launch):
+                    descriptors.insert(0, os.open("/proc/self/mountinfo", os.O_RDONLY))
                 for pipe in stdio:  # so that the server can open /dev/stderr
                     os.fchown(pipe, account.uid, account.gid)
                 linux.drop_privileges(account.uid, account.gid, keep_reading=adapted)

@@ -2,13 +2,14 @@
 
 import functools
 import socket
+from collections.abc import Callable
 
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.factory import create_adapter
 from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.launch import Launch
-from ecl_sidecar.egress.proxy import Egress, OnRefusal
+from ecl_sidecar.egress.proxy import EgressLimits, OnRefusal
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.adapted import AdaptedTransport
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
@@ -21,8 +22,9 @@ def connector(
     spawner: socket.socket,
     known: KnownSecrets,
     on_refusal: OnRefusal | None = None,
+    on_limit: Callable[[str, str], None] = lambda server, limit: None,
 ) -> Connect:
-    egress = Egress(on_refusal)
+    egress = EgressLimits(on_refusal)
 
     async def connect(launch: Launch, settings: Settings, tasks: TaskGroup) -> Transport:
         masker = await known.for_server(launch.name)
@@ -37,6 +39,7 @@ def connector(
             if settings.needs_adapter:
                 return AdaptedTransport(create_adapter(settings), http, tasks)
             return http
-        return await StdioTransport.start(spawner, launch, settings, tasks, egress, masker)
+        reached = functools.partial(on_limit, launch.name)
+        return await StdioTransport.start(spawner, launch, settings, tasks, egress, masker, reached)
 
     return connect

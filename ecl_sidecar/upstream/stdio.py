@@ -4,17 +4,19 @@ import contextlib
 import os
 import signal
 import socket
+from collections.abc import Callable
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Settings
-from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.claim.launch import Launch, ServerLimits
 from ecl_sidecar.ecl.canonical import Content, Json
-from ecl_sidecar.egress.proxy import Egress, Outlet
+from ecl_sidecar.egress.proxy import EgressLimits, EgressProxy
 from ecl_sidecar.output.masker import ServerMasker
 from ecl_sidecar.spawner.messages import SupervisorMessage
+from ecl_sidecar.upstream.output_meter import OutputMeter
 from ecl_sidecar.upstream.transport import LastCheck, ServerFault
 from ecl_sidecar.wire.channel import Channel
 from ecl_sidecar.wire.lines import wide_pipe
@@ -35,8 +37,8 @@ class SupervisorLink:
     ) -> None:
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.socket.setblocking(False)
-        self.network: list[socket.socket] = []
-        """Where the server's connections and lookups arrive, if they are to be relayed."""
+        self.descriptors: list[int] = []
+        """The server's `mountinfo` if it has shares, then its sockets if it is to be proxied."""
         with theirs:
             if adapter:  # the supervisor reads it once it has given up root
                 self.socket.send(msgspec.json.encode(adapter))
@@ -45,16 +47,17 @@ class SupervisorLink:
     async def report(self) -> SupervisorMessage:
         """The supervisor's next report; empty once it has gone."""
         await anyio.wait_readable(self.socket)
-        text, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 20, 2)
-        self.network += [socket.socket(fileno=each) for each in descriptors]
+        text, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 20, 3)
+        self.descriptors += descriptors
         return msgspec.json.decode(text or b"{}", type=SupervisorMessage)
 
-    async def started(self) -> dict[str, str]:
-        """Waits for the start. Only for a remote server does it give the secrets."""
+    async def started(self, on_limit: Callable[[str], None] | None = None) -> SupervisorMessage:
         report = await self.report()
+        if report.limit and on_limit:
+            on_limit(report.limit)
         if report.secrets is None:
             raise ServerFault(report.cause or "The spawner gave no answer.", report.fix)
-        return report.secrets
+        return report
 
 
 async def fetch_secrets(spawner: socket.socket, launch: Launch) -> dict[str, str]:
@@ -62,14 +65,46 @@ async def fetch_secrets(spawner: socket.socket, launch: Launch) -> dict[str, str
     with open(os.devnull) as nothing:
         supervisor = SupervisorLink(spawner, launch, [nothing.fileno()] * 3)
     with supervisor.socket:
-        return await supervisor.started()
+        return (await supervisor.started()).secrets or {}
+
+
+class _Shares:
+    """The mounts of a server's shared folders. A mount follows its folder, not the path to it.
+
+    The server's `mountinfo` tells where each folder is now, and gives no access to its files.
+    """
+
+    def __init__(self, mountinfo: int, mounts: tuple[str, ...]) -> None:
+        self._mountinfo = mountinfo
+        self._lines = [f"\n{each} ".encode("latin-1") for each in mounts]
+
+    def have_changed(self) -> bool:
+        text = b"\n"
+        while chunk := os.pread(self._mountinfo, 1 << 16, len(text) - 1):
+            text += chunk
+        return not all(line in text for line in self._lines)
+
+    def close(self) -> None:
+        os.close(self._mountinfo)
 
 
 class StdioTransport:
     """A `Transport` to a local server, which also serves its network connections."""
 
-    def __init__(self, channel: Channel, supervisor: SupervisorLink, masker: ServerMasker) -> None:
-        self._channel, self._supervisor = channel, supervisor
+    def __init__(
+        self,
+        channel: Channel,
+        supervisor: SupervisorLink,
+        masker: ServerMasker,
+        limits: ServerLimits,
+        on_limit: Callable[[str], None],
+    ) -> None:
+        self._channel, self._supervisor, self._on_limit = channel, supervisor, on_limit
+        self._meter = OutputMeter(limits.output_mib_per_second, on_limit)
+        channel.on_dropped = self._meter.charge
+        self._shares: _Shares | None = None
+        self._status: int | None = None
+        self._limit, self._ended = "", anyio.Event()
         self.masker = masker
         self.tools: dict[str, Content] = {}
         self._stderr = b""
@@ -83,8 +118,9 @@ class StdioTransport:
         launch: Launch,
         settings: Settings,
         tasks: TaskGroup,
-        egress: Egress,
+        egress: EgressLimits,
         masker: ServerMasker,
+        on_limit: Callable[[str], None],
     ) -> "StdioTransport":
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             stdin, stdout, stderr = wide_pipe(), wide_pipe(), os.pipe()
@@ -95,21 +131,44 @@ class StdioTransport:
             supervisor = SupervisorLink(spawner, launch, [stdin[0], stdout[1], stderr[1]], adapter)
             ours.enter_context(supervisor.socket)
             theirs.close()
-            await supervisor.started()
+            started = await supervisor.started(on_limit)
             ours.pop_all()
-        process = cls(Channel(stdout[0], stdin[1], settings.max_bytes), supervisor, masker)
+        channel = Channel(stdout[0], stdin[1], settings.max_bytes)
+        process = cls(channel, supervisor, masker, launch.limits or ServerLimits(), on_limit)
+        if started.share_mounts:
+            process._shares = _Shares(supervisor.descriptors.pop(0), started.share_mounts)
         tasks.start_soon(process._drain, stderr[0])
-        if len(supervisor.network) == 2:
-            tasks.start_soon(process._relay, Outlet(egress, launch, masker))
+        tasks.start_soon(process._follow)
+        if supervisor.descriptors:
+            tasks.start_soon(process._relay, EgressProxy(egress, launch, masker))
         return process
 
-    async def _relay(self, outlet: Outlet) -> None:
-        connections, lookups = self._supervisor.network
+    def has_stale_share(self) -> bool:
+        """Whether a shared folder was moved or deleted, so that its path now means another."""
+        return self._shares is not None and self._shares.have_changed()
+
+    async def _follow(self) -> None:
+        """Reads the supervisor's reports, up to that of the server's end."""
+        try:
+            with self._supervisor.socket:
+                while (report := await self._supervisor.report()).limit:
+                    self._limit = report.limit
+                    self._on_limit(report.limit)
+                self._status = report.status
+        finally:
+            self._meter.lift()
+            self._ended.set()
+            if shares := self._shares:
+                self._shares = None
+                shares.close()
+
+    async def _relay(self, proxy: EgressProxy) -> None:
+        connections, lookups = (socket.socket(fileno=each) for each in self._supervisor.descriptors)
         with connections, lookups, self._relaying:
-            await outlet.serve(connections, lookups)
+            await proxy.serve(connections, lookups)
 
     async def _drain(self, stderr: int) -> None:
-        """A server freezes if its stderr fills. The pause keeps a flood from taking the CPU."""
+        """A server freezes if its stderr fills. The pause gathers small writes into one read."""
         try:
             while True:
                 await anyio.wait_readable(stderr)
@@ -117,6 +176,7 @@ class StdioTransport:
                     return
                 self._stderr = self._stderr[-_STDERR_KEPT:] + chunk
                 await anyio.sleep(0.002)
+                await self._meter.charge(len(chunk))
         finally:
             os.close(stderr)
             self._stderr_done.set()
@@ -128,6 +188,7 @@ class StdioTransport:
         await self._channel.idle()
 
     async def send(self, message: Json, line: bytes, last_check: LastCheck | None = None) -> None:
+        self._meter.expect_answer()
         try:
             await self._channel.send(line, last_check)
         finally:
@@ -135,28 +196,31 @@ class StdioTransport:
                 self.hang_up()
 
     async def receive(self) -> bytes | Oversize:
-        return await self._channel.receive()
+        line = await self._channel.receive()
+        await self._meter.charge_line(len(line) if isinstance(line, bytes) else 0)
+        return line
 
     def hang_up(self) -> None:
         self._channel.close()
+        self._meter.lift()
         self._relaying.cancel()
         with contextlib.suppress(OSError):
             self._supervisor.socket.shutdown(socket.SHUT_WR)
 
     async def ending(self) -> tuple[str, str]:
         self.hang_up()
-        status = None
-        with self._supervisor.socket, anyio.move_on_after(1):
-            status = (await self._supervisor.report()).status
+        with anyio.move_on_after(1):
+            await self._ended.wait()
             await self._stderr_done.wait()
+        reason = f"{_exit_reason(self._status)}. {self._limit}".rstrip(". ")
         try:
             masker = await self.masker.current()
         except ServerFault:
-            return _exit_reason(status), ""
+            return reason, ""
         text = masker.text(self._stderr.decode(errors="replace"))
         if len(self._stderr) > _STDERR_KEPT:  # the cut at the front may have split a secret
             text = text[masker.longest :]
-        return _exit_reason(status), text[-_STDERR_SHOWN:].strip()
+        return reason, text[-_STDERR_SHOWN:].strip()
 
 
 def _exit_reason(status: int | None) -> str:

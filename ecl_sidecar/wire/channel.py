@@ -3,7 +3,7 @@
 import asyncio
 import os
 import select
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ecl_sidecar.wire.lines import Lines as Lines
 from ecl_sidecar.wire.rpc import Oversize
@@ -27,6 +27,8 @@ class Channel:
         os.set_blocking(reader, False)
         os.set_blocking(writer, False)
         self.lines = Lines(max_bytes)
+        self.on_dropped: Callable[[int], Awaitable[None]] | None = None
+        """Told of bytes that make no line, and may delay the next read."""
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
         self._readable: asyncio.Future[None] | None = None
@@ -40,6 +42,9 @@ class Channel:
             if self._ended:
                 raise EOFError
             if self._read():
+                if self.lines.dropped and self.on_dropped:
+                    dropped, self.lines.dropped = self.lines.dropped, 0
+                    await self.on_dropped(dropped)
                 if not self.lines.ready:
                     await asyncio.sleep(0)
                 continue

@@ -3,11 +3,13 @@
 import contextlib
 import fcntl
 import os
+import re
 from collections import deque
 
 from ecl_sidecar.wire.rpc import EDGE_BYTES, Oversize
 
 _PIPE_BYTES = 256 << 10
+_BLANK_LINES = re.compile(rb"\s*\n")
 
 
 def wide_pipe() -> tuple[int, int]:
@@ -24,6 +26,8 @@ class Lines:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.ready: deque[bytes | Oversize] = deque()
+        self.dropped = 0
+        """Counts the bytes of blank lines, and those past the limit."""
         self._pieces: list[bytes] = []
         self._size = 0
         self._head = b""
@@ -37,6 +41,9 @@ class Lines:
                 self.ready.append(Oversize(self._head, line))
             elif line and not line.isspace():
                 self.ready.append(line)
+            elif blanks := _BLANK_LINES.match(chunk, end):  # all at once, in case of a flood
+                self.dropped += len(line) + blanks.end() - end
+                end = blanks.end() - 1
             self._pieces, self._size, self._head, start = [], 0, b"", end + 1
         if start < len(chunk):
             self._keep(chunk[start:])
@@ -45,6 +52,7 @@ class Lines:
         self._pieces.append(piece)
         self._size += len(piece)
         if self._size > self.max_bytes:
+            self.dropped += len(piece)
             kept = b"".join(self._pieces)
             self._head = self._head or kept[:EDGE_BYTES]
             self._pieces = [kept[-EDGE_BYTES:]]
