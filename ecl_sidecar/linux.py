@@ -120,9 +120,11 @@ def drop_capabilities(kept: int = 0) -> None:
 
 
 def return_freed_memory() -> None:
-    """Stops glibc from keeping, for the life of the process, what one large message took."""
+    """Makes glibc give back what a large message took, now and from now on."""
     for threshold in (-1, -3) if hasattr(_libc, "mallopt") else ():  # M_TRIM_ and M_MMAP_THRESHOLD
         _libc.mallopt(threshold, 1 << 20)
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def watch_folder(folder: str) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from ecl_sidecar import linux
 from ecl_sidecar.adapter.factory import create_adapter
 from ecl_sidecar.adapter.interface import Output, Settings
 from ecl_sidecar.wire.lines import Lines, wide_pipe
@@ -78,6 +79,7 @@ class Pump:
         self._adapter, self._max_bytes = create_adapter(settings), settings.max_bytes
         self._gateway = _Side(stdin, stdout, sys.maxsize)  # the gateway has applied its own limit
         self._server = _Side(from_server, to_server, settings.max_bytes)
+        self._held_much = False
 
     def run(self) -> None:
         """Returns when the server's output has ended and been passed on, or the gateway is gone."""
@@ -110,8 +112,13 @@ class Pump:
                 side.read(take)
             if ready.get(side.writer, 0) & select.POLLERR:
                 side.close_writer()
+        if len(server.backlog) + len(gateway.backlog) > _SPARE_BYTES:
+            self._held_much = True
         server.flush()
         gateway.flush()
+        if self._held_much and not (server.backlog or gateway.backlog):
+            self._held_much = False
+            linux.return_freed_memory()
 
     def _from_gateway(self, line: bytes | Oversize) -> None:
         if isinstance(line, bytes):

@@ -52,3 +52,11 @@ def test_an_answer_written_just_before_the_servers_exit_arrives_whole(gateway):
     code = "send(id=request['id'], result=text('x' * 3_000_000)); os._exit(0)"
     assert len(text_of(client.call("run", code=code))) == 3_000_000
     eventually(lambda: not supervisor.is_running())
+
+
+def test_a_large_answer_does_not_stay_in_memory(gateway):
+    _, supervisor = server_and_supervisor(client := gateway.client("legacy"))
+    before = supervisor.memory_full_info().uss
+    client.call("run", code="result = text('x' * 10_000_000)")
+    client.call("echo", text="x")
+    assert supervisor.memory_full_info().uss - before < 3 << 20
