@@ -33,7 +33,8 @@ from ecl_sidecar.claim.lock import write_lock
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.control.handlers import Operator, handle
-from ecl_sidecar.ecl.canonical import canonical, digest, verbatim
+from ecl_sidecar.ecl.canonical import canonical, verbatim
+from ecl_sidecar.ecl.models.common import Digest, PinnedResource
 from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.ecl.verification import verify_exchange
 from ecl_sidecar.evidence.entries import RECORD_VERSION, History
@@ -41,7 +42,7 @@ from ecl_sidecar.evidence.queries import Stored
 from ecl_sidecar.files import lock_folder
 from ecl_sidecar.gateway import launcher
 from ecl_sidecar.gateway.connection import Connection
-from ecl_sidecar.gateway.pipeline.call import govern
+from ecl_sidecar.gateway.pipeline.call import handle_call
 from ecl_sidecar.gateway.request import read_message
 from ecl_sidecar.keystore.keys import read_trust_policy
 from ecl_sidecar.output.masker import Masker, ServerMasker
@@ -61,7 +62,7 @@ tools = { asks = "ask", denied = "deny" }
 """
 """The command is never run. `Rig(CLAIM + more)` adds tables, such as `[limits]`."""
 
-_CALLER = {"uri": "urn:test:caller", "digest": digest(b"caller")}
+_CALLER = PinnedResource(uri="urn:test:caller", digest=Digest.of(b"caller"))
 
 
 class StillClock(Clock):
@@ -230,11 +231,11 @@ class Rig:
             gateway = await launcher.open_gateway(
                 self.instance, lock, spawner, self.disk, self.clock, blanks=16
             )
-        gateway.connect, gateway.fetch_secrets, self.gateway = connect, fetch_secrets, gateway
+        gateway.connect, gateway._fetch_secrets, self.gateway = connect, fetch_secrets, gateway
         ours, theirs = socket.socketpair()
         channel = Channel(ours.fileno(), ours.detach(), 1 << 20)
         async with anyio.create_task_group() as tasks:
-            self.session = Connection(gateway, channel, "p", _CALLER, tasks).session
+            self.connection = Connection(gateway, channel, "p", _CALLER, tasks).state
             try:
                 yield
             finally:
@@ -268,7 +269,7 @@ class Rig:
         params = {"name": tool, "arguments": arguments, "_meta": META}
         call = {"jsonrpc": "2.0", "id": next(self._ids), "method": "tools/call", "params": params}
         call = read_message(json.dumps(call).encode())
-        return self.portal.start_task_soon(govern, self.gateway, self.session, call)
+        return self.portal.start_task_soon(handle_call, self.gateway, self.connection, call)
 
     def call(self, tool="echo", /, **arguments):
         return self.begin(tool, **arguments).result(PATIENCE)
@@ -282,7 +283,7 @@ class Rig:
         while not response.done():
             assert time.monotonic() < deadline
             for each in self.ask("pending", []):
-                shown = digest(each["text"].encode())["value"]
+                shown = Digest.of(each["text"].encode()).value
                 self.ask("answer", each["id"], "approve", shown, each["shown_at"])
         return response.result()
 

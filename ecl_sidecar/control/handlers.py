@@ -9,8 +9,8 @@ import msgspec
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.register import operator_uri
 from ecl_sidecar.control import messages as api
-from ecl_sidecar.decision.approvals import Pending, reviewed_as, signed_answer
-from ecl_sidecar.ecl.canonical import digest, verbatim
+from ecl_sidecar.ecl.canonical import verbatim
+from ecl_sidecar.ecl.models.common import Digest, Resource
 from ecl_sidecar.ecl.strict_json import count_values
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.errors import Problem
@@ -19,7 +19,7 @@ from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.queries import Ends, Stored, only_match
 from ecl_sidecar.evidence.summary import LogRow, Summary, control_summary
 from ecl_sidecar.gateway.context import Gateway
-from ecl_sidecar.gateway.pipeline.authorize import in_force
+from ecl_sidecar.gateway.pending import Pending, is_in_force, reviewed_as, signed_answer
 from ecl_sidecar.text import brief, json_for_terminal, visible
 
 _LONGEST_APPROVAL_SECONDS = 7 * 86_400
@@ -49,8 +49,8 @@ async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.
                 name=name,
                 account=server.launch.account.name if server.launch.account else None,
                 grants=[tool.controls.grant for tool in server.tools.values()],
-                connections=sum(each.server == name for each in gateway.sessions),
-                problem=gateway.server_news.get(name) or None,
+                connections=sum(each.server == name for each in gateway.connections),
+                problem=gateway.server_problems.get(name) or None,
             )
             for name, server in policy.lock.servers.items()
         ],
@@ -58,7 +58,7 @@ async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.
         standing=[
             each
             for each in store.state.timed_approvals.values()
-            if (tool := _tool(gateway, each.server, each.tool)) and in_force(each, *tool, now)
+            if (tool := _tool(gateway, each.server, each.tool)) and is_in_force(each, *tool, now)
         ],
         unknown=list(store.state.unknown_outcomes.values()),
         quarantined=list(store.state.quarantined.values()),
@@ -117,14 +117,14 @@ async def answer_pending(gateway: Gateway, operator: Operator, request: api.Answ
     view = await anyio.to_thread.run_sync(_view, found, request.shown_at)
     now = gateway.clock.wall()
     pending, policy = gateway.approvals.find(found.id, now), gateway.policies.current()
-    if pending is not found or request.shown_digest != digest(view.text.encode())["value"]:
+    if pending is not found or request.shown_digest != Digest.of(view.text.encode()).value:
         raise Problem("That is not the request that was shown.", "Look at it again.")
     signed = signed_answer(
         policy.approver,
         pending,
         request.operation,
         operator=operator_uri(gateway.instance, operator.name),
-        authority={"uri": policy.point.policy["id"], "digest": policy.point.policy["digest"]},
+        authority=Resource(uri=policy.point.policy.id, digest=policy.point.policy.digest),
         shown=view.text,
         shown_at=request.shown_at,
         at=now,
@@ -252,22 +252,22 @@ async def _record(gateway: Gateway, summary: Summary, body: object) -> None:
 
 
 def _view(pending: Pending, now: int) -> api.PendingView:
-    about, tool = pending.about, pending.about["mapping"]["tool"]
-    params = about["params"]
-    if about["method"] == "tools/call" and params.keys() <= {"name", "arguments"}:
+    asked, tool = pending.question, pending.question.tool
+    params = asked.params
+    if asked.method == "tools/call" and params.keys() <= {"name", "arguments"}:
         params = params.get("arguments", {})
-    method = "" if about["method"] in ("tools/call", tool) else f" ({about['method']})"
-    title = f"{pending.id[:8]}  {about['server']}: {tool}{method}, because {about['why']}"
+    method = "" if asked.method in ("tools/call", tool) else f" ({asked.method})"
+    title = f"{pending.id[:8]}  {asked.server}: {tool}{method}, because {asked.why}"
     data, indent = verbatim(params), "    "
     few = count_values(data) <= _MOST_LINES
     body = json_for_terminal(data, indent) if few else indent + visible(data.decode())
     return api.PendingView(
         id=pending.id,
-        server=about["server"],
+        server=asked.server,
         tool=tool,
-        grant=about["grant"],
-        why=about["why"],
-        params=msgspec.Raw(verbatim(about["params"])),
+        grant=asked.grant,
+        why=asked.why,
+        params=msgspec.Raw(verbatim(asked.params)),
         expires_at=timestamp(pending.deadline),
         text=f"{visible(title)}\n{body}",
         shown_at=now,

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import anyio
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.lock import Lock, read_lock
-from ecl_sidecar.claim.model import Claim
+from ecl_sidecar.claim.model import Claim, Limits
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.engine import DecisionPoint
 from ecl_sidecar.ecl.models.common import Digest
+from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import TrustPolicy
 from ecl_sidecar.errors import Problem
@@ -20,37 +22,21 @@ from ecl_sidecar.keystore import keys
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, eq=False)
 class Policy:
-    """One snapshot of the lock and the trust policy, with the decision point for them.
+    """One immutable snapshot of the lock and the trust policy, with their decision point."""
 
-    A lock that does not verify counts as one that maps nothing.
-    """
+    trust: TrustPolicy
+    signer: Signer
+    approver: Signer
+    lock: Lock
+    point: DecisionPoint
+    problem: Problem | None
+    """Why no lock verifies. `lock` is then one that maps nothing."""
 
-    def __init__(self, instance: Instance, clock: Clock) -> None:
-        self.trust: TrustPolicy = keys.read_trust_policy(instance)
-        self.signer, self.approver, self._decider = (
-            keys.signer(instance, self.trust, role)
-            for role in (keys.GATEWAY, keys.APPROVAL, keys.DECISION)
-        )
-        self._instance, self._clock = instance, clock
-        try:
-            self._enforce(*read_lock(instance, self.trust, clock.wall()))
-            self.problem: Problem | None = None
-        except Problem as problem:
-            self.deny_all(problem)
-
-    def _enforce(self, lock: Lock, lock_digest: Digest) -> None:
-        self.point = DecisionPoint(lock, lock_digest, self.trust, self._decider, self._clock)
-        self.lock, self.limits = lock, lock.claim.limits
-
-    def deny_all(self, problem: Problem) -> None:
-        log.error("no call can be made: %s", problem)
-        self.problem = problem
-        now = timestamp(self._clock.wall())
-        empty = Lock(
-            instance=self._instance.urn, version=1, reviewed_at=now, reviewed_by="", claim=Claim()
-        )
-        self._enforce(empty, Digest.of(b""))
+    @property
+    def limits(self) -> Limits:
+        return self.lock.claim.limits
 
 
 class Policies:
@@ -59,7 +45,7 @@ class Policies:
     def __init__(self, instance: Instance, clock: Clock) -> None:
         self._instance, self._clock = instance, clock
         self._stamp = files_stamp(instance)
-        self._policy = Policy(instance, clock)
+        self._policy = self._load()
         self.on_change: Callable[[Policy], None] = lambda policy: None
 
     async def watch(self) -> None:
@@ -87,12 +73,33 @@ class Policies:
             checkers = self._policy.point.checkers  # a call may be waiting for one
             self._policy.point.retire()
             try:
-                self._policy = Policy(self._instance, self._clock)
+                self._policy = self._load()
             except Problem as problem:  # the old keys can still sign refusals
-                self._policy.deny_all(problem)
+                self._policy = self._deny_all(problem)
             except OSError as error:
                 self._stamp = ()
-                self._policy.deny_all(Problem(f"{error.filename}: {error.strerror}."))
+                self._policy = self._deny_all(Problem(f"{error.filename}: {error.strerror}."))
             self._policy.point.checkers = checkers
             self.on_change(self._policy)
         return self._policy
+
+    def _load(self) -> Policy:
+        """Raises if the trust policy or a key cannot be read."""
+        trust = keys.read_trust_policy(self._instance)
+        roles = keys.GATEWAY, keys.APPROVAL, keys.DECISION
+        self._keys = trust, [keys.signer(self._instance, trust, role) for role in roles]
+        try:
+            return self._snapshot(*read_lock(self._instance, trust, self._clock.wall()), None)
+        except Problem as problem:
+            return self._deny_all(problem)
+
+    def _deny_all(self, problem: Problem) -> Policy:
+        log.error("no call can be made: %s", problem)
+        urn, now = self._instance.urn, timestamp(self._clock.wall())
+        empty = Lock(instance=urn, version=1, reviewed_at=now, reviewed_by="", claim=Claim())
+        return self._snapshot(empty, Digest.of(b""), problem)
+
+    def _snapshot(self, lock: Lock, lock_digest: Digest, problem: Problem | None) -> Policy:
+        trust, (signer, approver, decider) = self._keys
+        point = DecisionPoint(lock, lock_digest, trust, decider, self._clock)
+        return Policy(trust, signer, approver, lock, point, problem)

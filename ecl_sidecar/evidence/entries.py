@@ -10,6 +10,9 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from ecl_sidecar.ecl.canonical import Json, canonical, digest, verbatim
+from ecl_sidecar.ecl.models import decode_text
+from ecl_sidecar.ecl.models.extensions import Discharge
+from ecl_sidecar.ecl.models.record import Mapping, Server
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.evidence.state import Changes, UnknownOutcome, set_unknown_outcome
 from ecl_sidecar.evidence.summary import Summary
@@ -72,13 +75,13 @@ class RecordMembers(Struct, omit_defaults=True):
     mcp_revision: str | None = None
     received_at: str | None = None
     call: Any = None
-    server: Json | None = None
-    mapping: Json | UnsetType | None = UNSET
+    server: Server | None = None
+    mapping: Mapping | UnsetType | None = UNSET
     tool_definition: Any = UNSET
     decision: NoDecision | None = None
     release_guard_milliseconds: int | None = None
     prior_uses: int | None = None
-    obligation_discharge: Json | None = None
+    obligation_discharge: Discharge | None = None
     recovery: Recovered | None = None
     forwarded: Forwarded | None = None
     server_response: Any = None
@@ -230,7 +233,7 @@ class History:
         self.kinds.append(entry.kind)
 
     def members(self) -> RecordMembers:
-        return msgspec.convert(self._members, RecordMembers)
+        return msgspec.convert(self._members, RecordMembers, dec_hook=decode_text)
 
     def signed(self, *roles: Role) -> Signed | None:
         """The last object in any of these roles."""

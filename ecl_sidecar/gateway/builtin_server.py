@@ -10,15 +10,14 @@ import msgspec
 import orjson
 
 from ecl_sidecar.claim.builtin_tools import FETCH_TOOL
-from ecl_sidecar.claim.lock import Mapped
 from ecl_sidecar.decision.policy import Policy
-from ecl_sidecar.ecl.canonical import Content, Json, content, parse, verbatim
+from ecl_sidecar.ecl.canonical import Json, content, parse, verbatim
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.entries import History
 from ecl_sidecar.evidence.queries import Filter
 from ecl_sidecar.evidence.summary import Summary, read_summary
 from ecl_sidecar.gateway.budgets import rate_limits
-from ecl_sidecar.gateway.context import Gateway, Session
+from ecl_sidecar.gateway.context import ConnectionState, Gateway
 from ecl_sidecar.output.stage import tool_result
 from ecl_sidecar.upstream.session import Reply
 from ecl_sidecar.upstream.transport import LastCheck
@@ -44,11 +43,11 @@ class _CallMetadata(msgspec.Struct, kw_only=True, omit_defaults=True):
     read_back: str | None = None
 
 
-class Builtin:
+class BuiltinServer:
     """Stands where a server would, for one call that the pipeline has admitted."""
 
-    def __init__(self, gateway: Gateway, session: Session, policy: Policy) -> None:
-        self._gateway, self._session, self._policy = gateway, session, policy
+    def __init__(self, gateway: Gateway, connection: ConnectionState, policy: Policy) -> None:
+        self._gateway, self._connection, self._policy = gateway, connection, policy
         self._store = gateway.store
         self._tools: dict[str, Callable[..., Awaitable[Json]]] = {
             FETCH_TOOL: self._fetch_released,
@@ -57,10 +56,6 @@ class Builtin:
             "evidence_query": self._evidence_query,
             "budget_get": self._budget_get,
         }
-
-    @staticmethod
-    def definition(mapped: Mapped) -> Content:
-        return content(parse(mapped.definition.encode()))
 
     def is_ready(self) -> bool:
         return True
@@ -91,13 +86,13 @@ class Builtin:
         return await anyio.to_thread.run_sync(query, abandon_on_cancel=True)
 
     async def _session_get(self) -> Json:
-        session = self._session
+        connection = self._connection
         return _structured(
             {
-                "connection": session.id,
-                "since": session.since,
+                "connection": connection.id,
+                "since": connection.since,
                 "account": self._gateway.instance.agent.name,
-                "calls": session.calls,
+                "calls": connection.calls,
                 "halted": self._store.state.halt is not None,
                 "lock_version": self._policy.lock.version,
                 "servers": list(self._policy.lock.servers),
@@ -127,16 +122,20 @@ class Builtin:
             for tool in ("", *server.tools, *server.methods):
                 limits |= rate_limits(policy, name, tool)
         rates = [
-            {"of": name, "per_minute": limit, "left": self._gateway.rates.left(name, limit, now)}
+            {
+                "of": name,
+                "per_minute": limit,
+                "left": self._gateway.budgets.rates.left(name, limit, now),
+            }
             for name, limit in limits.items()
         ]
         cap = policy.limits.calls_per_connection
-        left = cap and max(0, cap - self._session.calls)
+        left = cap and max(0, cap - self._connection.calls)
         return _structured({"rates": rates, "calls_left_on_this_connection": left})
 
     async def _fetch_released(self, quarantine_id: str) -> Json:
         released = self._store.state.released.get(quarantine_id)
-        if released is None or released.server != self._session.server:
+        if released is None or released.server != self._connection.server:
             raise Problem("The user has not released a result of this server under that id.")
         stored = await self._from_archive(lambda: self._store.queries.find(quarantine_id))
         body = stored.body()

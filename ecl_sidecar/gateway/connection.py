@@ -11,15 +11,24 @@ from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.canonical import Json, verbatim
+from ecl_sidecar.ecl.models.common import PinnedResource
 from ecl_sidecar.ecl.refusals import CODES
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.evidence.journal import new_id
 from ecl_sidecar.gateway import discovery
-from ecl_sidecar.gateway.budgets import LARGE_BYTES, make_room
-from ecl_sidecar.gateway.context import Gateway, Session
-from ecl_sidecar.gateway.notifications import MOST_SUBSCRIPTIONS, Notices
-from ecl_sidecar.gateway.pipeline.call import govern, unknown_server
-from ecl_sidecar.gateway.request import ABANDONED, CANCELLED, STOPPED, Call, Malformed, read_message
+from ecl_sidecar.gateway.budgets import LARGE_BYTES
+from ecl_sidecar.gateway.context import ConnectionState, Gateway
+from ecl_sidecar.gateway.notifications import MOST_SUBSCRIPTIONS, Subscriptions
+from ecl_sidecar.gateway.pipeline.bind import unknown_server
+from ecl_sidecar.gateway.pipeline.call import handle_call
+from ecl_sidecar.gateway.request import (
+    ABANDONED,
+    CANCELLED,
+    STOPPED,
+    Malformed,
+    Request,
+    read_message,
+)
 from ecl_sidecar.gateway.screening import screen
 from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.listing import Listing, differences
@@ -33,36 +42,45 @@ _READ_AHEAD = 4
 _OPEN_BYTES = 48 * MIB
 _EXCHANGE_BYTES = 2048
 _HALF_CLOSED_SECONDS = 10
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 log = logging.getLogger(__name__)
 
 
 class Connection:
+    """Reads an agent's messages, answers those that need no decision, and runs each call."""
+
     def __init__(
-        self, gateway: Gateway, channel: Channel, name: str, caller: Json, tasks: TaskGroup
+        self,
+        gateway: Gateway,
+        channel: Channel,
+        name: str,
+        caller: PinnedResource,
+        tasks: TaskGroup,
     ) -> None:
         self._gateway, self._channel, self._name, self._tasks = gateway, channel, name, tasks
-        self._upstream = Upstream(gateway.connect, tasks, self._notified, self._seen, self._pace)
-        self._notices = Notices()
+        self._upstream = Upstream(
+            gateway.connect, tasks, self._on_server_notification, self._on_listing, self._pace
+        )
+        self._subscriptions = Subscriptions()
         self._policy = gateway.policies.current()
         self._slots = asyncio.Semaphore(self._policy.limits.calls_in_flight)
-        self._debts = anyio.Lock()
-        self._open: dict[str | int, Call] = {}
-        self._held: dict[Call, asyncio.Task[None]] = {}
-        """Open calls, and answered ones that still pay for a flood. No scope can cancel these."""
+        self._throttle_turn = anyio.Lock()
+        self._open: dict[str | int, Request] = {}
+        self._held: dict[Request, asyncio.Task[None]] = {}
+        """Open calls, and answered ones that are being throttled. No scope cancels their tasks."""
         self._held_bytes = self._unsent_bytes = 0
         self._room = asyncio.Event()
         self._compared: Listing | None = None
-        self.session = Session(
+        self.state = ConnectionState(
             id=new_id()[:12],
             server=name,
             since=timestamp(gateway.clock.wall()),
             caller=caller,
             upstream=self._upstream,
-            tell=self._tell,
-            gone=channel.hung_up,
-            policy_changed=self._policy_changed,
+            notify=self._notify,
+            is_gone=channel.hung_up,
+            on_policy_change=self._policy_changed,
         )
 
     @property
@@ -71,25 +89,25 @@ class Connection:
 
     async def serve(self) -> None:
         """Returns when the agent has gone. The calls that it left end soon after."""
-        self._gateway.sessions.add(self.session)
+        self._gateway.connections.add(self.state)
         try:
             with contextlib.suppress(EOFError):
                 while True:
                     await self._read(await self._channel.receive())
-            # An agent that has only finished sending, as `echo … | connect` does, is still owed.
+            # An agent that has only finished sending, as `echo … | connect` does, gets its answers.
             with anyio.move_on_after(_HALF_CLOSED_SECONDS):
                 while self._open and not self._channel.hung_up():
-                    await self._a_call_ends()
+                    await self._wait_for_room()
         finally:
-            self._gateway.sessions.discard(self.session)
+            self._gateway.connections.discard(self.state)
             self.withdraw_all(ABANDONED)
             self._channel.close()
             self._upstream.close()
 
     async def calls_ended(self) -> None:
-        """Debts are paid too, or a flood could shed them by connecting again."""
-        while self._open or (self._held and not self._gateway.stopping):
-            await self._a_call_ends()
+        """Waits out the throttling too, or a flood could escape it by connecting again."""
+        while self._open or (self._held and not self._gateway.budgets.closed):
+            await self._wait_for_room()
 
     def withdraw_all(self, why: str = STOPPED) -> None:
         for call in self._held:
@@ -98,19 +116,21 @@ class Connection:
     def hang_up(self) -> None:
         self._channel.close()
 
-    async def _a_call_ends(self) -> None:
+    async def _wait_for_room(self) -> None:
         self._room.clear()
-        with anyio.move_on_after(_LOOK_SECONDS):
+        with anyio.move_on_after(_POLL_SECONDS):
             await self._room.wait()
 
     async def _read(self, line: bytes | rpc.Oversize) -> None:
         if isinstance(line, bytes) and len(line) > LARGE_BYTES:
-            await make_room(self._gateway, len(line), self._debts)
+            await self._gateway.budgets.make_room(
+                len(line), self._policy.limits, self._throttle_turn
+            )
         try:
             call = read_message(line)
-            if not isinstance(call, Call):
+            if not isinstance(call, Request):
                 return await self._notification(call)
-            subscribed = call.id in self._notices.subscriptions
+            subscribed = call.id in self._subscriptions.granted
             if call.id in self._open or subscribed or self._upstream.holds(call.id):
                 why = "The id is that of a request which the server may still answer."
                 raise Malformed(call.id, mcp.INVALID_REQUEST, why)
@@ -125,14 +145,14 @@ class Connection:
             if call.method not in discovery.LISTS:
                 return await self._answer_at_once(call, server, policy)
         self._open[call.id] = call
-        self._held[call] = asyncio.create_task(self._carry(call))
+        self._held[call] = asyncio.create_task(self._run(call))
         self._held_bytes += len(call.line)
-        self._gateway.open_bytes += len(call.line)
+        self._gateway.budgets.open_bytes += len(call.line)
         most = _READ_AHEAD * self._policy.limits.calls_in_flight
         while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
             if self._channel.hung_up():
                 raise EOFError
-            await self._a_call_ends()
+            await self._wait_for_room()
         return None
 
     async def _notification(self, message: Json) -> None:
@@ -142,29 +162,29 @@ class Connection:
         identifier = rpc.id_of({"id": rpc.member(message, "params", "requestId")})
         if identifier in self._open:
             self._open[identifier].withdraw(CANCELLED)
-        elif identifier in self._notices.subscriptions:
-            self._notices.unsubscribe(identifier)
-            self._upstream.listen(self._notices.wanted_of_server())
+        elif identifier in self._subscriptions.granted:
+            self._subscriptions.unsubscribe(identifier)
+            self._upstream.listen(self._subscriptions.wanted_of_server())
         elif identifier is not None:
             self._upstream.cancel_input(identifier, CANCELLED)
 
-    async def _answer_at_once(self, call: Call, server: LockedServer, policy: Policy) -> None:
+    async def _answer_at_once(self, call: Request, server: LockedServer, policy: Policy) -> None:
         if call.method != discovery.LISTEN:
             # Reviewed text may hold a value that has since been made a secret.
             answer = rpc.result(call.id, discovery.from_the_lock(call.method, server))
             await self._send(self._gateway.known_secrets.latest.message(answer).message)
             if call.method == "tools/list" and server.runs and not self._upstream.session:
                 self._upstream.refresh_soon(server, policy.limits)  # ready for the first call
-        elif len(self._notices.subscriptions) >= MOST_SUBSCRIPTIONS:
+        elif len(self._subscriptions.granted) >= MOST_SUBSCRIPTIONS:
             why = f"ecl-sidecar: A connection can hold {MOST_SUBSCRIPTIONS} subscriptions."
             await self._send(rpc.error(call.id, mcp.INVALID_REQUEST, why))
         else:
-            await self._send(self._notices.subscribe(call, server))
-            self._upstream.listen(wanted := self._notices.wanted_of_server())
+            await self._send(self._subscriptions.subscribe(call, server))
+            self._upstream.listen(wanted := self._subscriptions.wanted_of_server())
             if "resourceSubscriptions" in wanted:
                 self._upstream.refresh_soon(server, policy.limits)
 
-    async def _carry(self, call: Call) -> None:
+    async def _run(self, call: Request) -> None:
         try:
             async with self._slots:
                 response = await self._response(call)
@@ -176,37 +196,38 @@ class Connection:
                 del self._open[call.id]
                 self._room.set()
                 refused = rpc.member(response, "error", "code") in CODES
-                unpaid = len(call.line) if len(call.line) <= LARGE_BYTES else 0
-                await self._pay(refused, unpaid + len(line))
+                uncounted = len(call.line) if len(call.line) <= LARGE_BYTES else 0
+                await self._throttle(refused, uncounted + len(line))
         finally:
             del self._held[call]
             self._held_bytes -= len(call.line)
-            self._gateway.open_bytes -= len(call.line)
+            self._gateway.budgets.open_bytes -= len(call.line)
             self._room.set()
 
-    async def _response(self, call: Call) -> Json:
+    async def _response(self, call: Request) -> Json:
         try:
             server = self._policy.lock.servers.get(self._name)
             if call.method in discovery.LISTS and server and not call.flaw:
-                return await discovery.pass_list(call, server, self._policy.limits, self._upstream)
-            return await govern(self._gateway, self.session, call)
+                return await discovery.forward_list(
+                    call, server, self._policy.limits, self._upstream
+                )
+            return await handle_call(self._gateway, self.state, call)
         except Exception:  # its journal stays, and the next start settles it
             log.exception("a call on %s failed inside the gateway", self._name)
             why = "ecl-sidecar: The gateway failed on this call, which may have run. Tell the user."
             return rpc.error(call.id, mcp.INTERNAL_ERROR, why)
 
-    async def _pay(self, refused: bool, size: int) -> None:
-        """A call keeps its slot until it is paid for, which slows only the connection at fault."""
-        gateway, limits = self._gateway, self._policy.limits
-        costs = [
-            (gateway.evidence_bytes, size + _EXCHANGE_BYTES, limits.evidence_mib_per_hour * MIB)
-        ]
+    async def _throttle(self, refused: bool, size: int) -> None:
+        """A call keeps its slot while it waits, which slows only the connection at fault."""
+        budgets, limits = self._gateway.budgets, self._policy.limits
+        bytes_per_hour = limits.evidence_mib_per_hour * MIB
+        costs = [(budgets.evidence_bytes, size + _EXCHANGE_BYTES, bytes_per_hour)]
         if refused:
-            costs.append((gateway.refusals, 1, limits.refusals_per_minute))
-        for allowance, amount, limit in costs:
-            if allowance.overdrawn(amount, limit):
+            costs.append((budgets.refusals, 1, limits.refusals_per_minute))
+        for bucket, amount, limit in costs:
+            if not bucket.try_take(amount, limit):
                 self._held_bytes += size
-                await allowance.pay(amount, limit, self._debts)
+                await bucket.wait(amount, limit, self._throttle_turn)
                 self._held_bytes -= size
 
     async def _pace(self) -> None:
@@ -220,29 +241,29 @@ class Connection:
         with contextlib.suppress(NotWritten, PartlyWritten):
             await self._channel.send(line)
 
-    def _tell(self, message: Json) -> None:
+    def _notify(self, message: Json) -> None:
         if self._channel.is_idle():
             self._tasks.start_soon(self._send, message)
 
-    async def _notified(self, message: Json) -> None:
+    async def _on_server_notification(self, message: Json) -> None:
         if server := self._policy.lock.servers.get(self._name):
-            for notice in list(self._notices.passed(message, server, self._open.values())):
+            for notice in list(self._subscriptions.for_agent(message, server, self._open.values())):
                 await self._send(notice)
 
-    def _seen(self, sight: Listing | ServerFault) -> None:
+    def _on_listing(self, listing: Listing | ServerFault) -> None:
         """Keeps what `status` says of the server up to date."""
         server = self._policy.lock.servers.get(self._name)
-        if isinstance(sight, ServerFault):
-            news, self._compared = f"{sight} {brief(sight.detail[-400:], 400)}".strip(), None
-        elif server and not (self._compared and self._compared.same_as(sight)):
-            news, self._compared = differences(sight, server), sight
+        if isinstance(listing, ServerFault):
+            problem, self._compared = f"{listing} {brief(listing.detail[-400:], 400)}".strip(), None
+        elif server and not (self._compared and self._compared.same_as(listing)):
+            problem, self._compared = differences(listing, server), listing
         else:
             return
-        if news and self._gateway.server_news.get(self._name) != news:
+        if problem and self._gateway.server_problems.get(self._name) != problem:
             log.warning(
-                "server %s: %s", self._name, sight if isinstance(sight, Exception) else news
+                "server %s: %s", self._name, listing if isinstance(listing, Exception) else problem
             )
-        self._gateway.server_news[self._name] = news
+        self._gateway.server_problems[self._name] = problem
 
     def _policy_changed(self, policy: Policy) -> None:
         before, after = (each.lock.servers.get(self._name) for each in (self._policy, policy))
@@ -251,5 +272,5 @@ class Connection:
         if after is None or (before and before.launch != after.launch):
             self._upstream.release_server()
         if before != after:
-            for notice in self._notices.list_changed("notifications/tools/list_changed"):
+            for notice in self._subscriptions.list_changed("notifications/tools/list_changed"):
                 self._tasks.start_soon(self._send, notice)

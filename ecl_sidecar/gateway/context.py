@@ -1,102 +1,129 @@
-"""What all the connections of one launcher have in common."""
+"""The state that the launcher's connections share, and what the pipeline sees of each one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import anyio
 import msgspec
 
+from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.decision.approvals import Approvals
 from ecl_sidecar.decision.policy import Policies, Policy
-from ecl_sidecar.decision.rate_limits import RateLimiter
-from ecl_sidecar.decision.remote import ServiceClient
+from ecl_sidecar.decision.remote import ServiceClient, client_for
 from ecl_sidecar.decision.replay import ReplayCache
 from ecl_sidecar.decision.uses import UseCounter
-from ecl_sidecar.ecl.canonical import Json, canonical, digest
+from ecl_sidecar.decision.verdict import HALTED, STOPPING, Verdict, deny
+from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.models.common import Digest, PinnedResource
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.store import Store
 from ecl_sidecar.evidence.summary import control_summary
-from ecl_sidecar.gateway.pipeline.bind import Task
-from ecl_sidecar.gateway.pruner import Pruner
-from ecl_sidecar.gateway.token_bucket import Allowance
+from ecl_sidecar.gateway.budgets import Budgets
+from ecl_sidecar.gateway.pending import Approvals
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.server import Upstream
 from ecl_sidecar.upstream.transport import Connect, FetchSecrets
 
+_MOST_TASKS, _LONGEST_TASK_ID = 10_000, 4096
+
+
+class Task(NamedTuple):
+    """What an MCP task inherits from the call that made it."""
+
+    tool: str
+    target: str
+
 
 @dataclass(eq=False)
-class Session:
-    """One connection, as the pipeline and the operator see it."""
+class ConnectionState:
+    """One agent connection, as the pipeline and the operator see it."""
 
     id: str
     server: str
     since: str
-    caller: Json
+    caller: PinnedResource
     """A reference to what the kernel said of the other end."""
     upstream: Upstream
-    tell: Callable[[Json], None]
+    notify: Callable[[Json], None]
     """Sends the agent a notification, if it can go at once."""
-    gone: Callable[[], bool]
-    policy_changed: Callable[[Policy], None]
+    is_gone: Callable[[], bool]
+    on_policy_change: Callable[[Policy], None]
     calls: int = 0
     tasks: dict[str, Task] = field(default_factory=dict)
 
+    def remember_task(self, task_id: object, task: Task) -> None:
+        if isinstance(task_id, str) and len(task_id) <= _LONGEST_TASK_ID:
+            self.tasks.setdefault(task_id, task)
+            if len(self.tasks) > _MOST_TASKS:
+                del self.tasks[next(iter(self.tasks))]
 
-@dataclass(eq=False)
+
 class Gateway:
-    instance: Instance
-    policies: Policies
-    store: Store
-    clock: Clock
-    connect: Connect
-    fetch_secrets: FetchSecrets
-    known_secrets: KnownSecrets
-    sessions: set[Session] = field(default_factory=set)
-    uses: UseCounter = field(default_factory=UseCounter)
-    used_proofs: ReplayCache = field(default_factory=ReplayCache)
-    service_clients: dict[str, ServiceClient] = field(default_factory=dict)
-    rates: RateLimiter = field(default_factory=RateLimiter)
-    approvals: Approvals = field(default_factory=Approvals)
-    refusals: Allowance = field(default_factory=lambda: Allowance(60))
-    evidence_bytes: Allowance = field(default_factory=lambda: Allowance(3600))
-    server_news: dict[str, str] = field(default_factory=dict)
-    """By server: why it last failed to start, or how it differs from its review."""
-    open_bytes: int = 0
-    """Of the calls that all the connections hold."""
-    stopping: bool = False
+    """The launcher's long-lived parts. Each kind of state has one owner, which is named here."""
 
-    def __post_init__(self) -> None:
-        self.pruner = Pruner(self.policies, self.store, self.clock)
-        self.policies.on_change = self.adopt
-        self.adopt(self.policies.current())
+    def __init__(
+        self,
+        instance: Instance,
+        policies: Policies,
+        store: Store,
+        clock: Clock,
+        connect: Connect,
+        fetch_secrets: FetchSecrets,
+        known_secrets: KnownSecrets,
+    ) -> None:
+        self.instance, self.clock, self.connect = instance, clock, connect
+        self.policies = policies  # the lock and the trust policy
+        self.store = store  # the evidence; halts, timed approvals, unknown outcomes and quarantine
+        self.known_secrets = known_secrets  # MG1-009
+        self.approvals = Approvals()  # calls that wait for the operator
+        self.budgets = Budgets(clock)  # limits on rates and memory
+        self.uses, self.used_proofs = UseCounter(), ReplayCache()  # MG1-005, MG1-013
+        self.connections: set[ConnectionState] = set()
+        self.server_problems: dict[str, str] = {}  # a failed start, or a change since the review
+        self.policy_changed = anyio.Event()
+        self._fetch_secrets, self._stopping = fetch_secrets, False
+        self._services: dict[str, ServiceClient] = {}
+        policies.on_change = self._adopt
+        self._adopt(policies.current())
 
-    def adopt(self, policy: Policy) -> None:
+    def service(self, launch: Launch) -> ServiceClient:
+        """The client of a decision service, or of a source of proofs."""
+        return client_for(self._services, launch, self._fetch_secrets)
+
+    def stop_verdict(self) -> Verdict | None:
+        """The denial that every new call gets while the gateway is halted or stopping."""
+        if halt := self.store.state.halt:
+            return deny(HALTED, f"{halt.by} halted the gateway")
+        return deny(STOPPING, "the gateway is stopping") if self._stopping else None
+
+    def begin_stop(self) -> None:
+        """Calls in flight may finish. New ones are denied, and none goes on waiting."""
+        self._stopping = True
+        self.budgets.close()
+        for pending in self.approvals.waiting(self.clock.wall()):
+            self.approvals.withdraw(pending)
+
+    def _adopt(self, policy: Policy) -> None:
         self.store.signer = policy.signer
-        self.server_news.clear()
-        self.pruner.look_again()
-        for item in _policy_entries(policy, self.clock.wall()):
-            self.store.queue(item)
-        for session in self.sessions:
-            session.policy_changed(policy)
+        self.server_problems.clear()
+        self.policy_changed.set()
+        self.policy_changed = anyio.Event()
+        trust, lock = policy.trust.document, policy.lock
+        why = f"Version {trust.version} of the trust policy is in force."
+        self._record_version("trust-policy", why, self.clock.wall(), trust)
+        if not policy.problem:
+            why, at = f"Version {lock.version} of the lock is in force.", instant(lock.reviewed_at)
+            self._record_version("review", why, at, msgspec.to_builtins(lock), lock.reviewed_by)
+        for connection in self.connections:
+            connection.on_policy_change(policy)
 
-
-def _policy_entries(policy: Policy, now: int) -> list[Item]:
-    """The trust policy and the lock as chain entries. Ids are digests, so each is entered once."""
-    trust, lock = policy.trust.document, policy.lock
-    why = f"Version {trust['version']} of the trust policy is in force."
-    items = [_change("trust-policy", why, now, trust)]
-    if not policy.problem:
-        why = f"Version {lock.version} of the lock is in force."
-        body = msgspec.to_builtins(lock)
-        at = instant(lock.reviewed_at)
-        items.append(_change("review", why, at, body, by=lock.reviewed_by))
-    return items
-
-
-def _change(outcome: str, why: str, at: int, document: Json, by: str | None = None) -> Item:
-    body = canonical(document)
-    summary = control_summary(outcome, why, at)
-    summary.id, summary.by = digest(body)["value"][:24], by
-    return Item(summary, body)
+    def _record_version(
+        self, outcome: str, why: str, at: int, document: object, by: str | None = None
+    ) -> None:
+        """The entry's id is the document's digest, so each version enters the chain once."""
+        body, summary = canonical(document), control_summary(outcome, why, at)
+        summary.id, summary.by = Digest.of(body).value[:24], by
+        self.store.queue(Item(summary, body))

@@ -5,7 +5,7 @@ from ecl_sidecar.claim.lock_builder import METHODS_OF_FEATURE
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.record.responses import as_returned
-from ecl_sidecar.gateway.request import Call
+from ecl_sidecar.gateway.request import Request
 from ecl_sidecar.output import redaction, stage
 from ecl_sidecar.upstream.server import Upstream
 from ecl_sidecar.upstream.session import Refused
@@ -64,7 +64,9 @@ async def _redacted(response: Json, server: LockedServer, feature: str) -> Json:
     )
 
 
-async def pass_list(call: Call, server: LockedServer, limits: Limits, upstream: Upstream) -> Json:
+async def forward_list(
+    call: Request, server: LockedServer, limits: Limits, upstream: Upstream
+) -> Json:
     """Of the agent's request, only the cursor reaches the server."""
     feature, member = LISTS[call.method]
     if feature not in server.features:

@@ -23,6 +23,7 @@ from ecl_sidecar.evidence.store import BLANKS, Store
 from ecl_sidecar.evidence.summary import control_summary
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.listener import AgentListener
+from ecl_sidecar.gateway.pruner import prune_forever
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.connector import connector
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
@@ -57,7 +58,7 @@ def run(
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(gateway.store.archive_forever)
             if isinstance(sockets, Listeners):
-                tasks.start_soon(gateway.pruner.prune_forever)
+                tasks.start_soon(prune_forever, gateway)
                 await _Service(gateway, sockets, tasks).until_stopped()
             else:
                 await serve_operator(gateway, sockets, serving=False)
@@ -146,14 +147,9 @@ class _Service:
         signal.raise_signal(signal.SIGTERM)
 
     async def _drain(self) -> None:
-        """Calls in flight may finish. New ones are denied, and none waits on for an approval."""
-        gateway, connections = self._gateway, self._agents.connections
-        gateway.stopping = True
+        connections = self._agents.connections
         log.info("stopping")
-        gateway.refusals.forgive()
-        gateway.evidence_bytes.forgive()
-        for pending in gateway.approvals.waiting(gateway.clock.wall()):
-            gateway.approvals.withdraw(pending)
+        self._gateway.begin_stop()
         await _until(lambda: not any(each.busy for each in connections), DRAIN_SECONDS)
         for connection in connections:
             connection.withdraw_all()

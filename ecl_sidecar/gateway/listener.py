@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
-from ecl_sidecar.ecl.canonical import digest_of, verbatim
+from ecl_sidecar.ecl.canonical import verbatim
+from ecl_sidecar.ecl.models.common import Digest, PinnedResource
 from ecl_sidecar.gateway.connection import Connection
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.upstream.transport import ServerFault
@@ -68,10 +69,8 @@ class AgentListener:
             channel.close()
 
     async def _serve(self, channel: Channel, name: str, caller: PeerCredentials) -> None:
-        reference = {
-            "uri": f"{self._gateway.instance.actor['id']}:pid:{caller.pid}",
-            "digest": digest_of(caller._asdict()),
-        }
+        uri = f"{self._gateway.instance.actor.id}:pid:{caller.pid}"
+        reference = PinnedResource(uri=uri, digest=Digest.of_json(caller._asdict()))
         async with anyio.create_task_group() as tasks:
             connection = Connection(self._gateway, channel, name, reference, tasks)
             self.connections.add(connection)

@@ -6,7 +6,7 @@ from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.gateway.discovery import is_muted
-from ecl_sidecar.gateway.request import Call
+from ecl_sidecar.gateway.request import Request
 from ecl_sidecar.output import redaction, stage
 from ecl_sidecar.wire import mcp, rpc
 
@@ -19,14 +19,14 @@ _FILTERS = {
 }
 
 
-class Notices:
-    """One connection's subscriptions."""
+class Subscriptions:
+    """One connection's subscriptions, and the filter that they make."""
 
     def __init__(self) -> None:
-        self.subscriptions: dict[str | int, Json] = {}
+        self.granted: dict[str | int, Json] = {}
         self._log_levels: dict[str | int, int] = {}
 
-    def subscribe(self, call: Call, server: LockedServer) -> Json:
+    def subscribe(self, call: Request, server: LockedServer) -> Json:
         """Returns the acknowledgement, which names what will be honoured."""
         asked = call.params.get("notifications")
         features = ("tools", *server.features)
@@ -39,40 +39,45 @@ class Notices:
         if isinstance(uris, list) and "subscribe" in features:
             named = [uri for uri in uris if isinstance(uri, str)]
             granted["resourceSubscriptions"] = named[:_MOST_RESOURCES]
-        self.subscriptions[call.id] = granted
+        self.granted[call.id] = granted
         if mcp.LOGS_BETWEEN_CALLS in call.params["_meta"]:
             self._log_levels[call.id] = _log_level(call)
-        return _on(call.id, "notifications/subscriptions/acknowledged", notifications=granted)
+        return _for_subscription(
+            call.id, "notifications/subscriptions/acknowledged", notifications=granted
+        )
 
     def unsubscribe(self, identifier: str | int) -> None:
-        del self.subscriptions[identifier]
+        del self.granted[identifier]
         self._log_levels.pop(identifier, None)
 
     def wanted_of_server(self) -> Json:
         """Changes to tools are left out: the agent's list changes only with a review."""
         wanted: Json = {}
         uris: set[str] = set()
-        for each in self.subscriptions.values():
+        for each in self.granted.values():
             wanted |= dict.fromkeys(each.keys() & _FILTERS.values(), True)
             uris.update(each.get("resourceSubscriptions", ()))
         wanted.pop("toolsListChanged", None)
         return wanted | {"resourceSubscriptions": sorted(uris)} if uris else wanted
 
     def list_changed(self, method: str) -> Iterator[Json]:
-        for identifier, wanted in self.subscriptions.items():
+        for identifier, wanted in self.granted.items():
             if _FILTERS[method] in wanted:
-                yield _on(identifier, method)
+                yield _for_subscription(identifier, method)
 
-    def passed(self, message: Json, server: LockedServer, calls: Iterable[Call]) -> Iterator[Json]:
+    def for_agent(
+        self, message: Json, server: LockedServer, calls: Iterable[Request]
+    ) -> Iterator[Json]:
+        """What the agent gets of one notification from the server."""
         method, params = message["method"], message.get("params")
         if method in ("notifications/prompts/list_changed", "notifications/resources/list_changed"):
             yield from self.list_changed(method)
         elif not isinstance(params, dict):
             return
         elif method == "notifications/resources/updated":
-            for identifier, wanted in self.subscriptions.items():
+            for identifier, wanted in self.granted.items():
                 if uri := _updated(params.get("uri"), wanted, server):
-                    yield _on(identifier, method, uri=uri)
+                    yield _for_subscription(identifier, method, uri=uri)
         elif method == "notifications/progress":
             if any(_reports_on(call, params) for call in calls):
                 yield rpc.notification(method, _trimmed(params, server))
@@ -83,7 +88,7 @@ class Notices:
                 yield rpc.notification(method, _trimmed(params, server))
 
 
-def _log_level(call: Call) -> int:
+def _log_level(call: Request) -> int:
     """The place of the lowest level that a request wants. Past the last if it wants none."""
     level = rpc.member(call.params, "_meta", mcp.LOG_LEVEL)
     return mcp.LOG_LEVELS.index(level) if level in mcp.LOG_LEVELS else len(mcp.LOG_LEVELS)
@@ -107,11 +112,11 @@ def _trims(server: LockedServer) -> list[Tool]:
     return [each.controls for each in everything if stage.is_trimmed(each.controls)]
 
 
-def _on(subscription: str | int, method: str, **params: object) -> Json:
+def _for_subscription(subscription: str | int, method: str, **params: object) -> Json:
     return rpc.notification(method, params | {"_meta": {mcp.SUBSCRIPTION_ID: subscription}})
 
 
-def _reports_on(call: Call, params: Json) -> bool:
+def _reports_on(call: Request, params: Json) -> bool:
     token = params.get("progressToken")
     if not call.may_report or token is None or token != call.progress_token:
         return False
@@ -122,7 +127,7 @@ def _reports_on(call: Call, params: Json) -> bool:
 
 
 def _trimmed(params: Json, server: LockedServer) -> Json:
-    """What any tool of the server has redacted or capped is so here too."""
+    """Applies the redactions and size limits of every tool of the server."""
     for controls in _trims(server):
         fixed = {name: params[name] for name in params.keys() & {"progressToken", "level"}}
         fixed |= {

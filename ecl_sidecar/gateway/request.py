@@ -8,11 +8,18 @@ from typing import Any
 import anyio
 
 from ecl_sidecar.ecl.canonical import Ambiguous, Json, OverLimit, Unreadable, parse
+from ecl_sidecar.ecl.strict_json import count_values
 from ecl_sidecar.wire import mcp, rpc
+
+RECORDED_METHODS = ("tools/call", "tasks/update")
+"""The only methods that the published record format and binding know."""
+TASK_METHODS = ("tasks/update", "tasks/get", "tasks/cancel")
 
 CANCELLED = "The client cancelled it."
 ABANDONED = "The client went away."
 STOPPED = "The gateway was stopped."
+
+_VALUE_BYTES = 32
 
 
 class Malformed(Exception):
@@ -22,14 +29,18 @@ class Malformed(Exception):
         self.response = rpc.error(identifier, code, f"ecl-sidecar: {why} It was not sent.", data)
 
 
-class Call:
-    """`flaw` says why only the outline of the message could be read."""
+class Request:
+    """A JSON-RPC request as read. `flaw` says why only its outline could be read."""
 
     def __init__(self, message: Json, line: bytes, flaw: str = "") -> None:
         self.message, self.line, self.flaw = message, line, flaw
         self.id: Any = rpc.id_of(message)
         self.method: str = message["method"]
         self.params: Json = message.get("params") or {}
+        self.is_tool_call = self.method == "tools/call"
+        name = self.params.get("name") if self.is_tool_call else self.method
+        self.name = name if isinstance(name, str) else None
+        """The tool or method that a mapping must name."""
         self.progress_token = rpc.member(self.params, "_meta", "progressToken")
         self.progress: float | None = None
         """The last that the gateway itself reported."""
@@ -42,6 +53,10 @@ class Call:
         self.withdrawn = ""
         self._waiting: anyio.CancelScope | None = None
         self._too_late: Callable[[], bool] = bool
+
+    def weight(self) -> int:
+        """The memory that it takes. Many small values take far more than their text."""
+        return len(self.line) + _VALUE_BYTES * count_values(self.line)
 
     def withdraw(self, why: str) -> None:
         self.withdrawn = self.withdrawn or why
@@ -64,7 +79,7 @@ class Call:
         self._waiting, self._too_late = None, bool
 
 
-def read_message(line: bytes | rpc.Oversize) -> Call | Json:
+def read_message(line: bytes | rpc.Oversize) -> Request | Json:
     """A request, or else a message that gets no answer. Raises `Malformed`."""
     if isinstance(line, rpc.Oversize):
         why = "The message is larger than the limit `message_bytes`."
@@ -77,7 +92,7 @@ def read_message(line: bytes | rpc.Oversize) -> Call | Json:
         if isinstance(error, Ambiguous) and identifier is not None:
             method = outline.get("method")
             known = {"id": identifier, "method": method if isinstance(method, str) else ""}
-            return Call(known, line, flaw=str(error))
+            return Request(known, line, flaw=str(error))
         code = mcp.INVALID_REQUEST if isinstance(error, OverLimit | Ambiguous) else mcp.PARSE_ERROR
         raise Malformed(identifier, code, f"The message cannot be read: {error}.") from None
     if not isinstance(message, dict):
@@ -93,7 +108,7 @@ def read_message(line: bytes | rpc.Oversize) -> Call | Json:
         raise Malformed(None, mcp.INVALID_REQUEST, "An id must be a string or an integer.")
     _check_revision(identifier, message)
     # Some servers also split lines at a carriage return, which in JSON is only ever a space.
-    return Call(message, line.replace(b"\r", b" "))
+    return Request(message, line.replace(b"\r", b" "))
 
 
 def _check_revision(identifier: str | int, message: Json) -> None:

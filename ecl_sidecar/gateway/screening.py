@@ -1,13 +1,13 @@
 """Screens an agent's request for secrets and masks, before anything records it (MG1-009)."""
 
 from ecl_sidecar.ecl.canonical import Json, verbatim
-from ecl_sidecar.gateway.request import Call, Malformed
+from ecl_sidecar.gateway.request import Malformed, Request
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import mcp
 
 
-async def screen(call: Call, known: KnownSecrets) -> Call:
+async def screen(call: Request, known: KnownSecrets) -> Request:
     """The call, or one in its place that will be refused. Raises `Malformed`."""
     try:
         masker = await known.masker()
@@ -19,7 +19,7 @@ async def screen(call: Call, known: KnownSecrets) -> Call:
         outline: Json = {"id": call.id, "method": masker.text(call.method)}
         if isinstance(tool := call.params.get("name"), str):
             outline["params"] = {"name": masker.text(tool)}
-        call = Call(outline, call.line, flaw="it holds a secret")
+        call = Request(outline, call.line, flaw="it holds a secret")
         call.refusal = (
             f"The request holds {secrets}, which no call may carry.",
             "Leave it out: the gateway gives each server its own secrets."

@@ -9,12 +9,12 @@ import time
 import psutil
 import pytest
 
-from ecl_sidecar.decision.approvals import Pending, signed_answer
 from ecl_sidecar.decision.http_binding import with_approval
 from ecl_sidecar.ecl.builders import continuation
 from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
+from ecl_sidecar.gateway.pending import Pending, signed_answer
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore import keys
 from ecl_sidecar.paths import Layout
@@ -116,7 +116,7 @@ def test_an_approval_serves_one_action_once(team):
     challenge = opened(Party("service").decide(asked, now, "challenge"))
     approval = signed_answer(
         team.signer(keys.APPROVAL),
-        Pending("id", "", {}, asked, challenge, None, now),
+        Pending("id", "", {}, asked, challenge, now),
         "approve",
         operator="urn:test:operator",
         authority=PINNED,

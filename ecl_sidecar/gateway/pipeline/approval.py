@@ -1,31 +1,28 @@
 """Keeping a challenged call open while the operator looks at it."""
 
 import anyio
-from msgspec import to_builtins
 
-from ecl_sidecar.decision.approvals import Pending, reviewed_as, weight_of
-from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.ecl.events import Attempt
+from ecl_sidecar.claim.register import APPROVAL
+from ecl_sidecar.ecl.extensions import DECISION_BASIS
 from ecl_sidecar.ecl.refusals import Cause, Refusal
-from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import SECOND, instant
 from ecl_sidecar.evidence.store import Unavailable
-from ecl_sidecar.gateway.context import Gateway, Session
-from ecl_sidecar.gateway.pipeline.authorize import grounds, has_room
-from ecl_sidecar.gateway.pipeline.bind import Bound
+from ecl_sidecar.gateway.context import Gateway
+from ecl_sidecar.gateway.pending import Pending, Question, reviewed_as
+from ecl_sidecar.gateway.pipeline.authorize import Decision, can_wait
+from ecl_sidecar.gateway.pipeline.bind import BoundCall
 from ecl_sidecar.gateway.pipeline.exchange import Exchange
 from ecl_sidecar.wire import rpc
 
 _PROGRESS_SECONDS = 5
 
 
-def take_answer(gateway: Gateway, exchange: Exchange, bound: Bound) -> Pending | None:
+def take_answer(gateway: Gateway, exchange: Exchange, bound: BoundCall) -> Pending | None:
     """The operator's answer to an earlier copy of this call. No other call can have it after."""
     pending = gateway.approvals.of_call(bound.fingerprint, gateway.clock.wall())
     if pending is None:
         return None
-    asked = pending.request.payload
-    validity = asked["authority_request"]["requested_validity_seconds"]
+    validity = pending.request.payload.authority_request.requested_validity_seconds
     if (
         pending.reviewed_as != reviewed_as(bound.server, bound.mapped)
         or validity != exchange.policy.limits.authorization_seconds
@@ -36,65 +33,66 @@ def take_answer(gateway: Gateway, exchange: Exchange, bound: Bound) -> Pending |
     return None
 
 
+def can_ask(gateway: Gateway, exchange: Exchange, bound: BoundCall, decision: Decision) -> bool:
+    """Whether it is a challenge from a decision point that takes this operator's approval."""
+    response = decision.response.payload
+    if response.outcome != "challenge" or not (response.reasons and response.expires_at):
+        return False
+    inputs = basis.inputs if (basis := DECISION_BASIS.of(response)) else []
+    takes_approval = any(each.input == APPROVAL.uri for each in inputs)
+    return takes_approval and can_wait(gateway, exchange, bound)
+
+
 async def ask_operator(
-    gateway: Gateway,
-    session: Session,
-    exchange: Exchange,
-    bound: Bound,
-    attempt: Attempt,
-    challenge: Signed,
+    gateway: Gateway, exchange: Exchange, bound: BoundCall, challenge: Decision
 ) -> None:
     """Returns when the call is to be decided afresh. Raises -31003 if it is left waiting."""
-    call, why = exchange.call, grounds(challenge)
-    reason = challenge.payload["reasons"][0]["code"]
-    terminal = exchange.end_attempt(attempt.terminal(gateway.clock.wall(), "challenged"), why)
+    call, approvals, why = exchange.call, gateway.approvals, challenge.grounds
+    terminal = challenge.attempt.terminal(gateway.clock.wall(), "challenged")
+    exchange.end_attempt(terminal, why)
     try:
         await exchange.commit("challenged")
     except Unavailable as error:
         told = f"This call needs approval, and the request cannot be recorded ({error})."
-        raise Refusal(Cause.CHALLENGED, told, "Tell the user.", reason) from None
-    if gateway.store.state.halt or gateway.stopping or not has_room(gateway, exchange, bound):
-        return  # since the challenge
+        raise Refusal(Cause.CHALLENGED, told, "Tell the user.", challenge.reason) from None
+    if gateway.stop_verdict() or not can_wait(gateway, exchange, bound):
+        return  # that changed during the flush, and the next attempt denies the call
     now = gateway.clock.wall()
-    if (pending := gateway.approvals.of_call(bound.fingerprint, now)) is None:
-        shown = about(session, exchange, bound, why)
+    if (pending := approvals.of_call(bound.fingerprint, now)) is None:
         longest = exchange.policy.limits.approval_seconds * SECOND
-        deadline = min(instant(challenge.payload["expires_at"]), now + longest)
-        objects = attempt.request, challenge, terminal
-        pending = Pending(exchange.id, bound.fingerprint, shown, *objects, deadline)
-        pending.weight = weight_of(call.line)
-        pending.reviewed_as = reviewed_as(bound.server, bound.mapped)
-        gateway.approvals.add(pending)
-    await wait_for_answer(session, exchange, pending)
-    if call.withdrawn or session.gone():
+        deadline = min(instant(challenge.response.payload.expires_at or ""), now + longest)
+        pending = new_pending(exchange, bound, challenge, why, deadline)
+        pending.terminal, pending.reviewed_as = terminal, reviewed_as(bound.server, bound.mapped)
+        approvals.add(pending)
+    await wait_for_answer(exchange, pending)
+    if call.withdrawn or exchange.connection.is_gone():
         if not (pending.waiters or pending.announced):
-            gateway.approvals.withdraw(pending)
+            approvals.withdraw(pending)
         told = f"This call needed approval. {call.withdrawn}"
-        raise Refusal(Cause.CHALLENGED, told, "", reason, f"{why}. {call.withdrawn}")
-    if pending in gateway.approvals.current(gateway.clock.wall()) and pending.answer is None:
+        raise Refusal(Cause.CHALLENGED, told, "", challenge.reason, f"{why}. {call.withdrawn}")
+    if pending in approvals.current(gateway.clock.wall()) and pending.answer is None:
         pending.announced = True
         raise Refusal(
             Cause.CHALLENGED,
             "This call is pending: it waits for the operator's approval.",
             "Tell the user. Once it is approved, make the same call with the same arguments.",
-            reason,
+            challenge.reason,
             f"{why}, and no answer came in time",
         )
 
 
-def about(session: Session, exchange: Exchange, bound: Bound, why: str) -> Json:
-    """What the operator is shown."""
-    return {
-        "server": session.server,
-        "method": exchange.call.method,
-        "mapping": to_builtins(bound.mapped.mapping),
-        "grant": bound.mapped.controls.grant,
-        "params": {name: value for name, value in exchange.call.params.items() if name != "_meta"},
-        "why": why,
-    }
+def new_pending(
+    exchange: Exchange, bound: BoundCall, decision: Decision, why: str, deadline: int
+) -> Pending:
+    call, tool, grant = exchange.call, bound.mapped.mapping.tool, bound.mapped.controls.grant
+    params = {name: value for name, value in call.params.items() if name != "_meta"}
+    question = Question(exchange.connection.server, call.method, tool, grant, params, why)
+    messages = decision.attempt.request, decision.response
+    return Pending(exchange.id, bound.fingerprint, question, *messages, deadline, call.weight())
 
 
-async def wait_for_answer(session: Session, exchange: Exchange, pending: Pending) -> None:
+async def wait_for_answer(exchange: Exchange, pending: Pending) -> None:
+    """Reports progress meanwhile, which keeps some clients from timing out."""
     call = exchange.call
     pending.waiters += 1
     with call.waiting(exchange.policy.limits.approval_wait_seconds):
@@ -104,7 +102,7 @@ async def wait_for_answer(session: Session, exchange: Exchange, pending: Pending
                 call.progress = round((call.progress or 0) + 0.001, 3)
                 params = {"progressToken": call.progress_token, "progress": call.progress}
                 params["message"] = "Waiting for the operator's approval"
-                session.tell(rpc.notification("notifications/progress", params))
+                exchange.connection.notify(rpc.notification("notifications/progress", params))
             with anyio.move_on_after(_PROGRESS_SECONDS):
                 await pending.ended.wait()
     pending.waiters -= 1

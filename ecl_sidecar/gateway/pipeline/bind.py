@@ -1,150 +1,184 @@
-"""From a call and its reviewed mapping to the action that is decided (MG1-002 to MG1-004)."""
+"""Steps 1 and 2: from a call to the action that is decided, and the check against the review."""
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ecl_sidecar.claim.lock import LockedServer, Mapped
-from ecl_sidecar.decision.bounds import fold_name
-from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest_of, verbatim
-from ecl_sidecar.ecl.messages import MCP_BINDING, METHOD_BINDING, extension
-from ecl_sidecar.ecl.models import is_uri
-from ecl_sidecar.ecl.models.record import Mapping
-from ecl_sidecar.ecl.refusals import Cause, Refusal
-from ecl_sidecar.gateway.request import Call
-from ecl_sidecar.text import brief
-from ecl_sidecar.upstream.listing import Listing
-from ecl_sidecar.wire import mcp, rpc
+from msgspec import UNSET, structs
 
-RECORDED_METHODS = ("tools/call", "tasks/update")
-TASK_METHODS = ("tasks/update", "tasks/get", "tasks/cancel")
+from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.claim.register import server_uri
+from ecl_sidecar.decision.bounds import fold_name
+from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, parse, verbatim
+from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING
+from ecl_sidecar.ecl.models import is_uri
+from ecl_sidecar.ecl.models.common import Digest, Extension, Resource
+from ecl_sidecar.ecl.models.dcmp import Action
+from ecl_sidecar.ecl.models.extensions import CallBinding, McpBinding
+from ecl_sidecar.ecl.models.record import Mapping, Server
+from ecl_sidecar.ecl.refusals import Cause, Refusal
+from ecl_sidecar.gateway.builtin_server import BuiltinServer
+from ecl_sidecar.gateway.context import Gateway, Task
+from ecl_sidecar.gateway.pipeline.exchange import Exchange
+from ecl_sidecar.gateway.request import RECORDED_METHODS, TASK_METHODS, Request
+from ecl_sidecar.text import brief
+from ecl_sidecar.upstream.listing import UNREPORTED, Listing
+from ecl_sidecar.upstream.session import ServerSession
+from ecl_sidecar.upstream.transport import ServerFault
+from ecl_sidecar.wire import rpc
 
 _MEMBERS = {"jsonrpc", "id", "method", "params"}
-_DIGESTED = {"inputResponses": "input_responses_digest", "requestState": "request_state_digest"}
-_READ = ("name", "arguments", "taskId", *_DIGESTED)
-_USUAL = {"_meta", *_READ}
+_DIGESTED = ("inputResponses", "requestState")
+_DECIDED_ON = ("name", "arguments", "taskId", *_DIGESTED)
+_USUAL = {"_meta", *_DECIDED_ON}
 _MOST_ROOTS = 256
-_REVIEWED = (
-    "mapping_id",
-    "server_id",
-    "server_name",
-    "server_version",
-    "tool",
-    "tool_definition_digest",
-)
+
+Callee = ServerSession | BuiltinServer
+"""What a call is written to: a running server, or the gateway's own tools."""
 
 
-class Task(NamedTuple):
-    """What a task takes over from the call that made it."""
+class BoundCall(NamedTuple):
+    """A call with its reviewed mapping, and the parts of a decision request that stand for it."""
 
-    tool: str
-    target: str
-
-
-class Bound(NamedTuple):
     server: LockedServer
     mapped: Mapped
     arguments: Content
-    action: Json
-    binding: Json
+    action: Action
+    binding: Extension
     constraints: Json
     fingerprint: str
     """The same for a repeat of the call, whose `_meta` may differ."""
 
 
-def not_mapped(why: str, advice: str) -> Refusal:
+def bind_call(gateway: Gateway, exchange: Exchange) -> BoundCall:
+    """Raises -31007 for a call that has no mapping, or that no decision request can stand for."""
+    call, name = exchange.call, exchange.connection.server
+    if (server := exchange.policy.lock.servers.get(name)) is None:
+        exchange.record_server(Server(server_uri(name), UNREPORTED, UNREPORTED))
+        raise unknown_server(gateway, name)
+    exchange.record_server(server.identity)
+    if call.refusal:
+        raise _not_mapped(*call.refusal)
+    if exchange.content is None:
+        why = f"No decision can be bound to this request: {call.flaw}."
+        raise _not_mapped(why, "Correct it, then call again.")
+    _check_member_names(call.params)
+    task_id = call.params.get("taskId") if call.method in TASK_METHODS else None
+    task = exchange.connection.tasks.get(task_id) if isinstance(task_id, str) else None
+    mapped = _find_mapping(gateway, call, name, server, task)
+    exchange.record_mapping(mapped.mapping, task)
+    bound = _bind(call, exchange.content, server, mapped, task)
+    exchange.record_fingerprint(bound.fingerprint)
+    return bound
+
+
+def unknown_server(gateway: Gateway, name: str) -> Refusal:
+    if problem := gateway.policies.current().problem:
+        return _not_mapped(problem.cause, f"Tell the user. {problem.fix}")
+    add = gateway.instance.command("add", name, "--", "COMMAND")
+    return _not_mapped(
+        f"The gateway has no reviewed server named `{name}`.",
+        f"Ask the user to run `{add}`, or `{gateway.instance.command('status')}` to list them.",
+    )
+
+
+def _not_mapped(why: str, advice: str) -> Refusal:
     return Refusal(Cause.NOT_MAPPED, why, advice)
 
 
-def disguised_member(params: Json) -> str | None:
-    """A member that the decision reads, and that a server could take another member for.
-
-    Parsers in Go and C match names in any letter case, so `Name` there overrides `name`.
-    """
-    for other in params.keys() - _USUAL:
-        plain = fold_name(other)
-        for name in _READ:
-            if plain == name.lower():
-                return name
-    return None
+def _check_member_names(params: Json) -> None:
+    """Parsers in Go and C match names in any letter case, so `Name` there overrides `name`."""
+    for other in map(fold_name, params.keys() - _USUAL):
+        for name in _DECIDED_ON:
+            if other == name.lower():
+                why = f"Some servers would read another member of `params` as `{name}`."
+                raise _not_mapped(why, "Leave it out.")
 
 
-def find_mapping(
-    call: Call, server: LockedServer, task: Task | None, review: Callable[[], str]
+def _find_mapping(
+    gateway: Gateway, call: Request, server_name: str, server: LockedServer, task: Task | None
 ) -> Mapped:
-    """`review` gives the command that would map it."""
+    """MG1-002: a request that the lock does not map is refused."""
     if call.method in TASK_METHODS:
         if task is None or task.tool not in server.tools:
-            raise not_mapped("This connection made no task with that id.", "Do not repeat it.")
+            raise _not_mapped("This connection made no task with that id.", "Do not repeat it.")
         return server.tools[task.tool]
-    kind, name, known = "method", call.method, server.methods
-    if call.method == "tools/call":
-        kind, name, known = "tool", call.params.get("name", ""), server.tools
-    if not isinstance(name, str) or name not in known:
-        raise not_mapped(
-            f"No reviewed {kind} is named `{brief(name if isinstance(name, str) else '')}`.",
-            f"If it should be available, ask the user to run `{review()}`.",
+    kind, known = ("tool", server.tools) if call.is_tool_call else ("method", server.methods)
+    if call.name is None or call.name not in known:
+        review = gateway.instance.command("review", server_name)
+        raise _not_mapped(
+            f"No reviewed {kind} is named `{brief(call.name or '')}`.",
+            f"If it should be available, ask the user to run `{review}`.",
         )
-    return known[name]
+    return known[call.name]
 
 
-def bind(
-    call: Call, whole: Content, server: LockedServer, mapped: Mapped, task: Task | None
-) -> Bound:
-    """Raises -31007 for a call that no decision request can stand for."""
+def _bind(
+    call: Request, whole: Content, server: LockedServer, mapped: Mapped, task: Task | None
+) -> BoundCall:
+    """MG1-003: the action comes from the mapping. MG1-004: digests bind all of the params."""
     params, mapping = call.params, mapped.mapping
     if call.message.keys() != _MEMBERS:
         why = "The request has a member other than jsonrpc, id, method and params."
-        raise not_mapped(why, "Leave it out.")
-    own = {name: value for name, value in params.items() if name != "_meta"}
+        raise _not_mapped(why, "Leave it out.")
+    rest = {name: value for name, value in params.items() if name != "_meta"}
     if call.method in RECORDED_METHODS:
-        arguments = content(own.pop("arguments", {}))
+        arguments = content(rest.pop("arguments", {}))
     else:
-        arguments = content({name: own.pop(name) for name in own.keys() - _DIGESTED})
+        arguments = content({name: rest.pop(name) for name in rest.keys() - _DIGESTED})
     _check_arguments(arguments, whole)
-    target = task.target if task else _target(mapping, arguments.value)
-    action = {
-        "action_class": mapping.action_class,
-        "operation": mapping.operation,
-        "target": {"uri": target},
-        "parameters": arguments.value,
-        "parameters_digest": arguments.digest,
-        "risk_class": mapping.risk_class,
-        "required_evidence_profile": mapping.evidence_profile,
-    }
-    value = {name: getattr(mapping, name) for name in _REVIEWED}
-    value |= {"mcp_revision": mcp.REVISION, "method": call.method}
-    value["params_digest"] = digest_of(params)
-    value |= {member: digest_of(params[name]) for name, member in _DIGESTED.items() if name in own}
-    if call.method in RECORDED_METHODS:
-        binding = extension(MCP_BINDING, value, critical=True)
-    else:
-        binding = extension(METHOD_BINDING, value)
+    action = Action(
+        action_id="",  # the decision request gives it one
+        action_class=mapping.action_class,
+        operation=mapping.operation,
+        target=Resource(uri=task.target if task else _target(mapping, arguments.value)),
+        parameters=arguments.value,
+        parameters_digest=Digest.of(arguments.canonical),
+        risk_class=mapping.risk_class,
+        required_evidence_profile=mapping.evidence_profile,
+    )
     roots = _roots(params["inputResponses"]) if "inputResponses" in params else None
-    same = canonical([mapping.mapping_id, call.method, own, action["parameters_digest"]])
-    fingerprint = hashlib.sha256(same).hexdigest()
-    constraints = {"roots": roots} if roots else {}
-    return Bound(server, mapped, arguments, action, binding, constraints, fingerprint)
+    same = canonical([mapping.mapping_id, call.method, rest, action.parameters_digest])
+    fingerprint, constraints = hashlib.sha256(same).hexdigest(), {"roots": roots} if roots else {}
+    binding = _binding(call, mapping)
+    return BoundCall(server, mapped, arguments, action, binding, constraints, fingerprint)
+
+
+def _binding(call: Request, mapping: Mapping) -> Extension:
+    """The registered extension knows only two methods. The others get one of the same shape."""
+    params = call.params
+    inputs, state = (Digest.of_json(params[n]) if n in params else UNSET for n in _DIGESTED)
+    value = CallBinding(
+        *mapping.reviewed(),
+        mcp_revision="2026-07-28",
+        method=call.method,
+        params_digest=Digest.of_json(params),
+        input_responses_digest=inputs,
+        request_state_digest=state,
+    )
+    if call.method in RECORDED_METHODS:
+        return MCP_BINDING.entry(McpBinding(**structs.asdict(value)), critical=True)
+    return METHOD_BINDING.entry(value)
 
 
 def _check_arguments(arguments: Content, whole: Content) -> None:
     if not isinstance(arguments.value, dict):
-        raise not_mapped("`arguments` is not an object.", "Pass an object, or leave it out.")
+        raise _not_mapped("`arguments` is not an object.", "Pass an object, or leave it out.")
     if not (arguments.restricted and arguments.exact):
         name = next(
             name
             for name, value in arguments.value.items()
             if not ((held := content({name: value})).restricted and held.exact)
         )
-        raise not_mapped(
+        raise _not_mapped(
             f"The argument `{brief(name)}` holds a fraction, a number beyond 2^53 - 1 or a"
             " Unicode noncharacter, which a signed decision cannot carry.",
             "Use whole numbers in that range, or a string where the tool takes one.",
         )
     if not whole.exact:
         why = "The request's id or params hold a number that RFC 8785 would round."
-        raise not_mapped(why, "Use fewer digits, or a string.")
+        raise _not_mapped(why, "Use fewer digits, or a string.")
 
 
 def _target(mapping: Mapping, arguments: Json) -> Any:
@@ -152,12 +186,12 @@ def _target(mapping: Mapping, arguments: Json) -> Any:
         return mapping.target_uri
     if not is_uri(target := arguments.get(mapping.target_argument)):
         why = f"The argument `{brief(mapping.target_argument)}` must be a URI."
-        raise not_mapped(why, "Pass one with a scheme, such as file:///srv/a.txt.")
+        raise _not_mapped(why, "Pass one with a scheme, such as file:///srv/a.txt.")
     return target
 
 
 def _roots(responses: Any) -> list[str]:
-    """So that the decision can see an agent trying to widen a server's folders."""
+    """The roots that the agent offers, so that the decision sees a try at widening the folders."""
     roots = list(itertools.islice(_offered_roots(responses), _MOST_ROOTS + 1))
     return roots if len(roots) <= _MOST_ROOTS else ["too many"]
 
@@ -168,19 +202,43 @@ def _offered_roots(responses: Any) -> Iterator[str]:
         if roots is not None:
             for root in roots if isinstance(roots, list) else [roots]:
                 uri = rpc.member(root, "uri")
-                yield uri if is_uri(uri) else digest_of(verbatim(root).decode())["value"]
+                yield uri if is_uri(uri) else Digest.of_json(verbatim(root).decode()).value
 
 
-def check_pins(bound: Bound, listing: Listing, review: Callable[[], str]) -> None:
-    """MG1-008."""
-    mapping, why = bound.mapped.mapping, ""
+async def compare_with_review(
+    gateway: Gateway, exchange: Exchange, bound: BoundCall
+) -> Callee | Refusal:
+    """MG1-008: the running server if it is still the one reviewed, and otherwise -31008."""
+    connection, upstream = exchange.connection, exchange.connection.upstream
+    if bound.mapped.builtin:
+        exchange.record_tool_definition(content(parse(bound.mapped.definition.encode())))
+        return BuiltinServer(gateway, connection, exchange.policy)
+    try:
+        listed = upstream.current(bound.server)
+        callee, listing = listed or await upstream.refresh_tools(
+            bound.server, exchange.policy.limits
+        )
+    except ServerFault as fault:
+        exchange.record_tool_definition(None)
+        why = f"The server's tools could not be compared with their review. {fault.cause}"
+        fix = fault.fix or f"`{gateway.instance.command('review', connection.server)}` shows more."
+        return Refusal(Cause.UNREVIEWED_CHANGE, why, f"Tell the user. {fix}")
+    exchange.record_server(Server(bound.server.identity.id, listing.name, listing.version))
+    exchange.record_tool_definition(listing.tools.get(bound.mapped.mapping.tool))
+    if change := _change(bound, listing):
+        review = gateway.instance.command("review", connection.server)
+        advice = f"Ask the user to run `{review}`, which shows what changed."
+        return Refusal(Cause.UNREVIEWED_CHANGE, change, advice)
+    return callee
+
+
+def _change(bound: BoundCall, listing: Listing) -> str | None:
+    mapping = bound.mapped.mapping
     if (listing.name, listing.version) != (mapping.server_name, mapping.server_version):
-        why = "The server's name or version has changed since it was reviewed."
-    elif bound.server.is_tool(bound.mapped):
+        return "The server's name or version has changed since it was reviewed."
+    if bound.server.is_tool(bound.mapped):
         current = listing.tools.get(mapping.tool)
         if current is None or current.canonical != bound.mapped.definition.encode():
             fate = "has changed" if current else "has gone from the server"
-            why = f"The tool `{brief(mapping.tool)}` {fate} since it was reviewed."
-    if why:
-        advice = f"Ask the user to run `{review()}`, which shows what changed."
-        raise Refusal(Cause.UNREVIEWED_CHANGE, why, advice)
+            return f"The tool `{brief(mapping.tool)}` {fate} since it was reviewed."
+    return None

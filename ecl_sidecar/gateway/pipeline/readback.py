@@ -1,83 +1,80 @@
 """Confirming a write by reading it back, as a governed call of its own."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+import contextlib
+from typing import Any, Literal
 
 from ecl_sidecar.claim.model import ReadBack
-from ecl_sidecar.ecl.canonical import Json, content, digest_of, verbatim
-from ecl_sidecar.ecl.events import Attempt, event_record
-from ecl_sidecar.ecl.messages import workflow_after
+from ecl_sidecar.ecl.attempt import Attempt
+from ecl_sidecar.ecl.builders import event_record, workflow_after
+from ecl_sidecar.ecl.canonical import Json, content, verbatim
+from ecl_sidecar.ecl.models import to_json
+from ecl_sidecar.ecl.models.common import Digest, PinnedResource, Resource
+from ecl_sidecar.ecl.models.ebmp import Verification
 from ecl_sidecar.ecl.record.responses import terminal_state
 from ecl_sidecar.gateway.pipeline.exchange import Exchange
-from ecl_sidecar.gateway.request import Call
-from ecl_sidecar.wire import json_pointer, mcp, rpc
+from ecl_sidecar.gateway.request import Request
+from ecl_sidecar.wire import mcp, rpc
+from ecl_sidecar.wire.json_pointer import resolve
 
-_DECISIONS = {"confirmed": "pass", "mismatch": "fail", "unconfirmed": "indeterminate"}
-_REMARKS = {
-    "confirmed": "",
-    "mismatch": "Reading it back gave something other than what was written.",
-    "unconfirmed": "It could not be read back.",
+_RESULTS: dict[str, tuple[Literal["pass", "fail", "indeterminate"], str]] = {
+    "confirmed": ("pass", ""),
+    "mismatch": ("fail", "Reading it back gave something other than what was written."),
+    "unconfirmed": ("indeterminate", "It could not be read back."),
 }
+"""For each outcome: the decision of its event, and what the agent is told."""
 _BOUNDARY = (
     "The gateway that released the write made this read, through the same server."
     " It is not an independent observation."
 )
 
 
-async def confirm(
-    govern: Callable[[Call], Awaitable[Json]],
-    exchange: Exchange,
-    attempt: Attempt,
-    contract: ReadBack,
-    response: Json,
-) -> str:
-    """Adds the signed comparison to the write's exchange. Returns what to tell the agent."""
-    if exchange.call.method != "tools/call":
-        return "It ran as a task, which is not read back."
-    state = terminal_state(response)
-    if state == "failed" or rpc.member(response, "result", "resultType") == "input_required":
-        return ""
-    write = {"arguments": exchange.call.params.get("arguments", {}), "result": response["result"]}
-    outcome, answer = "unconfirmed", {}
-    try:
-        arguments = {
-            name: json_pointer.resolve(write, pointer)
-            for name, pointer in contract.arguments.items()
-        }
-        expected = {
-            place: json_pointer.resolve(write, pointer) for place, pointer in contract.match.items()
-        }
-    except LookupError:
-        pass
-    else:
-        if state == "succeeded":
-            read = _read(exchange.id, contract.tool, arguments)
-            answer = await govern(read)
-            outcome = _compare(answer if "error" in answer else read.unshaped, expected)
-    exchange.note["read_back"] = outcome
-    rule = {"tool": contract.tool, "arguments": contract.arguments, "match": contract.match}
-    signer, identifier = attempt.signer, f"{attempt.request.id}:read-back"
-    event = {
-        "kind": "verification",
-        "verifier": signer.principal,
-        "subject": {"uri": f"{identifier}:answer", "digest": digest_of(answer)},
-        "decision": _DECISIONS[outcome],
-        "rules": ["ecl.rule.mcp-result-bound.v1"],
-        "findings": [],
-        "registry_snapshot": {"uri": f"{identifier}:contract", "digest": digest_of(rule)},
-        "evidence_boundary": _BOUNDARY,
-    }
-    workflow, at = workflow_after(attempt.last), exchange.clock.wall()
-    attempt.last = event_record(signer, identifier, workflow, "verification", event, at, [])
-    exchange.add("read_back", attempt.last)
-    return _REMARKS[outcome]
+class ReadBackCheck:
+    """The check of one write. The pipeline makes the call `read`, if any, then calls `record`."""
+
+    def __init__(self, exchange: Exchange, contract: ReadBack, response: Json) -> None:
+        self._exchange, self._contract, self._response = exchange, contract, response
+        self._expected: Json = {}
+        self.read: Request | None = None
+        if exchange.call.is_tool_call and terminal_state(response) == "succeeded":
+            arguments = exchange.call.params.get("arguments", {})
+            write = {"arguments": arguments, "result": response["result"]}
+            with contextlib.suppress(LookupError):
+                self._expected = {key: resolve(write, at) for key, at in contract.match.items()}
+                arguments = {name: resolve(write, at) for name, at in contract.arguments.items()}
+                self.read = _read(exchange.id, contract.tool, arguments)
+
+    def record(self, attempt: Attempt, answer: Json | None) -> str:
+        """Adds the signed comparison to the write's exchange. Returns what to tell the agent."""
+        if not self._exchange.call.is_tool_call:
+            return "It ran as a task, which is not read back."
+        asks_input = rpc.member(self._response, "result", "resultType") == "input_required"
+        if asks_input or terminal_state(self._response) == "failed":
+            return ""
+        outcome, contract = "unconfirmed", self._contract
+        if self.read and answer and "error" not in answer:
+            outcome = _compare(self.read.unshaped, self._expected)
+        rule = {"tool": contract.tool, "arguments": contract.arguments, "match": contract.match}
+        (decision, remark), name = _RESULTS[outcome], f"{attempt.request.id}:read-back"
+        event = Verification(
+            verifier=attempt.signer.principal,
+            subject=Resource(uri=f"{name}:answer", digest=Digest.of_json(answer or {})),
+            decision=decision,
+            rules=["ecl.rule.mcp-result-bound.v1"],
+            findings=[],
+            registry_snapshot=PinnedResource(uri=f"{name}:contract", digest=Digest.of_json(rule)),
+            evidence_boundary=_BOUNDARY,
+        )
+        workflow, at = workflow_after(attempt.last), self._exchange.clock.wall()
+        attempt.last = event_record(attempt.signer, name, workflow, "verification", event, at, [])
+        self._exchange.record_read_back(outcome, attempt.last)
+        return remark
 
 
-def _read(write: str, tool: str, arguments: Json) -> Call:
+def _read(write: str, tool: str, arguments: Json) -> Request:
     meta = {mcp.PROTOCOL_VERSION: mcp.REVISION, mcp.CLIENT_CAPABILITIES: {}}
     params = {"name": tool, "arguments": arguments, "_meta": meta}
     message = rpc.request(f"ecl-sidecar-read-back-{write}", "tools/call", params)
-    return Call(message, verbatim(message))
+    return Request(message, verbatim(message))
 
 
 def _compare(answer: Json, expected: Json) -> str:
@@ -85,8 +82,7 @@ def _compare(answer: Json, expected: Json) -> str:
         return "unconfirmed"
     try:
         same = terminal_state(answer) == "succeeded" and all(
-            _same(json_pointer.resolve(answer["result"], place), value)
-            for place, value in expected.items()
+            _same(resolve(answer["result"], place), value) for place, value in expected.items()
         )
     except LookupError:
         same = False
@@ -119,7 +115,7 @@ def with_remark(response: Json, remark: str, method: str) -> Json:
     else:
         result = _marked(result, remark)
     meta = result["_meta"] if isinstance(result.get("_meta"), dict) else {}
-    result["_meta"] = {mcp.ORIGINAL_DIGEST: digest_of(response)} | meta
+    result["_meta"] = {mcp.ORIGINAL_DIGEST: to_json(Digest.of_json(response))} | meta
     return response | {"result": result}
 
 

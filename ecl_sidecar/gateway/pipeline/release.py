@@ -1,96 +1,92 @@
-"""The release order of MG1-014: the only way by which a call reaches a server."""
+"""Step 4: the release order of MG1-014, which is the only way by which a call reaches a server."""
 
 import math
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from ecl_sidecar.decision.uses import UseCounter
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.dcmp import pre_release_obligations
-from ecl_sidecar.ecl.events import Attempt
+from ecl_sidecar.ecl.models.extensions import Discharge
 from ecl_sidecar.ecl.refusals import CLOCK_REGRESSED, EXPIRED, REPLAY, Cause, Refusal
-from ecl_sidecar.ecl.signing import Signed
-from ecl_sidecar.ecl.timestamps import MILLISECOND, instant, timestamp
+from ecl_sidecar.ecl.timestamps import MILLISECOND, instant
 from ecl_sidecar.evidence.store import Unavailable
-from ecl_sidecar.gateway.pipeline.exchange import Exchange
+from ecl_sidecar.gateway.context import Gateway
+from ecl_sidecar.gateway.pipeline.authorize import Decision
+from ecl_sidecar.gateway.pipeline.bind import BoundCall, Callee
+from ecl_sidecar.gateway.pipeline.exchange import Exchange, evidence_unavailable
+from ecl_sidecar.gateway.pipeline.obligations import Prover, unproven
+from ecl_sidecar.gateway.request import ABANDONED
+from ecl_sidecar.output.stage import is_guarded
+from ecl_sidecar.upstream.session import Reply
+from ecl_sidecar.wire.channel import NotWritten
 
 _AGAIN = "It is safe to make the call again."
 
 
-class Prover(Protocol):
-    """Discharges the pre-release obligations of one admit (MG1-013). Both methods raise -31010."""
+class Sent(NamedTuple):
+    """A call that was written, in whole or in part."""
 
-    def check_declared(self, obligations: list[Json], response: Signed) -> None:
-        """Whether the claim declares a way to prove each. It asks nobody."""
+    reply: Reply
+    forwarded_at: int
+    """The final observation (MG1-015)."""
+    late: bool
+    """The write returned after the authorization had ended."""
+    answer_seconds: int
 
-    async def discharge(self, obligations: list[Json], exchange: Exchange) -> list[Json]:
-        """One entry for each obligation. The proofs are added to the exchange."""
 
-
-class Reading(NamedTuple):
+class _Reading(NamedTuple):
     monotonic: int
     wall: int
 
 
-def unusable(why: str, reason: str = EXPIRED, advice: str = _AGAIN) -> Refusal:
+def _unusable(why: str, reason: str = EXPIRED, advice: str = _AGAIN) -> Refusal:
     return Refusal(Cause.AUTHORIZATION_UNUSABLE, why, advice, reason)
 
 
-def unproven(why: str, detail: str = "") -> Refusal:
-    return Refusal(Cause.OBLIGATION_UNPROVEN, why, "Tell the user.", detail=detail)
-
-
-def unrecorded(error: Unavailable) -> Refusal:
-    why = f"The gateway cannot write its evidence ({error})."
-    return Refusal(Cause.EVIDENCE_UNAVAILABLE, why, "Tell the user, and try again later.")
-
-
 class Release:
-    """`veto` raises if the call was withdrawn or the gateway halted since the decision."""
+    """The release of one admitted call."""
 
     def __init__(
-        self,
-        exchange: Exchange,
-        attempt: Attempt,
-        admit: Signed,
-        uses: UseCounter,
-        prover: Prover,
-        veto: Callable[[], None],
+        self, gateway: Gateway, exchange: Exchange, bound: BoundCall, admit: Decision
     ) -> None:
-        self._exchange, self._attempt, self._admit = exchange, attempt, admit
-        self._uses, self._prover, self._veto, self._clock = uses, prover, veto, exchange.clock
-        self._authorization = admit.payload.authorization
-        self._valid_from = instant(self._authorization["valid_from"])
-        self._valid_until = instant(self._authorization["valid_until"])
+        if not (authorization := admit.response.payload.authorization):
+            raise ValueError("only an admit can be released")
+        self._gateway, self._uses, self._clock = gateway, gateway.uses, gateway.clock
+        self._exchange, self._bound, self._admit = exchange, bound, admit
+        self._authorization = authorization
+        self._valid_from = instant(authorization.valid_from)
+        self._valid_until = instant(authorization.valid_until)
         self._guard_ms = exchange.policy.limits.release_guard_ms
         self._guard = self._guard_ms * MILLISECOND
-        self._undischarged = pre_release_obligations(admit.payload)
+        self._undischarged = pre_release_obligations(admit.response.payload)
         self._fresh_until = math.inf
-        self._final = Reading(0, 0)
-        self.began = False
-        """The last check passed, so some of the request may have been written."""
-        self.late = False
+        self._final = _Reading(0, 0)
+        self._write_began = False
 
-    async def run(self, write: Callable[[Callable[[], None]], Awaitable[None]]) -> None:
-        """Raises `Refusal` unless `write` was allowed. `write` gets the last check to make."""
-        if self._undischarged:
-            self._prover.check_declared(self._undischarged, self._admit)
+    async def run(self, callee: Callee) -> Sent:
+        """Raises -31010, -31011 or -31006 if nothing was written."""
+        call, limits = self._exchange.call, self._exchange.policy.limits
+        if not callee.is_ready():  # waiting here, not after the final observation, spares the guard
+            with call.waiting(limits.authorization_seconds):
+                await callee.ready()
+        prover = Prover(self._gateway, self._exchange, self._bound, self._admit)
+        prover.check_declared(self._undischarged)
         try:
-            await self._steps()
+            await self._steps(prover)
         except Unavailable as error:  # MG1-017
-            if self._attempt.authority:
+            if self._admit.attempt.authority:
                 with self._uses.lock:
                     self._uses.restore(self._authorization)
-            raise self._first_cause(unrecorded(error)) from None
+            raise self._first_cause(evidence_unavailable(error)) from None
         except Refusal as refusal:
             raise self._first_cause(refusal) from None
-        await write(self._last_check)
-        self.late = self._latest() >= self._valid_until  # MG1-015
-        self._exchange.record["forwarded"] = {"forwarded_at": timestamp(self._final.wall)}
+        seconds = self._bound.mapped.controls.call_seconds or limits.call_seconds
+        reply = await self._write(callee, seconds)
+        return Sent(reply, self._final.wall, self._latest() >= self._valid_until, seconds)
 
-    async def _steps(self) -> None:
-        exchange, attempt = self._exchange, self._attempt
-        exchange.record["release_guard_milliseconds"] = self._guard_ms
+    async def _steps(self, prover: Prover) -> None:
+        """The six steps of MG1-014, under its own numbers."""
+        exchange, attempt = self._exchange, self._admit.attempt
+        exchange.record_release_guard(self._guard_ms)
         exchange.check_can_open()
 
         # 1. Consume one use.
@@ -106,16 +102,16 @@ class Release:
         await exchange.commit("prepared")
 
         # 4. Discharge the obligations.
-        discharge = await self._discharge() if self._undischarged else None
+        discharge = await self._discharge(prover) if self._undischarged else None
 
         # 5. The final observation.
-        self._veto()
+        self._check_still_wanted()
         with self._uses.lock:
             final = self._final = self._read_clocks()
             self._check_proofs(final.wall + self._guard)
             drift = (final.wall - first.wall) - (final.monotonic - first.monotonic)
             if final.wall < first.wall or abs(drift) > self._guard:
-                raise unusable("The machine's clock jumped during the call.", CLOCK_REGRESSED)
+                raise _unusable("The machine's clock jumped during the call.", CLOCK_REGRESSED)
             self._check_window(final.wall)
 
         # 6. Record the release. Only then may the request be written.
@@ -126,38 +122,66 @@ class Release:
             attempt.last = prepared
             raise
 
-    def _consume(self) -> tuple[Reading, int]:
-        """The first reading of the clocks, and the uses before this one."""
+    def _consume(self) -> tuple[_Reading, int]:
+        """Returns the first reading of the clocks, and the uses before this one."""
         with self._uses.lock:
             first = self._read_clocks()
-            prior = self._exchange.record["prior_uses"] = self._uses.count(self._authorization)
+            self._exchange.record_prior_uses(prior := self._uses.count(self._authorization))
             self._check_window(first.wall)
             if not self._uses.consume(self._authorization, first.wall, self._valid_until):
-                raise unusable("The call's authorization was already used.", REPLAY)
+                raise _unusable("The call's authorization was already used.", REPLAY)
         return first, prior
 
-    async def _discharge(self) -> Json:
-        entries = await self._prover.discharge(self._undischarged, self._exchange)
-        ends = [instant(each["fresh_until"]) for each in entries if "fresh_until" in each]
-        self._fresh_until = min(ends, default=math.inf)
-        self._exchange.record["obligation_discharge"] = discharge = {"obligations": entries}
-        self._undischarged = []
+    async def _discharge(self, prover: Prover) -> Discharge:
+        discharge = await prover.discharge(self._undischarged)
+        ends = [instant(each.fresh_until) for each in discharge.obligations if each.fresh_until]
+        self._fresh_until, self._undischarged = min(ends, default=math.inf), []
+        self._exchange.record_discharge(discharge)
         await self._exchange.commit("discharged")
         return discharge
 
+    async def _write(self, callee: Callee, seconds: int) -> Reply:
+        call = self._exchange.call
+        interactive = not (is_guarded(self._bound.mapped.controls) or self._exchange.reads_back)
+        try:
+            # Half a line would end the server, and with it the other calls that it has.
+            with call.waiting(seconds, too_late=lambda: self._write_began):
+                reply = await callee.forward(call.message, call.line, self._last_check, interactive)
+                call.may_report = interactive
+                return reply
+        except NotWritten as error:
+            raise _unusable(str(error) or "The server ended just before the write.") from None
+        if not self._write_began:
+            raise _unusable(call.withdrawn or "The server is not reading its input.")
+        reply = Reply(call.id)
+        reply.settle(None, "The server stopped reading in the middle of the call.", arrived=False)
+        return reply
+
     def _last_check(self) -> None:
-        self._veto()
+        """The transport runs this when its connection is open, just before the first byte."""
+        self._check_still_wanted()
         latest = self._latest()
         self._check_proofs(latest)
         if latest - self._final.wall > self._guard:
-            raise unusable("The write to the server would not begin within the release guard.")
+            raise _unusable("The write to the server would not begin within the release guard.")
         if latest >= self._valid_until:
-            raise unusable("The call's authorization ran out before the write.")
-        self.began = True
+            raise _unusable("The call's authorization ran out before the write.")
+        self._write_began = True
 
-    def _read_clocks(self) -> Reading:
+    def _check_still_wanted(self) -> None:
+        """A halt, a cancellation or a review since the decision stops the call."""
+        exchange, latest = self._exchange, self._gateway.policies.latest
+        if self._gateway.store.state.halt:
+            raise _unusable("The operator has halted all calls.", advice="Tell the user.")
+        if why := exchange.call.withdrawn or (exchange.connection.is_gone() and ABANDONED):
+            raise _unusable(why, advice="")
+        server, policy = exchange.connection.server, exchange.policy
+        if latest is not policy and _basis(latest, server) != _basis(policy, server):
+            raise _unusable("A review or a revocation has changed what the decision rested on.")
+
+    def _read_clocks(self) -> _Reading:
         """Monotonic first, so that a pause between the two can only shorten the window."""
-        return Reading(self._clock.monotonic(), self._clock.wall())
+        return _Reading(self._clock.monotonic(), self._clock.wall())
 
     def _latest(self) -> int:
         """The final observation, plus the time since by the monotonic clock."""
@@ -165,7 +189,7 @@ class Release:
 
     def _check_window(self, now: int) -> None:
         if now < self._valid_from or now + self._guard >= self._valid_until:
-            raise unusable("The call's authorization is not valid for long enough.")
+            raise _unusable("The call's authorization is not valid for long enough.")
 
     def _check_proofs(self, until: int) -> None:
         if until >= self._fresh_until:
@@ -176,3 +200,10 @@ class Release:
         if self._undischarged and refusal.cause is not Cause.OBLIGATION_UNPROVEN:
             return unproven("An obligation of the decision was not proven.", refusal.why)
         return refusal
+
+
+def _basis(policy: Policy, server: str) -> tuple[object, ...]:
+    """What must not change between an admit for that server and its release."""
+    lock, claim = policy.lock, policy.lock.claim
+    parties = claim.decision, claim.obligations, lock.services, policy.trust.document.revocations
+    return lock.servers.get(server), claim.servers.get(server), lock.rules, parties

@@ -10,7 +10,7 @@ import pytest
 
 from ecl_sidecar.admin import trust
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.decision.policy import Policy
+from ecl_sidecar.decision.policy import Policies
 from ecl_sidecar.keystore import keys
 from harness.auditor import copy_of, instance_at, run, verify
 from harness.client import eventually, text_of
@@ -125,9 +125,9 @@ def test_a_crash_at_any_step_leaves_a_gateway_that_works(stopped, tmp_path, monk
                 change(instance)
             break
         except Crash:
-            assert "p" in Policy(instance, Clock()).lock.servers
+            assert "p" in Policies(instance, Clock()).latest.lock.servers
             trust.rotate(instance, False)
-            assert "p" in Policy(instance, Clock()).lock.servers
+            assert "p" in Policies(instance, Clock()).latest.lock.servers
             assert len(list(instance.keys.glob("*.pem*"))) == len(keys.ROLES)
             shutil.rmtree(instance.config)
     assert steps > 5

@@ -4,53 +4,64 @@ They live in memory, so a restart forgets them: the call is then asked for again
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import anyio
-from msgspec import to_builtins
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.decision.verdict import POLICY
-from ecl_sidecar.ecl.canonical import Json, digest, digest_of
-from ecl_sidecar.ecl.events import event_record
-from ecl_sidecar.ecl.messages import extension, workflow_after
+from ecl_sidecar.ecl.builders import event_record, workflow_after
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.extensions import APPROVAL_RECORD
+from ecl_sidecar.ecl.models.common import Digest, PinnedResource, Principal, Reason, Resource
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import Event, Execution, Intervention
+from ecl_sidecar.ecl.models.extensions import ApprovalRecord
 from ecl_sidecar.ecl.signing import Signed, Signer
-from ecl_sidecar.ecl.strict_json import count_values
 from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.text import brief
+from ecl_sidecar.evidence.queries import only_match
+from ecl_sidecar.evidence.state import TimedApproval
 
-Operation = Literal["approve", "reject"]
-
-_MOST_WEIGHT, _VALUE_BYTES = 32 * MIB, 32
-
-
-def weight_of(call: bytes) -> int:
-    """Many small values take far more memory than their text."""
-    return len(call) + _VALUE_BYTES * count_values(call)
+_MOST_WEIGHT = 32 * MIB
 
 
 def reviewed_as(server: LockedServer, mapped: Mapped) -> str:
     """What an approval rests on: the tool, and the command or URL that it leads to."""
-    value: str = digest_of([to_builtins(mapped.mapping), server.launch.fingerprint()])["value"]
-    return value
+    return Digest.of_json([mapped.mapping, server.launch.fingerprint()]).value
+
+
+def is_in_force(approval: TimedApproval, server: LockedServer, mapped: Mapped, now: int) -> bool:
+    """A timed approval is of the tool and the server as they were reviewed then."""
+    return approval.reviewed_as == reviewed_as(server, mapped) and now < instant(approval.until)
+
+
+class Question(NamedTuple):
+    """What the operator is shown of a call."""
+
+    server: str
+    method: str
+    tool: str
+    grant: str | None
+    params: Json
+    why: str
 
 
 @dataclass(eq=False)
 class Pending:
-    """`about` is what the operator is shown: `server`, `method`, `mapping`, `params`, `why`."""
+    """A call that waits for the operator, or whose answer waits for the call to be made again."""
 
     id: str
     fingerprint: str
-    about: Json
-    request: Signed
-    response: Signed
-    terminal: Signed | None
+    question: Question
+    request: Signed[DecisionRequest]
+    response: Signed[DecisionResponse]
     deadline: int
     weight: int = 0
+    terminal: Signed[Event[Execution]] | None = None
     reviewed_as: str = ""
-    answer: Signed | None = None
+    answer: Signed[Event[Intervention]] | None = None
     approver: tuple[str, str] | None = None
     """For an obligation: the approver that it names, and the one operator who is that person."""
     answering: bool = False
@@ -62,10 +73,12 @@ class Pending:
 
     @property
     def approved(self) -> bool:
-        return self.answer is not None and self.answer.payload["event"]["operation"] == "approve"
+        return self.answer is not None and self.answer.payload.event.operation == "approve"
 
 
 class Approvals:
+    """The pending calls, at most one for each fingerprint."""
+
     def __init__(self) -> None:
         self._by_fingerprint: dict[str, Pending] = {}
 
@@ -106,34 +119,30 @@ class Approvals:
             self.withdraw(pending)
 
     def find(self, prefix: str, now: int) -> Pending:
-        found = [each for each in self.waiting(now) if prefix and each.id.startswith(prefix)]
-        if len(found) != 1:
-            raise Problem(
-                f"{'More than one' if found else 'No'} waiting request has the id {brief(prefix)}.",
-                "`ecl-sidecar pending` lists those that still wait.",
-            )
-        return found[0]
+        waiting = {each.id: each for each in self.waiting(now)}
+        fix = "`ecl-sidecar pending` lists those that still wait."
+        return waiting[only_match(waiting, prefix, "waiting request", fix)]
 
-    def settle(self, pending: Pending, answer: Signed) -> None:
+    def settle(self, pending: Pending, answer: Signed[Event[Intervention]]) -> None:
         if pending.ended.is_set():
             raise Problem("The call no longer waits, so the answer has no effect.")
         pending.answer = answer
-        pending.deadline = instant(answer.payload["event"]["expires_at"])
+        pending.deadline = instant(answer.payload.event.expires_at)
         pending.ended.set()
 
 
 def signed_answer(
     signer: Signer,
     pending: Pending,
-    operation: Operation,
+    operation: Literal["approve", "reject"],
     *,
     operator: str,
-    authority: Json,
+    authority: Resource,
     shown: str,
     shown_at: int,
     at: int,
     expires_at: int,
-) -> Signed:
+) -> Signed[Event[Intervention]]:
     """The human intervention event, bound to the request and to the text shown (EBMP2-016, 017)."""
     identifier = f"{pending.request.id}:{operation}"
     if pending.approver:
@@ -142,22 +151,21 @@ def signed_answer(
             raise Problem(f"Only {entitled.rpartition(':')[2]} can approve this call.", "Ask them.")
         identifier += f":{pending.id}"
         operator = approver if operator == entitled else operator
-    event = {
-        "kind": "intervention",
-        "intervention_id": f"{identifier}:intervention",
-        "actor": {"id": operator, "type": "ecl.principal.human.v1"},
-        "operation": operation,
-        "target_id": pending.request.id,
-        "authority": authority,
-        "issued_at": timestamp(at),
-        "expires_at": timestamp(expires_at),
-        "reason": {"code": POLICY},
-    }
-    record = {
-        "presented": {"uri": f"{identifier}:presented", "digest": digest(shown.encode())},
-        "presented_at": timestamp(min(shown_at, at)),
-        "minimum_review_seconds": 0,
-    }
+    event = Intervention(
+        intervention_id=f"{identifier}:intervention",
+        actor=Principal(id=operator, type="ecl.principal.human.v1"),
+        operation=operation,
+        target_id=pending.request.id,
+        authority=authority,
+        issued_at=timestamp(at),
+        expires_at=timestamp(expires_at),
+        reason=Reason(code=POLICY),
+    )
+    record = ApprovalRecord(
+        presented=PinnedResource(uri=f"{identifier}:presented", digest=Digest.of(shown.encode())),
+        presented_at=timestamp(min(shown_at, at)),
+        minimum_review_seconds=0,
+    )
     workflow = workflow_after(pending.request, pending.response)
-    extensions = [extension("ecl.ext.approval-record.v1", record)]
+    extensions = [APPROVAL_RECORD.entry(record)]
     return event_record(signer, identifier, workflow, "human_intervention", event, at, extensions)
