@@ -121,7 +121,7 @@ def trusting(*parties):
     """For `Rig(prepare=…)`."""
 
     def prepare(instance):
-        held = keys.read_trust_policy(instance).document["keys"]
+        held = keys.read_trust_policy(instance).document.keys
         keys.write_trust_policy(instance, 2, held + [each.entry for each in parties], [])
 
     return prepare

@@ -123,7 +123,7 @@ def revoke(
 def in_use(instance: Instance, trust: TrustPolicy) -> dict[keys.Role, str]:
     """The key with which each part of the gateway signs."""
     newest = {key.principal: key.key_id for key in trust.keys.values()}
-    principals = {role: role.principal(instance)["id"] for role in keys.ROLES}
+    principals = {role: role.principal(instance).id for role in keys.ROLES}
     return {role: newest[name] for role, name in principals.items() if name in newest}
 
 

@@ -24,7 +24,7 @@ from ecl_sidecar.cli.request_view import show_request
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.client import Client, Stopped, client_if_running, open_client
 from ecl_sidecar.decision.verdict import GRANT_ASKS
-from ecl_sidecar.ecl.canonical import digest
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.queries import only_match
 from ecl_sidecar.instance import Instance
@@ -57,7 +57,7 @@ def pending(instance: Instance, as_json: bool) -> None:
 def _answer(
     client: Client, request: api.PendingView, operation: Literal["approve", "reject"]
 ) -> None:
-    shown = digest(request.text.encode())["value"]
+    shown = Digest.of(request.text.encode()).value
     client.request(api.AnswerPending(request.id, operation, shown, request.shown_at))
     click.echo("Approved." if operation == "approve" else "Rejected.")
 

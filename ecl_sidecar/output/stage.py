@@ -9,7 +9,9 @@ from ecl_sidecar.claim.builtin_tools import FETCH_TOOL
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.decision.schemas import SchemaChecker
-from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, digest, parse, verbatim
+from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, parse, verbatim
+from ecl_sidecar.ecl.models import to_json
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.output import redaction
 from ecl_sidecar.wire import mcp, rpc
 
@@ -79,7 +81,7 @@ class Stage:
             if controls.redact_fields or controls.redact_patterns:
                 self.salt = secrets.token_hex(16)
             original = self.salt.encode() + canonical(response)
-            rpc.add_meta(shaped["result"], mcp.ORIGINAL_DIGEST, digest(original))
+            rpc.add_meta(shaped["result"], mcp.ORIGINAL_DIGEST, to_json(Digest.of(original)))
         return shaped
 
     def _with_input_rules(self, response: Json) -> Json:
@@ -121,7 +123,7 @@ class Stage:
 
     def _withheld(self, held: Content) -> Json:
         status = _status(held.value)
-        about: Json = {"status": status, "sha256": held.digest["value"]}
+        about: Json = {"status": status, "sha256": Digest.of(held.canonical).value}
         about["bytes"] = len(held.canonical)
         if self._controls.output == "quarantine":
             self.quarantined = held

@@ -9,8 +9,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Adapter, Output, Superseded
-from ecl_sidecar.ecl.canonical import Content, Json, digest
-from ecl_sidecar.ecl.models.common import Extension
+from ecl_sidecar.ecl.canonical import Content, Json
+from ecl_sidecar.ecl.models.common import Digest, Extension
 from ecl_sidecar.upstream.transport import LastCheck, Transport
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 from ecl_sidecar.wire.rpc import Lost, Oversize
@@ -27,7 +27,7 @@ class Wire:
         """For the terminal event. The salt keeps redacted text from being guessed."""
         messages = {"request_digest": self.request}
         messages["response_digest"] = self.response and salt.encode() + self.response
-        value = {name: digest(data) for name, data in messages.items() if data}
+        value = {name: Digest.of(data) for name, data in messages.items() if data}
         return Extension("urn:ecl-sidecar:extension:wire-digests:1", 1, False, value)
 
 

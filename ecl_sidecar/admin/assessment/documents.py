@@ -9,7 +9,8 @@ from ecl_sidecar.admin.assessment.report import Assessment
 from ecl_sidecar.claim.lock import Lock
 from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.claim.register import annex, operator_uri
-from ecl_sidecar.ecl.canonical import Json, digest, digest_of
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.ecl.models.register import Register
 from ecl_sidecar.instance import Instance
 
@@ -85,7 +86,7 @@ def _claim(
     """The conformance claim. It gives no digest of a standard's text, since none was read."""
     uri, open_paths = register.register_id, register.negative_boundary_annex
     versioned = {"version": register.register_version}
-    drawn = {"uri": f"{instance.urn}:boundary", "digest": digest(diagram)}
+    drawn = {"uri": f"{instance.urn}:boundary", "digest": Digest.of(diagram)}
     unshown = [
         f"{row.requirement} passed, except for what its checks do not show: {row.not_shown}"
         if row.status == "pass"
@@ -120,8 +121,8 @@ def _claim(
             "registries": [{"uri": f"{_NAMESPACE}/registry/catalog", "version": "1.0"}],
         },
         "claim_boundary": {
-            "action_register": {"uri": uri, "digest": digest_of(register)} | versioned,
-            "negative_boundary_annex": {"uri": f"{uri}:annex", "digest": digest_of(open_paths)}
+            "action_register": {"uri": uri, "digest": Digest.of_json(register)} | versioned,
+            "negative_boundary_annex": {"uri": f"{uri}:annex", "digest": Digest.of_json(open_paths)}
             | versioned,
             "runtime_capability_inventory": register.capability_inventory,
             "system_boundary_diagram": drawn,
@@ -138,7 +139,7 @@ def _claim(
         "deployment_profile": _PROFILE,
         "assessment_package": {
             "uri": f"{instance.urn}:assessment:{report.assessed_at}",
-            "digest": digest_of(msgspec.to_builtins(report)),
+            "digest": Digest.of_json(msgspec.to_builtins(report)),
         },
         "refreshed_at": report.assessed_at,
         "limitations": [*_LIMITATIONS, *unshown, *uncovered],

@@ -25,8 +25,8 @@ from ecl_sidecar.claim.headers import SIGN_IN_KEY
 from ecl_sidecar.claim.hosts import check_hosts
 from ecl_sidecar.claim.launch import Launch, Remote, ServerLimits
 from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
-from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.spawner.sandbox import hidden_folders, is_within, out_of_sight
@@ -155,7 +155,7 @@ def _service_name(key: str, claim: Claim) -> str:
     """No server's name can start with `_`, so no server can be given these secrets."""
     if key == "decision" or key in OBLIGATION_OF_VERIFIER.values():
         return "_decision" if key == "decision" else f"_{claim.obligations[key].verifier}"
-    return f"_proof-{digest(key.encode())['value'][:12]}"  # no two sources share a credential
+    return f"_proof-{Digest.of(key.encode()).value[:12]}"  # no two sources share a credential
 
 
 def _remote(

@@ -62,7 +62,7 @@ def check_parties(instance: Instance, claim: Claim) -> None:
     parties += [(who, each.verifier) for each in claim.obligations.values() for who in each.issuers]
     keys = read_trust_policy(instance).keys.values() if parties else ()
     for principal, use in parties:
-        if principal == instance.actor["id"]:
+        if principal == instance.actor.id:
             raise Problem(f"{principal} is the agent, which cannot be an issuer.", "Remove it.")
         if not any(key.principal == principal and _PURPOSES[use] in key.purposes for key in keys):
             trust = instance.command(

@@ -99,7 +99,7 @@ def own_keys_work(target: Target) -> Faults:
     for role in keys.ROLES:
         signature = keys.signer(instance, trust, role).signature(_PROBE_TYPE, b"")
         purposes = {f"ecl.purpose.{purpose}.v1" for purpose in role.purposes}
-        key, flaw = trust.keys[signature["key_id"]], ""
+        key, flaw = trust.keys[signature.key_id], ""
         if key.purposes - purposes:
             flaw = f"It also holds {', '.join(sorted(key.purposes - purposes))}."
         elif target.at - key.valid_from > _KEY_LIFETIME:
@@ -117,7 +117,7 @@ def own_keys_work(target: Target) -> Faults:
 
 def agent_is_not_trusted(target: Target) -> Faults:
     """MG1-013: no proof may come from the governed AI system."""
-    for key in _live_keys(target, target.instance.actor["id"]):
+    for key in _live_keys(target, target.instance.actor.id):
         yield Problem(
             f"The trust policy accepts {key.key_id}, a key of the agent's.",
             target.fix_by_running("keys", "revoke", key.key_id),
@@ -126,7 +126,7 @@ def agent_is_not_trusted(target: Target) -> Faults:
 
 def decider_is_trusted(target: Target) -> Faults:
     remote = target.claim.decision
-    principal = remote.principal if remote else keys.DECISION.principal(target.instance)["id"]
+    principal = remote.principal if remote else keys.DECISION.principal(target.instance).id
     yield from _lacks_key(target, principal, "decision")
 
 
