@@ -1,5 +1,7 @@
 """Step 5: the answer to a written call, its output controls, and its terminal event (MG1-010)."""
 
+import secrets
+
 from msgspec import UNSET
 
 from ecl_sidecar.ecl.canonical import Content, Json, content
@@ -99,6 +101,9 @@ class Recorder:
         response_digest: Maybe[Digest] = UNSET,
     ) -> None:
         wire = self._sent.reply.wire  # what an adapted remote server really got and gave
+        if wire and self._sent.reply.masked and not self._salt:  # or a secret could be guessed
+            self._salt = secrets.token_hex(16)
+            self._exchange.record_salt(self._salt)
         terminal = self._admit.attempt.terminal(
             self._gateway.clock.wall(),
             state,
