@@ -12,7 +12,7 @@ from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.upstream.listing import Listing, contradicts, list_tools
 from ecl_sidecar.upstream.session import Notify, Pace, ServerSession
-from ecl_sidecar.upstream.transport import Connect, ServerFault
+from ecl_sidecar.upstream.transport import Connect, Declined, ServerFault
 
 _FAILURES_BEFORE_PAUSE, _LONGEST_PAUSE = 3, 30
 
@@ -93,9 +93,10 @@ class Upstream:
         """The running server, with a tool list that was asked for after this was called."""
         pending = self.refresh_soon(server, limits)
         await pending.done.wait()
-        if isinstance(pending.outcome, ServerFault):
-            raise ServerFault(pending.outcome.cause, pending.outcome.fix, pending.outcome.detail)
-        return pending.outcome
+        if isinstance(outcome := pending.outcome, ServerFault):  # each waiter raises its own copy
+            kind = Declined if isinstance(outcome, Declined) else ServerFault
+            raise kind(outcome.cause, outcome.fix, outcome.detail)
+        return outcome
 
     async def _run_refreshes(self) -> None:
         while self._next:
@@ -132,7 +133,9 @@ class Upstream:
         try:
             listed = await self._start(server, limits)
         except ServerFault as fault:
-            self._fault, self._failures = fault, self._failures + 1
+            # A pause would outlast the cure of a server that declines, which says what to do.
+            self._fault = fault
+            self._failures = 0 if isinstance(fault, Declined) else self._failures + 1
             if self._failures >= _FAILURES_BEFORE_PAUSE:  # a crash loop must not become a fork loop
                 pause = min(2 ** (self._failures - _FAILURES_BEFORE_PAUSE), _LONGEST_PAUSE)
                 self._paused_until = anyio.current_time() + pause
@@ -166,7 +169,7 @@ class Upstream:
             if self._closed:
                 raise ServerFault("The connection is closing.")
             await session.open()
-            if self._wanted:
+            if self._wanted or server.launch.remote:
                 await session.listen(self._wanted)
             return await self._list(session, limits, limits.start_seconds + 1)
         raise ServerFault(f"The server did not start within {limits.start_seconds} s.")
@@ -201,6 +204,10 @@ class Upstream:
             with contextlib.suppress(ServerFault):
                 await self.session.listen(passed)
         self._subscribing = False
+
+    def expire_listing(self) -> None:
+        """A call was refused on it, and the server may be mended without announcing so."""
+        self._fresh_until = 0.0
 
     def holds(self, identifier: str | int) -> bool:
         return self.session is not None and self.session.alive and self.session.holds(identifier)

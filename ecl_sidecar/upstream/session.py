@@ -16,14 +16,14 @@ from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.ecl.canonical import Ambiguous, Json, Unreadable, digest, parse, verbatim
 from ecl_sidecar.output.masker import Masked
 from ecl_sidecar.upstream.adapted import AdaptedTransport, Wire
-from ecl_sidecar.upstream.transport import LastCheck, Lost, ServerFault, Transport
+from ecl_sidecar.upstream.transport import Declined, LastCheck, Lost, ServerFault, Transport
 from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 
 GATEWAY_INFO = {"name": "ecl-sidecar", "version": "1"}
 _MOST_ABANDONED, _LONGEST_ABANDONED = 10_000, 1024
 _QUEUE_BYTES, _TASK_BYTES = 1 << 20, 4096
-_RELISTEN_SECONDS = 2
+_RELISTEN_SECONDS, _MAX_RELISTEN_SECONDS, _STEADY_SECONDS = 2, 300, 20
 _LARGE_BYTES = 128 << 10
 _ESCAPES = re.compile(
     rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE
@@ -59,6 +59,11 @@ class Reply:
         self.wire: Wire | None = None
         """Only for a remote server behind the adapter, whose own messages differ from these."""
         self.done = asyncio.Event()
+
+    @property
+    def declined(self) -> bool:
+        """Whether the server turned the request away before it acted on it."""
+        return self.lost is not None and self.lost.declined
 
     def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
         self.response, self.failure, self.arrived = response, failure, arrived
@@ -122,7 +127,7 @@ class ServerSession:
             return await self.request(method, params, first=False)
         if reply.response is None:
             detail = reply.lost.detail if reply.lost else self.stderr_tail
-            raise ServerFault(reply.failure, detail=detail)
+            raise (Declined if reply.declined else ServerFault)(reply.failure, detail=detail)
         if "error" in reply.response:
             handshake = self._legacy and method == "server/discover"
             raise Refused("initialize" if handshake else method, reply.response["error"])
@@ -232,22 +237,31 @@ class ServerSession:
             with contextlib.suppress(NotWritten, PartlyWritten):
                 await self.transport.send(response, verbatim(response))
 
-    async def listen(self, wanted: Json) -> None:
-        """Asks for these notifications, in place of any asked for before."""
+    async def listen(self, wanted: Json, pause: int = 0) -> None:
+        """Asks for these notifications, in place of any asked for before.
+
+        A remote server is also asked for changes to its tools, which end a listing's reuse.
+        """
+        if self.launch.remote:
+            wanted = wanted | {"toolsListChanged": True}
         if self._listening:
             self.abandon(self._listening, "The subscription changed.")
             self._listening.done.set()
         self._listening = await self._begin("subscriptions/listen", {"notifications": wanted})
         if self.launch.remote:
-            self._tasks.start_soon(self._listen_again, self._listening, wanted)
+            self._tasks.start_soon(self._listen_again, self._listening, wanted, pause)
 
-    async def _listen_again(self, reply: Reply, wanted: Json) -> None:
+    async def _listen_again(self, reply: Reply, wanted: Json, pause: int) -> None:
         """Over HTTP a subscription ends with its connection, while the server lives on."""
+        began = anyio.current_time()
         await reply.done.wait()
-        with anyio.move_on_after(_RELISTEN_SECONDS):
+        # One that keeps failing must not use up the server's rate limit.
+        pause = 0 if anyio.current_time() - began > _STEADY_SECONDS else pause
+        pause = min(pause * 2, _MAX_RELISTEN_SECONDS) or _RELISTEN_SECONDS
+        with anyio.move_on_after(pause):
             await self.ended.wait()
         if self.usable and self._listening is reply and "error" not in (reply.response or {}):
-            await self.listen(wanted)
+            await self.listen(wanted, pause)
 
     def retire(self) -> None:
         """Lets the server go once it has answered the calls that it has."""

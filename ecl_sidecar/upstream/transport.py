@@ -24,6 +24,10 @@ class ServerFault(Problem):
         self.detail = detail
 
 
+class Declined(ServerFault):
+    """A remote server turned a request away before acting. The cause says what to do."""
+
+
 class Transport(Protocol):
     """Pipes or HTTP, as a session uses them."""
 

@@ -39,6 +39,8 @@ class Lost(NamedTuple):
     """What it said, masked, for the operator."""
     may_recover: bool = False
     """The next request will carry a fresh credential."""
+    declined: bool = False
+    """The server turned it away before acting, so a repeat is safe. `why` says when and how."""
 
 
 def request(identifier: Any, method: str, params: Json) -> Json:

@@ -275,6 +275,7 @@ class Streamable:
             arrived=True,
             detail=self._masked(_server_text(response)),
             may_recover=response.status == 401,
+            declined=response.status in REFUSED_UNRUN,
         )
 
     def _masked(self, text: str) -> str:
@@ -284,7 +285,7 @@ class Streamable:
         """A listing that the transport's end cuts short is made again, in a new session."""
         if request.method != "tools/list":
             why = "The server ended the session. Try again, which starts a new one."
-            await self._give_up(request, Lost(request.id, why, arrived=True))
+            await self._give_up(request, Lost(request.id, why, arrived=True, declined=True))
         self.hang_up("ended the session")
 
     async def _expire_listing(self) -> None:

@@ -13,7 +13,7 @@ from mcp.server.auth.settings import AuthSettings
 from mcp.shared.auth import OAuthClientInformationFull
 from starlette.responses import JSONResponse, Response
 
-from harness.client import code_of, text_of
+from harness.client import code_of, eventually, text_of
 from harness.http_proxy import Proxy
 from harness.sdk_http_server import Authorizer, Official
 
@@ -249,6 +249,11 @@ def test_sign_in_refresh_and_calls_go_through_the_proxy(gateway, sites, add, pla
     def store(password):
         gateway.run("secret", "set", "far", "PROXY_PASSWORD", stdin=password)
 
+    for client in gateway.clients:  # their subscriptions go direct
+        client.close()
+    eventually(lambda: not any(each["connections"] for each in gateway.json("status")["servers"]))
+    for site in sites:
+        site.seen.clear()
     with Proxy(*(site.origin for site in sites), login="al:first p@ss") as proxy:
         refused = add("far", "--proxy", f"http://al:first-pass@{proxy.address}")[1]
         assert "${PROXY_PASSWORD}" in refused
