@@ -35,8 +35,12 @@ _URL_NAME = re.compile(r"(?<!webhook )\b(url|uri|endpoint)$")
 _SWITCH = re.compile(r"(?i)|true|false|yes|no|on|off|none|[01]")
 _PATH = re.compile(r"(~|\.\.?)?/.*|[.~]|[\w./-]+\.(json|pem|key|p8|p12|txt|db|ya?ml)")
 _URL_ORIGIN = re.compile(r"^[a-z][\w+:.-]*://[^/?#]*")
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^\s/]{1,512}|[^\s@]{1,512})@|https?://([^/\s@:]+)@")
-_AUTHORIZATION = re.compile(r"(?i)(?:\b(?:bearer|basic)|^token) +([^\s$\"'\\,]{6,})")
+_URL_PASSWORD = re.compile(
+    r"://[^/\s:@]*:(?!\d+/)([^\s/]{1,512}|[^\s@]{1,512})@|https?://([^/\s@:]{16,})@"
+)
+_AUTHORIZATION = re.compile(
+    r"""(?:\b(?i:bearer) +|(?i:\bbasic|^token) +(?![A-Z]?[a-z-]+(?!\S)))([^\s$"'\\,]{6,})"""
+)
 _ISSUED_TOKEN = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE|(?<![\w-])(gh[pousr]_|github_pat_|glpat-|xox[a-z]-|[sr]k[-_]|sbp_"
     r"|ntn_|hf_|AKIA|AIza|eyJ)(?=[\w-]{0,40}[0-9A-Z]|[a-z]{16})[\w-]{10,}"
@@ -48,7 +52,7 @@ _ASSIGNMENT = re.compile(
 _PASSWORD_OPTIONS = ("-p", "-P", "-k", "-w")
 
 _MIN_MASKED = 8
-_WORD = r"(?![a-zA-Z]*[^\WaeiouyAEIOUY\d_]{5})(?:[A-Z]?[a-z]+|[A-Z]+)"
+_WORD = r"(?![a-zA-Z]*(?i:[b-df-hj-np-tv-xz]{5}))(?:[^\W\d_][^\W\dA-Z_]*|[A-Z]+)"
 _ORDINARY = re.compile(rf"(?=.{{,15}}$)(?:[\d.-]+|{_WORD}(?:[ ._-]{_WORD})?[._-]?\d{{,4}}!?)")
 _PLACEHOLDER = re.compile(r"(?i)<[a-z _-]+>|your[_ -][a-z _-]+|my-?secret-?(password|pw)|(.)\2+")
 _LOCAL_URL = re.compile(r"@(\w+|127\.0\.0\.1)(:\d+)?(/|$)")
@@ -56,7 +60,7 @@ _GO_ESCAPES = {ord(each): f"\\u{ord(each):04x}" for each in "<>&"}
 
 
 def _words(name: str) -> str:
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().lower()
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", name[-200:]).strip().lower()
 
 
 def is_setting_name(name: str) -> bool:

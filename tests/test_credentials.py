@@ -19,6 +19,7 @@ AUTH_URL=https://login.example.com/oauth SSH_KEY=~/.ssh/id_ed25519 TOKEN_FILE=/t
 GOOGLE_APPLICATION_CREDENTIALS=service-account.json KUBECONFIG=/home/me/.kube/config
 SUPABASE_URL=https://a1b2c3d4e5f6g7h8i9j0.supabase.co DATABASE_URL=postgres://me@db/app
 GIT_AUTHOR_NAME=Someone WAREHOUSE=analytics-eu-west PYTHON=python3.12 PRIVATE_REPOS=included
+REMOTE=https://me@git.example.com/a.git REGISTRY=http://localhost:4873/@scope/a
 FUNCTION_TAG_KEY=team-that-owns-it SECRET_ARN=arn:aws:secretsmanager:eu-west-1:1:secret:db-Xy12Ab
 """.split()
 TOKENS = [
@@ -35,7 +36,10 @@ TOKENS = [
     ("DATABASE_URL", "postgres://app:sunshine@db.example.com/app"),
 ]
 WEAK = [
-    *(("PGPASSWORD", each) for each in ("postgres", "root", "Password123", "my-password")),
+    *(
+        ("PGPASSWORD", each)
+        for each in ("postgres", "root", "contraseña", "Password123", "my-password")
+    ),
     ("POSTGRES_PASSWORD", "mysecretpassword"),
     ("PIN", "12345678"),
     ("API_KEY", "your-api-key-here"),
@@ -47,6 +51,11 @@ WEAK = [
 def test_a_setting_is_no_credential_and_is_never_masked(setting):
     name, value = setting.split("=")
     assert not is_credential(name, value) and not maskable_parts(name, value)
+
+
+def test_ordinary_words_are_no_authorization_header():
+    assert not is_credential("TITLE", "A basic example of Basic Training")
+    assert is_credential("TITLE", "Basic bWU6aHVudGVyMg==")
 
 
 @pytest.mark.parametrize(("name", "value"), TOKENS)

@@ -4,14 +4,17 @@ Hashing every window of a text would be slow, so each hash comes with an anchor:
 near the secret's end. Only the windows that hold the anchor are hashed.
 """
 
+import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import orjson
 
 from ecl_sidecar.credentials import maskable_parts, searchable_forms
 
+_LARGE_BYTES = 256 << 10
 _MAX_CANDIDATES = 1_000_000
 """About a second of hashing. Only a text made of one secret's anchor has more."""
 
@@ -50,9 +53,31 @@ def hash_secret(server: str, variable: str, value: str) -> list[SecretHash]:
     return [SecretHash(server, variable, _digest(e), len(e), *_anchor(e)) for e in written]
 
 
-def find_secrets(hashes: Iterable[SecretHash], json_text: bytes) -> dict[str, SecretHash]:
+@functools.lru_cache(maxsize=4)
+def _anchor_set(anchors: tuple[bytes, ...]) -> Any:
+    import re2  # type: ignore[import-untyped]
+
+    options = re2.Options()
+    options.encoding, options.literal, options.max_mem = re2.Options.Encoding.LATIN1, True, 64 << 20
+    patterns = re2.Set.SearchSet(options)
+    for anchor in (*anchors, b""):
+        patterns.Add(anchor)
+    patterns.Compile()
+    return patterns
+
+
+def _with_anchor_in(hashes: Sequence[SecretHash], text: bytes) -> Sequence[SecretHash]:
+    """One pass over a large text, however many secrets there are."""
+    matched = _anchor_set(tuple(each.anchor for each in hashes)).Match(text)
+    # The empty pattern always matches, so no match at all means that RE2 gave up.
+    return [hashes[n] for n in sorted(matched) if n < len(hashes)] if matched else hashes
+
+
+def find_secrets(hashes: Sequence[SecretHash], json_text: bytes) -> dict[str, SecretHash]:
     """The forms of secrets that occur in JSON as `verbatim` writes it, each with its hash."""
     found, budget = {}, _MAX_CANDIDATES
+    if hashes and len(json_text) > _LARGE_BYTES:
+        hashes = _with_anchor_in(hashes, json_text)
     for each in hashes:
         at = json_text.find(each.anchor, each.anchor_offset)
         while at >= 0:

@@ -98,3 +98,10 @@ def test_a_flood_of_a_secret_is_masked_and_a_flood_of_its_anchor_is_withheld():
     masked = masker.message(text(f"{TOKEN} " * 100_000)).message
     assert masked["result"]["content"][0]["text"] == f"{MASK} " * 100_000
     assert masker.message(text(TOKEN[-5:] * 1_100_000 + TOKEN)).withheld
+
+
+@pytest.mark.parametrize("name", ["TOKEN", "PIN", "PASSWORD"])
+def test_a_large_text_is_searched_as_a_small_one_is(name):
+    padding = "é.*" * 200_000
+    assert masker.text(padding) == padding
+    assert masker.text(padding + STORED[name]) == f"{padding}[secret {name}]"
