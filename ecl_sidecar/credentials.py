@@ -27,6 +27,7 @@ _SETTING_NAME = re.compile(
     r"|(project|space|sort|partition|primary|tag) key)s?$|^(lc|python\w*)\b"
 )
 _CREDENTIAL_ID_NAME = re.compile(r"\b(key|secret|session|token) id$")
+_PASSWORD_NAME = re.compile(r"token|secret|pass|\b(pwd|pat)\b|(api|access|private) ?key")
 _QUALIFIED_NAME = re.compile(r"(token|secret|password|api key) (?!.*(id|arn|name)s?$)")
 """Such as TOKEN_FOR_ORG, which is a credential if its value looks like one."""
 _PATH_NAME = re.compile(r"(file|path|\bdir|directory|folder|\broot|\bcredentials)$")
@@ -131,6 +132,15 @@ def is_credential(name: str, value: str) -> bool:
     if _SETTING_NAME.search(words):
         return bool(_QUALIFIED_NAME.search(words)) and looks_random(rest)
     return not _PATH.fullmatch(value) and (looks_random(rest) or _looks_like_password(value))
+
+
+def is_certain_credential(name: str, value: str) -> bool:
+    """Enough to refuse what an operator wrote as a setting. AUTH=azcli and PAGE=<hex> are not."""
+    if is_named_credential(name, value):
+        return bool(_PASSWORD_NAME.search(_words(name))) or not _is_ordinary(value)
+    may_be_id = not re.search("[g-zG-Z]", max(re.findall(r"[^\W_]*", value), key=len))
+    stated = has_credential_syntax(value) or bool(_assigned_credentials(value))
+    return is_credential(name, value) and (stated or not may_be_id)
 
 
 def credential_argument(words: Sequence[str], plain: Collection[str]) -> tuple[int, str] | None:

@@ -6,7 +6,12 @@ from urllib.parse import quote
 
 import pytest
 
-from ecl_sidecar.credentials import is_credential, maskable_parts, searchable_forms
+from ecl_sidecar.credentials import (
+    is_certain_credential,
+    is_credential,
+    maskable_parts,
+    searchable_forms,
+)
 
 RANDOM = "Zq8x2LmN4vB7kP1sD9fG3hJ6"
 UUID = "3f2b8c1e-9a4d-4e7b-b1c2-5d6e7f8a9b0c"
@@ -53,6 +58,12 @@ def test_a_setting_is_no_credential_and_is_never_masked(setting):
     assert not is_credential(name, value) and not maskable_parts(name, value)
 
 
+@pytest.mark.parametrize(("name", "value"), [("REDIS_AUTH", "sunshine"), ("PAGE", UUID)])
+def test_a_doubtful_value_is_brokered_by_default_and_may_be_declared_a_setting(name, value):
+    assert is_credential(name, value) and not is_certain_credential(name, value)
+    assert is_certain_credential("PASSWORD", value)
+
+
 def test_ordinary_words_are_no_authorization_header():
     assert not is_credential("TITLE", "A basic example of Basic Training")
     assert is_credential("TITLE", "Basic bWU6aHVudGVyMg==")
@@ -60,7 +71,7 @@ def test_ordinary_words_are_no_authorization_header():
 
 @pytest.mark.parametrize(("name", "value"), TOKENS)
 def test_a_token_is_a_credential_and_is_masked(name, value):
-    assert is_credential(name, value) and value in maskable_parts(name, value)
+    assert is_certain_credential(name, value) and value in maskable_parts(name, value)
 
 
 @pytest.mark.parametrize(("name", "value"), WEAK)

@@ -77,7 +77,10 @@ class BuiltinServer:
         except Problem as problem:
             result = tool_result(problem.cause, failed=True)
         reply = Reply(call["id"])
-        reply.settle(rpc.result(rpc.id_of(call), result))
+        # What was stored earlier may hold a value that has since been made a secret.
+        masked = self._gateway.known_secrets.latest.message(rpc.result(rpc.id_of(call), result))
+        reply.masked, reply.withheld = masked.note, masked.withheld
+        reply.settle(masked.message)
         return reply
 
     async def _from_archive(self, query: Callable[[], T]) -> T:

@@ -12,7 +12,7 @@ HASH_SECRETS = b"hash-secrets"
 
 class SupervisorMessage(msgspec.Struct, omit_defaults=True):
     secrets: dict[str, str] | None = None
-    """The server has started, and was given these."""
+    """The server is ready. Only a remote one's values are given, for the launcher to send."""
     cause: str | None = None
     """It could not start."""
     fix: str = ""

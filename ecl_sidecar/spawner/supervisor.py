@@ -78,7 +78,7 @@ def _supervise(
             if pump:
                 linux.return_freed_memory()
                 pump.start()
-            SupervisorMessage(secrets, share_mounts=shares).send(control, *descriptors)
+            SupervisorMessage(secrets={}, share_mounts=shares).send(control, *descriptors)
             _watch(server.pid, control, children_changed, watchdog)
             if pump:
                 pump.join()  # the server's last answer may still be on its way

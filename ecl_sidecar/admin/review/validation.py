@@ -8,7 +8,7 @@ import orjson
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.parser import suggestion
-from ecl_sidecar.credentials import has_credential_syntax, is_credential
+from ecl_sidecar.credentials import has_credential_syntax, is_certain_credential
 from ecl_sidecar.decision.schema_normalizer import normalize
 from ecl_sidecar.ecl.canonical import Unreadable
 from ecl_sidecar.errors import Problem
@@ -33,7 +33,7 @@ def plain_credentials(server: Server) -> list[str]:
     places = [
         f"`{brief(key)}`"
         for key, value in pairs
-        if is_credential(key, value) and "${" not in value and not value.startswith("--")
+        if is_certain_credential(key, value) and "${" not in value and not value.startswith("--")
     ]
     return places or ["an argument"] * any(map(has_credential_syntax, words))
 

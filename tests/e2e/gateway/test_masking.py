@@ -1,6 +1,7 @@
 """Brokered secrets in what servers say and agents send, with the real filesystem server."""
 
 import base64
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from harness.client import META, code_of, text_of
 from harness.gateway import puppet
+from harness.inside import launcher_of
 from harness.sdks import server_command
 from tests.markers import needs_node
 
@@ -170,3 +172,24 @@ def test_a_token_in_what_a_server_says_of_itself_fails_the_review(gateway, setti
     gateway.instruct()
     assert review.returncode == 1 and " secret" in review.stderr
     assert IDLE_TOKEN not in review.stdout + review.stderr
+
+
+def memory_holds(pid, text):
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            if line.split()[1].startswith("rw"):
+                start, end = (int(each, 16) for each in line.split()[0].split("-"))
+                with contextlib.suppress(OSError):
+                    if text.encode() in os.pread(memory.fileno(), end - start, start):
+                        return True
+    return False
+
+
+def test_the_launcher_never_holds_a_local_servers_secret(gateway, root):
+    gateway.run("secret", "set", "p", "STAGE", stdin=(secret := "sk-Mm5Nn6Oo7Pp8Ll9Kk0Jj"))
+    client = gateway.client()
+    seen = text_of(client.call("run", code="result = text(os.environ['STAGE'][::-1])"))
+    gateway.run("secret", "set", "p", "STAGE", stdin=NOT_MASKED["STAGE"])
+    launcher = launcher_of(gateway).pid
+    assert seen == secret[::-1] and memory_holds(launcher, str(gateway.home))
+    assert not memory_holds(launcher, secret)
