@@ -13,7 +13,9 @@ from ecl_sidecar.wire.rpc import Oversize
 
 SESSION_ID = "mcp-session-id"
 _MIN_PAUSE, _MAX_PAUSE, _RESUMES = 0.1, 30, 3
-_FRAMING_BYTES = 128 << 10
+_FRAMING_BYTES = 1 << 20
+_LINE_COST = 32
+"""What each line counts for, in bytes, since empty ones compress well and are slow to parse."""
 
 OnMessage = Callable[[bytes | Oversize], Awaitable[None]]
 
@@ -30,12 +32,14 @@ async def read_events(
     response: https.Response, events: sse.EventParser, on_message: OnMessage
 ) -> None:
     """Reads to the end. A compression bomb is refused, where a long event is only skipped."""
-    unpacked = 0
+    cost = 0
     while chunk := await response.read_chunk():
-        if response.decompressed_bytes - unpacked > events.max_bytes + _FRAMING_BYTES:
+        if response.decompressed_bytes:
+            cost += len(chunk) + _LINE_COST * max(chunk.count(b"\n"), chunk.count(b"\r"))
+        if cost > events.max_bytes + _FRAMING_BYTES:
             raise https.TooLarge(f"sent an event of more than {events.max_bytes} bytes")
         for message in events.feed(chunk):
-            unpacked = response.decompressed_bytes
+            cost = 0
             await on_message(message)
 
 

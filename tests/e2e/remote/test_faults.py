@@ -88,6 +88,7 @@ FAULTS = {
     "long event": (lambda it: it.raw(EVENTS + event(it, "x" * LIMIT * 4)), "message_bytes"),
     "bomb": (lambda it: it.answer(200, BOMB, **ZIPPED_JSON), "message_bytes"),
     "event bomb": (lambda it: it.raw(GZIP_EVENTS + BOMB), "message_bytes"),
+    "line bomb": (lambda it: it.raw(GZIP_EVENTS + gzip.compress(b"\n" * LIMIT)), "message_bytes"),
     "cut stream": (lambda it: it.raw(EVENTS + b"id: 1\n\n" + event(it, "")[:-1]), "without an"),
 }
 
