@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from ecl_sidecar.admin.review.workflow import changing, lock_in_force
-from ecl_sidecar.claim.lock import write_lock
+from ecl_sidecar.claim.lock import read_lock, write_lock
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.control.client import record_change
 from ecl_sidecar.ecl import trust as purposes
@@ -160,8 +160,9 @@ def _add_keys(instance: Instance, roles: Sequence[keys.Role]) -> list[str]:
 
 def _retire_keys(instance: Instance, roles: Sequence[keys.Role], *revocations: Revocation) -> None:
     """Deletes each private key that has a successor, and ends the validity of those of `roles`."""
-    if lock := lock_in_force(instance):
-        write_lock(instance, lock)
+    if lock_in_force(instance):
+        _, signed = read_lock(instance, keys.read_trust_policy(instance), Clock().wall())
+        write_lock(instance, signed)
         record_change(instance)
     trust, now = keys.read_trust_policy(instance), Clock().wall()
     used = in_use(instance, trust)

@@ -1,4 +1,4 @@
-"""Changing `claim.toml` for the operator while keeping their comments and layout."""
+"""Edits `claim.toml` for the operator, and keeps their comments and layout."""
 
 import contextlib
 import re
@@ -23,7 +23,7 @@ NETWORK_PATH = "network"
 _END = ""
 
 
-class _Remarks:
+class _Comments:
     """The comments and blank lines above each table, held apart while the tables are edited.
 
     tomlkit counts them as the end of the table before, and would move or drop them with that one.
@@ -44,17 +44,17 @@ class _Remarks:
             kept += [*run, line]
             run = []
         self.rest = "".join(kept)
-        if self.put_back(self.rest) != text or tomllib.loads(self.rest) != tomllib.loads(text):
+        if self.restore(self.rest) != text or tomllib.loads(self.rest) != tomllib.loads(text):
             self._above, self.rest = {}, text  # those lines were inside a string
 
-    def put_back(self, text: str) -> str:
+    def restore(self, text: str) -> str:
         lines = [*_lines(text), _END]
         present, above, orphans = set(lines), {}, ""
-        for header, remarks in self._above.items():
+        for header, comments in self._above.items():
             if header in present:
-                above[header], orphans = orphans + remarks, ""
-            elif remarks.strip():
-                orphans += remarks
+                above[header], orphans = orphans + comments, ""
+            elif comments.strip():
+                orphans += comments
         return "".join(above.get(line, "") + line for line in lines)
 
 
@@ -70,12 +70,12 @@ class Draft:
         self._saved = read_text(self._path)
         parse_claim(self._saved, str(self._path))
         self._newline = "\r\n" if "\r\n" in self._saved else "\n"
-        self._remarks = _Remarks(self._saved.replace("\r\n", "\n").removesuffix("\n") + "\n")
-        self._document = tomlkit.parse(self._remarks.rest)
+        self._comments = _Comments(self._saved.replace("\r\n", "\n").removesuffix("\n") + "\n")
+        self._document = tomlkit.parse(self._comments.rest)
         self._unchanged = self._text()
 
     def _text(self) -> str:
-        text = self._remarks.put_back(self._document.as_string())
+        text = self._comments.restore(self._document.as_string())
         with contextlib.suppress(ValueError):
             if tomllib.loads(text) == self._document.unwrap():
                 return text.replace("\n", self._newline)

@@ -16,9 +16,10 @@ def is_public(address: str) -> bool:
     return parsed.is_global and not special
 
 
-class Rule(NamedTuple):
+class HostRule(NamedTuple):
+    """One entry of `hosts`, as the claim spells it and as it was parsed."""
+
     entry: str
-    """As the claim has it."""
     host: str
     ports: tuple[int, ...]
     per_minute: int
@@ -27,13 +28,13 @@ class Rule(NamedTuple):
         return name.endswith(self.host[1:]) if self.host[0] == "*" else name == self.host
 
 
-def rules_of(hosts: dict[str, int]) -> list[Rule]:
+def rules_of(hosts: dict[str, int]) -> list[HostRule]:
     """The most specific first."""
     rules = []
     for entry, per_minute in hosts.items():
         host, _, port = entry.lower().partition(":")
         ports = (int(port),) if port else _WEB_PORTS
-        rules.append(Rule(entry, host.removesuffix("."), ports, per_minute))
+        rules.append(HostRule(entry, host.removesuffix("."), ports, per_minute))
     return sorted(rules, key=lambda rule: (rule.host[:1] == "*", -len(rule.host), len(rule.ports)))
 
 

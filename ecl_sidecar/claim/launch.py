@@ -65,10 +65,9 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
         return [{"uri": PurePosixPath(folder).as_uri()} for folder in self.roots]
 
     def fingerprint(self) -> str:
-        from ecl_sidecar.ecl.canonical import digest_of
+        from ecl_sidecar.ecl.models.common import Digest
 
-        value: str = digest_of(msgspec.to_builtins(self))["value"]
-        return value
+        return Digest.of_json(msgspec.to_builtins(self)).value
 
 
 def split_share(share: str) -> tuple[str, bool]:

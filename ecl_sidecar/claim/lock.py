@@ -12,7 +12,6 @@ from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.models import decode_text, record
-from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.ecl.models.integrity import Signature
 from ecl_sidecar.ecl.models.register import Register
 from ecl_sidecar.ecl.trust import TrustPolicy
@@ -88,7 +87,7 @@ class _File(msgspec.Struct):
     lock: Json
 
 
-def write_lock(instance: Instance, lock: Lock) -> None:
+def write_lock(instance: Instance, lock: Lock | Json) -> None:
     body = msgspec.to_builtins(lock)
     key = signer(instance, read_trust_policy(instance), REVIEW)
     file = _File(1, key.signature(LOCK_TYPE, canonical(body)), body)
@@ -96,14 +95,12 @@ def write_lock(instance: Instance, lock: Lock) -> None:
     instance.write_for_gateway(instance.lock_file, text + b"\n")
 
 
-def read_lock(instance: Instance, trust: TrustPolicy, at: int) -> tuple[Lock, Digest]:
-    """The lock and its digest, once its signature has been verified."""
+def read_lock(instance: Instance, trust: TrustPolicy, at: int) -> tuple[Lock, Json]:
+    """The verified lock, and its JSON as signed, which lacks any claim key of a later release."""
     try:
-        file = msgspec.json.decode(
-            instance.lock_file.read_bytes(), type=_File, dec_hook=decode_text
-        )
-        body = canonical(file.lock)
-        purpose = "ecl.purpose.control.v1"
+        text = instance.lock_file.read_bytes()
+        file = msgspec.json.decode(text, type=_File, dec_hook=decode_text)
+        body, purpose = canonical(file.lock), "ecl.purpose.control.v1"
         key = trust.verify_signature(file.signature, LOCK_TYPE, body, purpose=purpose, at=at)
         lock = msgspec.convert(file.lock, Lock, dec_hook=decode_text)
         if key.principal != REVIEW.principal(instance).id or lock.instance != instance.urn:
@@ -113,4 +110,4 @@ def read_lock(instance: Instance, trust: TrustPolicy, at: int) -> tuple[Lock, Di
             f"{instance.lock_file} is not what a review signed: {str(error).rstrip('.')}.",
             f"Make your changes in claim.toml, then run `{instance.command('review')}`.",
         ) from None
-    return lock, Digest.of(body)
+    return lock, file.lock

@@ -1,4 +1,4 @@
-"""Building a lock from a claim and what its servers were seen to offer."""
+"""Builds a lock from a claim and what its servers were seen to offer."""
 
 from msgspec.structs import replace
 

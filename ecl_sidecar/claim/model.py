@@ -60,7 +60,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=128, description="a name in 
 
 
 class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """A TOML table that has no keys but those listed."""
 
 
 class Limits(Table, frozen=True):
@@ -98,7 +98,7 @@ class ReadBack(Table, frozen=True, kw_only=True):
 
 
 class Controls(Table, frozen=True):
-    """What can be said of a whole server, and again of one of its tools."""
+    """The settings that a server can have as a whole, and each of its tools can override."""
 
     grant: Grant | None = None
     call_seconds: Seconds | None = None
@@ -111,7 +111,7 @@ class Controls(Table, frozen=True):
 
 
 class Tool(Controls, frozen=True):
-    """A bare grant, `name = "allow"`, is short for this table."""
+    """The controls of one tool. A bare grant, `name = "allow"`, is short for this table."""
 
     inside: dict[Name, Folder] = {}
     one_of: dict[Name, tuple[Choice, ...]] = {}

@@ -1,4 +1,4 @@
-"""Reading `claim.toml`, and reporting a mistake by its key with a suggestion."""
+"""Reads `claim.toml`, and reports a mistake by its key with a suggestion."""
 
 import difflib
 import json
@@ -26,6 +26,8 @@ Key = tuple[str, ...]
 
 
 class Mistake(Exception):
+    """A mistake at one key. `wrong` completes a sentence about that key."""
+
     def __init__(self, key: Key, wrong: str, fix: str = "") -> None:
         self.cause, self.fix = f"`{_dotted(key)}` {wrong}.", fix
 
@@ -60,8 +62,8 @@ def parse_claim(text: str, source: str) -> Claim:
     try:
         claim: Claim = _read(data, Claim, ())
         _check(claim)
-    except Mistake as mistake:
-        raise Problem(f"{source}: {mistake.cause}", mistake.fix) from None
+    except Mistake as error:
+        raise Problem(f"{source}: {error.cause}", error.fix) from None
     return claim
 
 

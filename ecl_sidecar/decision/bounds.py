@@ -12,20 +12,24 @@ from ecl_sidecar.text import brief
 
 # Also as a server would see it that trims a path, decodes it, or takes a backslash for a slash.
 _SLASH, _TRIMMED = r"[/\\]|%2f|%5c", r"[\s\"']*+"
-_UPWARD = re.compile(rf"(?:{_SLASH}){_TRIMMED}(?:\.|%2e){{2}}{_TRIMMED}(?:{_SLASH}|\Z)", re.I)
+_PARENT_STEP = re.compile(rf"(?:{_SLASH}){_TRIMMED}(?:\.|%2e){{2}}{_TRIMMED}(?:{_SLASH}|\Z)", re.I)
 
 
 def out_of_bounds(controls: Tool, arguments: Json, declared: Collection[str]) -> Verdict | None:
     """A bounded argument must be given, since the server's default for it could be anything."""
     for name, folder in controls.inside.items():
         within = _parts(posixpath.normpath(folder))
-        if name not in arguments or not all(_inside(v, within) for v in _each(arguments[name])):
+        if name not in arguments or not all(
+            _is_inside(v, within) for v in _values(arguments[name])
+        ):
             return deny(POLICY, f"`inside` holds `{brief(name)}` to {brief(folder, 200)}")
     for name, choices in controls.one_of.items():
         allowed = set(map(canonical, choices))
-        if name not in arguments or not allowed.issuperset(map(canonical, _each(arguments[name]))):
+        if name not in arguments or not allowed.issuperset(
+            map(canonical, _values(arguments[name]))
+        ):
             return deny(POLICY, f"`one_of` holds `{brief(name)}` to its list")
-    return misspelt({*controls.inside, *controls.one_of}, arguments, declared)
+    return deny_lookalike({*controls.inside, *controls.one_of}, arguments, declared)
 
 
 def fold_name(name: str) -> str:
@@ -33,16 +37,20 @@ def fold_name(name: str) -> str:
     return name.partition("\0")[0].replace("_", "").replace("-", "").upper().casefold()
 
 
-def misspelt(guarded: set[str], arguments: Json, declared: Collection[str]) -> Verdict | None:
+def deny_lookalike(guarded: set[str], arguments: Json, declared: Collection[str]) -> Verdict | None:
     """Some servers would read `PATH` as the argument `path`."""
-    twins = {fold_name(name): name for name in guarded}
+    by_folded = {fold_name(name): name for name in guarded}
     for name in arguments if guarded else ():
-        if name not in guarded and name not in declared and (twin := twins.get(fold_name(name))):
-            return deny(POLICY, f"an argument is `{brief(twin)}` in other case or spelling")
+        if (
+            name not in guarded
+            and name not in declared
+            and (meant := by_folded.get(fold_name(name)))
+        ):
+            return deny(POLICY, f"an argument is `{brief(meant)}` in other case or spelling")
     return None
 
 
-def _each(value: Any) -> list[Any]:
+def _values(value: Any) -> list[Any]:
     """An empty list stands for itself, because a server may read it as "all"."""
     return value if isinstance(value, list) and value else [value]
 
@@ -51,8 +59,8 @@ def _parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
-def _inside(path: Any, within: list[str]) -> bool:
+def _is_inside(path: Any, within: list[str]) -> bool:
     """No `..` is resolved, because after a symbolic link it leads where the text does not say."""
     if not isinstance(path, str) or not path.startswith("/") or "\0" in path:
         return False
-    return _parts(path)[: len(within)] == within and not _UPWARD.search(path)
+    return _parts(path)[: len(within)] == within and not _PARENT_STEP.search(path)

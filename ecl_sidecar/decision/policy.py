@@ -11,6 +11,7 @@ from ecl_sidecar.claim.lock import Lock, read_lock
 from ecl_sidecar.claim.model import Claim, Limits
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.engine import DecisionPoint
+from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import timestamp
@@ -30,6 +31,7 @@ class Policy:
     signer: Signer
     approver: Signer
     lock: Lock
+    signed_lock: Json
     point: DecisionPoint
     problem: Problem | None
     """Why no lock verifies. `lock` is then one that maps nothing."""
@@ -97,9 +99,9 @@ class Policies:
         log.error("no call can be made: %s", problem)
         urn, now = self._instance.urn, timestamp(self._clock.wall())
         empty = Lock(instance=urn, version=1, reviewed_at=now, reviewed_by="", claim=Claim())
-        return self._snapshot(empty, Digest.of(b""), problem)
+        return self._snapshot(empty, {}, problem)
 
-    def _snapshot(self, lock: Lock, lock_digest: Digest, problem: Problem | None) -> Policy:
+    def _snapshot(self, lock: Lock, signed: Json, problem: Problem | None) -> Policy:
         trust, (signer, approver, decider) = self._keys
-        point = DecisionPoint(lock, lock_digest, trust, decider, self._clock)
-        return Policy(trust, signer, approver, lock, point, problem)
+        point = DecisionPoint(lock, Digest.of_json(signed), trust, decider, self._clock)
+        return Policy(trust, signer, approver, lock, signed, point, problem)

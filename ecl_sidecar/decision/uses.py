@@ -8,7 +8,7 @@ from ecl_sidecar.ecl.timestamps import SECOND
 
 
 def _key(authorization: Authorization) -> int:
-    """A minute's calls are held at once, so each is kept small. Ids that collide share a count."""
+    """A hash saves memory. Ids that collide share a count, which can only refuse a call."""
     return hash(authorization.authorization_id)
 
 

@@ -18,7 +18,7 @@ GRANT_ASKS = "the grant is `ask`"
 
 
 class Verdict(NamedTuple):
-    """`detail` names what decided. It is signed and logged, so it holds no argument's value."""
+    """An outcome and its cause. `detail` is signed and logged, so it holds no argument's value."""
 
     outcome: Outcome
     reason: str

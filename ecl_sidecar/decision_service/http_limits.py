@@ -13,7 +13,7 @@ _LENGTH_REQUIRED = (
 )
 
 
-class Framing(H11Protocol):
+class LimitedProtocol(H11Protocol):
     """uvicorn's HTTP/1.1, with a deadline for the first headers and 411 for bad framing."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

@@ -40,11 +40,10 @@ class _Refused(Exception):
 
 
 class Endpoint:
-    """An ASGI application."""
+    """The ASGI application: HTTP's checks before `Service` decides."""
 
     def __init__(self, instance: Instance, clock: Clock) -> None:
         self._policies, self._service = Policies(instance, clock), Service(instance, clock)
-        self._policies.on_change = lambda _: self._service.forget_keys()
         self._in_flight = 0
 
     async def __call__(self, scope: Json, receive: Receive, send: Send) -> None:
@@ -127,14 +126,14 @@ def serve_decisions(
     def load() -> Callable[[], int]:
         import uvicorn
 
-        from ecl_sidecar.decision_service.http_limits import Framing
+        from ecl_sidecar.decision_service.http_limits import LimitedProtocol
 
         def work() -> int:
             logging.basicConfig(level=logging.INFO, format="%(message)s")
             config = uvicorn.Config(
                 Endpoint(instance, Clock()),
                 interface="asgi3",
-                http=Framing,
+                http=LimitedProtocol,
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -1,7 +1,5 @@
 """The decision point as a service for many desktops: from a request's bytes to a signed answer."""
 
-from typing import NamedTuple
-
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.engine import Answer, Circumstances, Desktop
 from ecl_sidecar.decision.http_binding import approved_request, read_envelope, wait_out_skew
@@ -28,9 +26,24 @@ from ecl_sidecar.keystore import keys
 from ecl_sidecar.wire import rpc
 
 
-class Caller(NamedTuple):
-    name: str
-    enrolled: Enrolled
+class Caller:
+    """An enrolled desktop that has shown its bearer token."""
+
+    def __init__(self, name: str, enrolled: Enrolled) -> None:
+        self.name, self.enrolled = name, enrolled
+        self._loaded: tuple[Policy, Desktop] | None = None
+
+    def desktop(self, instance: Instance, policy: Policy) -> Desktop:
+        """Loaded anew under each policy, because the service's own keys may have changed."""
+        if not self._loaded or self._loaded[0] is not policy:
+            trust = TrustPolicy.load(canonical(self.enrolled.trust_policy))
+            try:
+                signer = keys.signer(instance, trust, keys.DECISION)
+            except FileNotFoundError:
+                cause = f"{self.name} trusts only a retired key of this service."
+                raise Problem(cause, "Run `keys trust` on it, then `desktops add` here.") from None
+            self._loaded = policy, Desktop(self.name, trust, signer)
+        return self._loaded[1]
 
 
 class Service:
@@ -40,7 +53,6 @@ class Service:
         self._instance, self._clock, self._started = instance, clock, clock.wall()
         self._stamp: object = ()
         self._callers: dict[str, Caller] = {}
-        self._desktops: dict[str, Desktop] = {}
         self._approvals = ReplayCache()
 
     def authenticate(self, token: bytes) -> Caller | None:
@@ -49,17 +61,13 @@ class Service:
             enrolled = read_desktops(self._instance).items()
             self._callers = {each.token_sha256: Caller(name, each) for name, each in enrolled}
             self._stamp = stamp
-            self.forget_keys()
         return self._callers.get(token_digest(token))
-
-    def forget_keys(self) -> None:
-        self._desktops.clear()
 
     async def decide(
         self, caller: Caller, body: bytes, policy: Policy
     ) -> tuple[Signed[DecisionRequest], Signed[DecisionResponse]]:
         """The request and its response. Raises `Invalid` before anything is issued (DHB1-004)."""
-        desktop, principal, point = self._desktop(caller), caller.enrolled.principal, policy.point
+        desktop, principal = caller.desktop(self._instance, policy), caller.enrolled.principal
         envelope = read_envelope(body, policy.limits.decision_bytes)
         opened = open_envelope(envelope, desktop.trust, purpose=purposes.DECISION_REQUEST)
         if (signed := opened.of_type(DecisionRequest)) is None:
@@ -86,21 +94,7 @@ class Service:
             answer=self._approval(request, desktop.trust, policy.limits.approval_seconds, now),
             desktop=desktop,
         )
-        return signed, point.respond(signed, known, await point.judge(request, known))
-
-    def _desktop(self, caller: Caller) -> Desktop:
-        desktop = self._desktops.get(caller.name)
-        if desktop is None or desktop.trust.document != caller.enrolled.trust_policy:
-            trust = TrustPolicy.load(canonical(caller.enrolled.trust_policy))
-            try:
-                signer = keys.signer(self._instance, trust, keys.DECISION)
-            except FileNotFoundError:
-                raise Problem(
-                    f"{caller.name} trusts only a retired key of this service.",
-                    "Run `keys trust` on it, then `desktops add` here.",
-                ) from None
-            desktop = self._desktops[caller.name] = Desktop(caller.name, trust, signer)
-        return desktop
+        return signed, policy.point.respond(signed, known, await policy.point.judge(request, known))
 
     def _approval(
         self, request: DecisionRequest, trust: TrustPolicy, lifetime_seconds: int, now: int

@@ -16,7 +16,7 @@ from collections.abc import Callable
 import anyio
 import anyio.to_thread
 
-from ecl_sidecar.claim.hosts import Rule, is_public, rules_of
+from ecl_sidecar.claim.hosts import HostRule, is_public, rules_of
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.decision.rate_limits import RateLimiter
 from ecl_sidecar.egress import dns
@@ -76,7 +76,7 @@ class EgressProxy:
         self._egress, self._server = egress, launch.name
         self._rules = rules_of(launch.hosts) if launch.network == "hosts" else None
         self._masker = masker
-        self._names: dict[str, dict[tuple[Rule, ...], str]] = {}
+        self._names: dict[str, dict[tuple[HostRule, ...], str]] = {}
         """By address: the rules of the names that led to it, the latest last."""
 
     async def serve(self, connections: socket.socket, lookups: socket.socket) -> None:
@@ -92,7 +92,7 @@ class EgressProxy:
     def _refuse(self, what: str, why: str) -> None:
         self._egress.refused(self._server, f"{self._masker.latest.text(what)} was refused: {why}.")
 
-    def _rules_for(self, name: str) -> tuple[Rule, ...]:
+    def _rules_for(self, name: str) -> tuple[HostRule, ...]:
         return tuple(rule for rule in self._rules or () if rule.covers(name))
 
     async def _serve_dns(self, lookups: socket.socket) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import anyio
-import msgspec
 
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.clock import Clock
@@ -116,7 +115,7 @@ class Gateway:
         self._record_version("trust-policy", why, self.clock.wall(), trust)
         if not policy.problem:
             why, at = f"Version {lock.version} of the lock is in force.", instant(lock.reviewed_at)
-            self._record_version("review", why, at, msgspec.to_builtins(lock), lock.reviewed_by)
+            self._record_version("review", why, at, policy.signed_lock, lock.reviewed_by)
         for connection in self.connections:
             connection.on_policy_change(policy)
 

@@ -1,4 +1,4 @@
-"""Evaluating the reviewed Cedar rules. Whatever cannot be evaluated is denied."""
+"""Evaluates the reviewed Cedar rules. Whatever cannot be evaluated is denied."""
 
 import re
 import time
@@ -11,7 +11,7 @@ import cedarpy
 import orjson
 import re2  # type: ignore[import-untyped]
 
-from ecl_sidecar.decision.bounds import misspelt
+from ecl_sidecar.decision.bounds import deny_lookalike
 from ecl_sidecar.decision.cedar.parser import Rule, read_rules
 from ecl_sidecar.decision.verdict import POLICY, Verdict, deny
 from ecl_sidecar.decision.worker import CheckAborted, Worker
@@ -102,7 +102,7 @@ class Rules:
         selection = self._select(server, tool)
         if not selection.rules:
             return None
-        if verdict := misspelt(selection.named, arguments, declared):
+        if verdict := deny_lookalike(selection.named, arguments, declared):
             return verdict
         about = orjson.dumps([desktop, server, tool, _times(at)])
         needed = canonical(selection.needed(arguments))
@@ -198,7 +198,7 @@ def _for_cedar(value: Any, inner: set[str], depth: int) -> Any:
         return [_for_cedar(item, inner, depth + 1) for item in value]
     if not _ESCAPES.isdisjoint(value):
         raise _Unsupported("has a member whose name Cedar reserves")
-    if depth and misspelt(inner, value, ()):
+    if depth and deny_lookalike(inner, value, ()):
         raise _Unsupported("has a member that a rule names, in other case or spelling")
     return {
         name: _for_cedar(item, inner, depth + 1) for name, item in value.items() if item is not None

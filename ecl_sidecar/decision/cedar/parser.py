@@ -1,4 +1,4 @@
-"""Reading a file of Cedar rules, with each mistake reported by its line."""
+"""Reads a file of Cedar rules, and reports each mistake by its line."""
 
 import re
 from collections.abc import Iterator
@@ -23,9 +23,11 @@ Path = tuple[str, ...]
 
 
 class Rule(NamedTuple):
+    """One `forbid` policy, with what it covers and what it reads."""
+
     line: int
     name: str
-    """Completes "the rule", without any of its text."""
+    """How messages name it after "the rule", without any of its text."""
     text: str
     asks: bool
     servers: frozenset[str] | None

@@ -1,4 +1,4 @@
-"""Checking rules against the reviewed tools, so that a slip cannot leave a rule without effect."""
+"""Checks rules against the reviewed tools, so that a typo cannot leave a rule without effect."""
 
 import re
 from collections.abc import Collection

@@ -99,7 +99,7 @@ def test_an_older_clients_digits_and_members_survive_the_upgrade(gateway):
         (line(method="tasks/update"), -31007, "no task"),
         (line().replace('"echo"', '"absent"'), -31007, "review"),
         (line().replace('"echo"', "[1.5]"), -31007, "review"),
-        (line(arguments='{"text":1}'), -31001, "`text` fails"),
+        (line(arguments='{"text":1}'), -31001, "`text` must be a string"),
         (line(arguments='{"a":' + "[" * 150 + "]" * 150 + "}"), -32600, "deeper"),
         (line(arguments='{"a":' + "[" * 9999 + "]" * 9999 + "}"), -32600, "deeper"),
         (line(arguments='{"text":NaN}'), -32700, "not JSON"),
