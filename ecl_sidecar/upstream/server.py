@@ -12,6 +12,7 @@ from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.upstream.listing import Listing, contradicts, list_tools
 from ecl_sidecar.upstream.session import Notify, Pace, ServerSession
+from ecl_sidecar.upstream.stdio import StdioTransport
 from ecl_sidecar.upstream.transport import Connect, Declined, ServerFault
 
 _FAILURES_BEFORE_PAUSE, _LONGEST_PAUSE = 3, 30
@@ -28,6 +29,11 @@ async def start_session(
     except OSError as error:
         raise ServerFault(f"The server could not be started: {error.strerror}.") from None
     return ServerSession(transport, launch, settings.legacy, tasks, notify)
+
+
+def _has_stale_share(session: ServerSession) -> bool:
+    """Such a server is replaced, so that the call works on the folder that has the path now."""
+    return isinstance(session.transport, StdioTransport) and session.transport.has_stale_share()
 
 
 class _Refresh:
@@ -78,6 +84,7 @@ class Upstream:
             and session.launch is server.launch
             and session.tools_changed == self._changes_seen
             and anyio.current_time() < self._fresh_until
+            and not _has_stale_share(session)
         ):
             return session, self._listing
         return None
@@ -114,6 +121,8 @@ class Upstream:
 
     async def _refresh(self, server: LockedServer, limits: Limits) -> ListedServer:
         session = self.session
+        if session and _has_stale_share(session):
+            session.retire()
         same_era = self._checked_against and self._checked_against.era == server.era
         if session and session.usable and session.launch == server.launch and same_era:
             session.launch = server.launch  # the same, from a newer lock

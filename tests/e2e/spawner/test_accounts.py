@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -133,12 +134,44 @@ def test_a_share_swapped_for_a_link_gains_nothing(gateway, p):
     p.call("echo", text="started")
     as_agent(gateway, "sh", "-c", f"mv reference was && ln -s {gateway.home}/keys reference")
     try:
-        assert value(p, f"os.listdir('{gateway.agent_home}/reference')") == ["file"]
-        refusal = gateway.client().call("echo", text="x")
-        assert code_of(refusal) == -31008 and "symbolic link" in refusal["error"]["message"]
+        for client in p, gateway.client():
+            refusal = client.call("echo", text="x")
+            assert code_of(refusal) == -31008 and "symbolic link" in refusal["error"]["message"]
         assert "another name for" in gateway.run("review", "p", "--yes", check=False).stderr
     finally:
         as_agent(gateway, "sh", "-c", "rm reference && mv was reference")
+
+
+@pytest.mark.parametrize(
+    ("replace", "ttl"),
+    [("mv 'a/b é' a/old", 0), ("rm -r 'a/b é'", 10_000), ("mv a old", 10_000)],
+    ids=["moved", "deleted", "parent-moved"],
+)
+@pytest.mark.parametrize("hidden", [True, False], ids=["in-a-home", "in-sight"])
+def test_a_replaced_share_is_noticed_before_the_next_call(gateway, replace, ttl, hidden):
+    if not hidden:
+        linux.mount("tmpfs", "/srv", "mode=755")
+    base = Path(tempfile.mkdtemp(dir=gateway.agent_home if hidden else "/srv"))
+    try:
+        os.chown(base, gateway.agent.uid, gateway.agent.gid)
+        base.chmod(0o755)
+        share, make = base / "a/b é", "mkdir -p 'a/b é' && echo %s > 'a/b é/file'"
+        as_agent(gateway, "sh", "-c", f"cd {base} && {make % 'old'}")
+        options = ["--share", share, "--grant", "allow", "--yes"]
+        gateway.run("add", "s", *options, "--", PYTHON, "-IS", PUPPET)
+        gateway.instruct("s", ttlMs=ttl)
+        client = gateway.client("s")
+        value(client, "1", "os.environ['SAME_PROCESS'] = 'yes'")
+        as_agent(gateway, "sh", "-c", f"cd {base} && touch 'a/b é/more' && mv 'a/b é/more' a")
+        assert value(client, "os.environ['SAME_PROCESS']")
+        as_agent(gateway, "sh", "-c", f"cd {base} && {replace} && {make % 'new'}")
+        assert text_of(client.call("read", path=str(share / "file"))) == "new\n"
+        client.call("write", path=str(share / "written"), text="here")
+        assert (share / "written").read_text() == "here"
+    finally:
+        gateway.run("remove", "s", check=False)
+        if not hidden:
+            subprocess.run(["umount", "--lazy", "/srv"], check=True)
 
 
 def test_a_share_is_not_attached_through_a_link(gateway):

@@ -190,9 +190,9 @@ def test_hosts_reaches_only_the_listed_names_and_ports(net, listed):
         ("intranet.test", 80),
         ("wild.test", 80),
         ("notwild.test", 80),
-        ("Hunter2-hunter2.other.test", 80),
     ):
         assert get(listed, *where, "/never") == "refused", where
+    assert value(listed, "get(os.environ['TOKEN'] + '.other.test', 80, '/never')", GET) == "refused"
     assert not any(word in net.asked() for word in ("/never", "unter2", "notwild"))
     refusals = net.refusals("listed")
     assert "site.test:8080 was refused: it is not in `hosts`." in refusals
