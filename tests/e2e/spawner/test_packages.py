@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 import threading
 import zipfile
@@ -15,12 +16,13 @@ from pathlib import Path
 
 import pytest
 
+from ecl_sidecar import linux
 from ecl_sidecar.admin.packages import installer, registries
 from ecl_sidecar.claim.launch import Package
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.spawner import integrity
 from harness.client import code_of, eventually, text_of
-from harness.gateway import PUPPET
+from harness.gateway import PUPPET, PYTHON
 from harness.inside import alive, below, value
 from harness.sdks import NODE
 
@@ -168,6 +170,33 @@ def test_a_copy_from_install_to_removal(deploy, registry):
     assert len(copies(gateway)) == 1
     gateway.run("remove", "p")
     assert not list((gateway.home / "packages").iterdir())
+
+
+SOCKET_BACKEND = """
+import socket, tempfile
+with tempfile.TemporaryDirectory() as folder:
+    socket.socket(socket.AF_UNIX).bind(folder + "/listener")
+raise SystemExit("the build made its socket")
+"""
+
+
+def test_a_long_name_installs_on_this_python(root, deploy, registry, monkeypatch):
+    """Builds make sockets in the temporary folder, and a socket's path holds only 107 bytes."""
+    gateway, name = deploy(), "context7-" + "x" * 50
+    registry.wheel("demo", "1.0")
+    registry.sdist("source", SOCKET_BACKEND)
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://{registry.address}/open/simple")
+    words = ["add", name, "--grant", "allow", "--yes", "--pypi"]
+    linux.mount("tmpfs", "/usr/local/bin", "mode=755")
+    try:
+        os.symlink(PYTHON, "/usr/local/bin/python3")  # which makes it the system's
+        gateway.run(*words, "demo")
+        assert value(gateway.client(name), "sys.version") == sys.version
+        assert list(copies(gateway)[0].glob("lib/*/site-packages/__pycache__/demo.*.pyc"))
+        words[1] += "y"
+        assert "the build made its socket" in gateway.run(*words, "source", check=False).stderr
+    finally:
+        subprocess.run(["umount", "--lazy", "/usr/local/bin"], check=True)
 
 
 def test_a_well_known_server_is_kept_from_writing_among_its_files(deploy, registry):
