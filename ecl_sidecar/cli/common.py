@@ -1,6 +1,7 @@
 """Helpers that commands share: choosing the instance, reading options and printing."""
 
 import functools
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -65,12 +66,7 @@ def local_time(stamp: str) -> str:
 def print_json(value: object) -> None:
     """Escaped, so that it too is safe on a terminal."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
-    click.echo(re.sub(r"[^\n -~]", _escaped, text))
-
-
-def _escaped(match: re.Match[str]) -> str:
-    units = match[0].encode("utf-16-be").hex(" ", 2).split()
-    return "".join(f"\\u{unit}" for unit in units)
+    click.echo(re.sub(r"[^\n -~]", lambda found: json.dumps(found[0])[1:-1], text))
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -44,11 +44,8 @@ def add_implied_settings(settings: dict[str, Any], token: bool) -> None:
         if "url" not in settings or has_other:
             raise click.UsageError("--token goes with --url, and with no other way to authorize.")
         headers["Authorization"] = f"Bearer ${{{_TOKEN}}}"
-    texts = (
-        settings.get("url", ""),
-        settings.get("proxy", ""),
-        *settings.get("headers", {}).values(),
-    )
+    texts = [settings.get(key, "") for key in ("url", "proxy")]
+    texts += settings.get("headers", {}).values()
     if named := REFERENCE.findall(" ".join(texts)):
         settings["secrets"] = list(dict.fromkeys((*settings.get("secrets", ()), *named)))
 

@@ -45,9 +45,7 @@ def store_secret(instance: Instance, name: str, variable: str, data: bytes) -> N
 
 def _needed(instance: Instance) -> set[tuple[str, str]]:
     lock = lock_in_force(instance)
-    return {
-        (each.name, name) for each in (lock.launches() if lock else ()) for name in each.secrets
-    }
+    return {(e.name, name) for e in lock.launches() for name in e.secrets} if lock else set()
 
 
 @secret.command("set", context_settings={"allow_extra_args": True})
@@ -68,9 +66,8 @@ def set_(instance: Instance, name: str, variable: str) -> None:
     elif (name, variable) in _needed(instance):
         click.echo(f"Stored. {name} gets it the next time that it starts.")
     else:
-        click.echo(
-            f"Stored. {name} gets it once the claim lists it: `add {name} --secret {variable}`."
-        )
+        add = f"add {name} --secret {variable}"
+        click.echo(f"Stored. {name} gets it once the claim lists it: `{add}`.")
 
 
 @secret.command("list")

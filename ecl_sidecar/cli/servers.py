@@ -192,12 +192,12 @@ def remove(instance: Instance, name: str) -> None:
 @on_instance
 def review(instance: Instance, name: str | None, upgrade: bool, yes: bool) -> None:
     """Run each server, or only NAME, show what differs from the last review, and sign it."""
-    with Review.opened(instance) as review:
-        review.examine([name] if name else review.draft.claim.servers, upgrade)
+    with Review.opened(instance) as opened:
+        opened.examine([name] if name else opened.draft.claim.servers, upgrade)
         if name:
-            _report_failures(review, "Nothing was changed.")
-        conclude(review, yes)
-        _report_failures(review, "What the claim now says of it is not in force.")
+            _report_failures(opened, "Nothing was changed.")
+        conclude(opened, yes)
+        _report_failures(opened, "What the claim now says of it is not in force.")
 
 
 def _report_failures(review: Review, outcome: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -74,9 +75,8 @@ class Review:
         claim, launches = self.draft.claim, {}
         for name in names:
             require_server(name, claim.servers)
-            earlier = (
-                self._reviewed[name].launch if name in self._reviewed and not upgrade else None
-            )
+            last = None if upgrade else self._reviewed.get(name)
+            earlier = last.launch if last else None
             try:
                 launches[name] = plan_launch(self.instance, name, claim.servers[name], earlier)
             except Problem as problem:
@@ -99,10 +99,8 @@ class Review:
                 servers[name], declared[name] = lock_server(server, *self.seen[name]), server
                 vet(servers[name])
             elif self.before and name in self._reviewed:
-                servers[name], declared[name] = (
-                    self._reviewed[name],
-                    self.before.claim.servers[name],
-                )
+                servers[name] = self._reviewed[name]
+                declared[name] = self.before.claim.servers[name]
         claim = replace(claim, servers=declared)
         check_parties(self.instance, claim)
         services = plan_services(claim)
@@ -112,9 +110,7 @@ class Review:
         )
 
     def differs(self, lock: Lock) -> bool:
-        def content(each: Lock) -> tuple[object, ...]:
-            return each.claim, each.servers, each.services, each.rules
-
+        content = attrgetter("claim", "servers", "services", "rules")
         return self.before is None or content(self.before) != content(lock)
 
     def remove(self, name: str) -> None:
