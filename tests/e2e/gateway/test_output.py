@@ -100,6 +100,15 @@ def test_a_client_that_checks_output_schemas_accepts_the_answer(gateway, sdk, se
         assert answer["result"]["structuredContent"] == {"n": 1, "state": "on"}
 
 
+def test_a_quarantined_result_is_masked_for_a_secret_that_was_stored_since(gateway):
+    client, token = gateway.client("quarantine-modern"), "sk-Tt5Rr4Ee3Ww2Qq1Aa0Ss"
+    identifier = json.loads(text_of(client.call("echo", text=token)))["quarantine_id"]
+    gateway.run("quarantine", "release", identifier)
+    gateway.run("secret", "set", "other", "KEY", stdin=token)
+    fetched = text_of(client.call("ecl_fetch_released", quarantine_id=identifier))
+    assert fetched.startswith("[secret KEY]") and token not in fetched
+
+
 def test_a_quarantined_result_can_be_fetched_once_it_is_released(gateway):
     client = gateway.client("quarantine-modern")
     about = json.loads(text_of(client.call("echo", text="held \x1b[0m")))
