@@ -1,4 +1,4 @@
-"""The gateway's own read-only tools. Whom they answer for comes from the socket alone."""
+"""The gateway's own read-only tools. They answer for the connection that calls them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -25,22 +25,10 @@ from ecl_sidecar.wire import rpc
 
 _QUERY_SECONDS = 2
 _ROWS_SEARCHED = 10_000
+# Not `why`, which names rules, nor `by`, which names people.
+_SHOWN = ("id", "at", "server", "method", "tool", "outcome", "code", "ms", "read_back")
 
 T = TypeVar("T")
-
-
-class _CallMetadata(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What an agent may know of a summary: not `why`, which names rules, nor `by`."""
-
-    id: str
-    at: str
-    server: str | None = None
-    method: str | None = None
-    tool: str | None = None
-    outcome: str
-    code: int | None = None
-    ms: int | None = None
-    read_back: str | None = None
 
 
 class BuiltinServer:
@@ -120,16 +108,13 @@ class BuiltinServer:
 
     async def _budget_get(self) -> Json:
         policy, now = self._policy, self._gateway.clock.monotonic()
+        limiter = self._gateway.budgets.rates
         limits: dict[str, int] = {}
         for name, server in policy.lock.servers.items():
             for tool in ("", *server.tools, *server.methods):
                 limits |= rate_limits(policy, name, tool)
         rates = [
-            {
-                "of": name,
-                "per_minute": limit,
-                "left": self._gateway.budgets.rates.left(name, limit, now),
-            }
+            {"of": name, "per_minute": limit, "left": limiter.left(name, limit, now)}
             for name, limit in limits.items()
         ]
         cap = policy.limits.calls_per_connection
@@ -157,7 +142,5 @@ def _structured(data: Json) -> Json:
 
 
 def _metadata(summary: Summary) -> Json:
-    allowed: Json = msgspec.to_builtins(
-        msgspec.convert(summary, _CallMetadata, from_attributes=True)
-    )
-    return allowed
+    members = msgspec.to_builtins(summary)
+    return {name: members[name] for name in _SHOWN if name in members}

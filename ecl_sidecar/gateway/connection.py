@@ -59,6 +59,7 @@ class Connection:
         tasks: TaskGroup,
     ) -> None:
         self._gateway, self._channel, self._name, self._tasks = gateway, channel, name, tasks
+        self._budgets = gateway.budgets
         self._upstream = Upstream(
             gateway.connect, tasks, self._on_server_notification, self._on_listing, self._pace
         )
@@ -106,7 +107,7 @@ class Connection:
 
     async def calls_ended(self) -> None:
         """Waits out the throttling too, or a flood could escape it by connecting again."""
-        while self._open or (self._held and not self._gateway.budgets.closed):
+        while self._open or (self._held and not self._budgets.closed):
             await self._wait_for_room()
 
     def withdraw_all(self, why: str = STOPPED) -> None:
@@ -123,9 +124,7 @@ class Connection:
 
     async def _read(self, line: bytes | rpc.Oversize) -> None:
         if isinstance(line, bytes) and len(line) > LARGE_BYTES:
-            await self._gateway.budgets.make_room(
-                len(line), self._policy.limits, self._throttle_turn
-            )
+            await self._budgets.make_room(len(line), self._policy.limits, self._throttle_turn)
         try:
             call = read_message(line)
             if not isinstance(call, Request):
@@ -147,7 +146,7 @@ class Connection:
         self._open[call.id] = call
         self._held[call] = asyncio.create_task(self._run(call))
         self._held_bytes += len(call.line)
-        self._gateway.budgets.open_bytes += len(call.line)
+        self._budgets.open_bytes += len(call.line)
         most = _READ_AHEAD * self._policy.limits.calls_in_flight
         while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
             if self._channel.hung_up():
@@ -201,16 +200,14 @@ class Connection:
         finally:
             del self._held[call]
             self._held_bytes -= len(call.line)
-            self._gateway.budgets.open_bytes -= len(call.line)
+            self._budgets.open_bytes -= len(call.line)
             self._room.set()
 
     async def _response(self, call: Request) -> Json:
         try:
-            server = self._policy.lock.servers.get(self._name)
+            server, limits = self._policy.lock.servers.get(self._name), self._policy.limits
             if call.method in discovery.LISTS and server and not call.flaw:
-                return await discovery.forward_list(
-                    call, server, self._policy.limits, self._upstream
-                )
+                return await discovery.forward_list(call, server, limits, self._upstream)
             return await handle_call(self._gateway, self.state, call)
         except Exception:  # its journal stays, and the next start settles it
             log.exception("a call on %s failed inside the gateway", self._name)
@@ -219,7 +216,7 @@ class Connection:
 
     async def _throttle(self, refused: bool, size: int) -> None:
         """A call keeps its slot while it waits, which slows only the connection at fault."""
-        budgets, limits = self._gateway.budgets, self._policy.limits
+        budgets, limits = self._budgets, self._policy.limits
         bytes_per_hour = limits.evidence_mib_per_hour * MIB
         costs = [(budgets.evidence_bytes, size + _EXCHANGE_BYTES, bytes_per_hour)]
         if refused:
@@ -231,6 +228,7 @@ class Connection:
                 self._held_bytes -= size
 
     async def _pace(self) -> None:
+        """Stops reading from the server while the agent is far behind."""
         if self._unsent_bytes > self._policy.limits.message_bytes:
             await self._channel.idle()
 
@@ -260,9 +258,8 @@ class Connection:
         else:
             return
         if problem and self._gateway.server_problems.get(self._name) != problem:
-            log.warning(
-                "server %s: %s", self._name, listing if isinstance(listing, Exception) else problem
-            )
+            logged = listing if isinstance(listing, ServerFault) else problem  # without its stderr
+            log.warning("server %s: %s", self._name, logged)
         self._gateway.server_problems[self._name] = problem
 
     def _policy_changed(self, policy: Policy) -> None:
