@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator
 from urllib.parse import parse_qsl, urlsplit
 
 from ecl_sidecar.claim.model import Server
-from ecl_sidecar.credentials import has_credential_syntax, is_named_credential
+from ecl_sidecar.credentials import (
+    has_credential_syntax,
+    is_certain_credential,
+    is_named_credential,
+)
 from ecl_sidecar.wire.mcp_headers import HEADER_NAME
 
 SIGN_IN_KEY = "SIGN_IN_KEY"
@@ -73,5 +77,8 @@ def _proxy_faults(proxy: str, server_scheme: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_literal_secret(name: str, value: str) -> bool:
-    named = is_named_credential(name, value) and not REFERENCE.search(value)
-    return named or has_credential_syntax(value.replace("${", " ${"))
+    """A fault stops the whole claim from opening, so a value that only looks random is none."""
+    named = is_named_credential(name, value) and is_certain_credential(name, value)
+    return (named and not REFERENCE.search(value)) or has_credential_syntax(
+        value.replace("${", " ${")
+    )

@@ -113,3 +113,8 @@ def test_a_file_that_cannot_be_a_claim(tmp_path, data, cause):
     (path := tmp_path / "claim.toml").write_bytes(data)
     with pytest.raises(Problem, match=cause):
         read_claim(path)
+
+
+@pytest.mark.parametrize("header", ['X-Session = "main"', 'X-Site = "aB3dE5fG7hI9jK1lM3nO"'])
+def test_a_header_that_may_be_a_setting_does_not_stop_the_claim(header):
+    assert parse_claim(f"{REMOTE}headers.{header}", "claim.toml").servers["a"].headers
