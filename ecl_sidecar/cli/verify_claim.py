@@ -20,6 +20,7 @@ from ecl_sidecar.paths import person
 from ecl_sidecar.private_folder import PrivateFolder
 from ecl_sidecar.text import visible
 
+_SEARCHES = ("MG1-001", "MG1-009")  # a pass means little without what was not searched
 _COLOURS = {"pass": "green", "fail": "red", NOT_CHECKABLE: "yellow"}
 
 
@@ -145,8 +146,8 @@ def _print_row(row: RequirementResult, verbose: bool, alone: bool) -> None:
             click.echo(f"    {visible(fault.cause)}")
             if fault.fix:  # on one line, so that a command in it can be copied
                 click.echo(f"      Fix: {visible(fault.fix)}")
-    if verbose:
+    if verbose or (row.requirement in _SEARCHES and not alone):
         _say(f"Not shown: {row.not_shown}", 2)
-    elif not alone:
+    if not (verbose or alone):
         for why in dict.fromkeys(filter(None, (each.why_unchecked for each in row.checks))):
             _say(f"Not checked: {why}", 2)

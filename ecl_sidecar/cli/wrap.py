@@ -88,7 +88,7 @@ def _scoped(text: str) -> tuple[str | None, str]:
 @click.option("--skip", multiple=True, metavar="NAME", help="Leave this server as it is.")
 @click.option(
     "--client",
-    type=click.Choice(list(clients.BY_OPTION), case_sensitive=False),
+    type=click.Choice(list(clients.CLIENTS), case_sensitive=False),
     help="Just this client's configs, or whose each FILE is.",
 )
 @click.option("--share", multiple=True, metavar="[NAME=]DIR[:ro]|none", help="Its folders.")
@@ -112,16 +112,15 @@ def wrap(
 ) -> None:
     """Move the servers in your agents' configs behind the gateway.
 
-    Without FILE, it takes the configs of Claude Desktop, Claude Code, Cursor, VS Code, Codex and
-    Gemini CLI, in the home folder and in the current one. An option that starts with NAME= holds
-    for that server alone.
+    Without FILE, it takes every client's configs, in the home folder and in the current one.
+    An option that starts with NAME= holds for that server alone.
     """
     user = AgentUser(instance.agent)
     with (
         Review.opened(instance) as review,
         contextlib.closing(Migration(review, user)) as migration,
     ):
-        chosen = configs.choose_configs(user, files, clients.BY_OPTION.get(client or ""))
+        chosen = configs.choose_configs(user, files, clients.CLIENTS.get(client or ""))
         scan = configs.scan_configs(user, chosen)
         _plan(review, migration, scan, _Options(**options))
         for plan in migration.plans:

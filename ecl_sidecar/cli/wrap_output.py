@@ -1,7 +1,6 @@
 """What `wrap` prints: its plan, its failures and its result."""
 
 import shlex
-from pathlib import Path
 
 import click
 
@@ -76,9 +75,11 @@ def print_wrapped(instance: Instance, user: AgentUser, entries: list[ServerEntry
         click.echo(visible(f"Restart {names}. To undo this, run `{instance.command('unwrap')}`."))
 
 
-def print_copies(found: dict[Path, list[str]]) -> bool:
-    if found:
+def print_copies(copies: secret_copies.Copies) -> bool:
+    if copies.found:
         warn("The agent can still read these copies. Delete them, or replace the secrets:")
-    for path, labels in found.items():
+    for path, labels in copies.found:
         warn(f"  {path}: {', '.join(labels)}")
-    return bool(found)
+    if copies.unsearched:
+        warn(copies.shortfall)
+    return bool(copies.found)

@@ -26,7 +26,7 @@ def convert(tmp_path):
     name = pwd.getpwuid(os.geteuid()).pw_name
     user = AgentUser(Account(name=name, uid=os.geteuid(), gid=os.getegid()))
 
-    def convert(members, client=clients.CURSOR):
+    def convert(members, client=clients.CLIENTS["cursor"]):
         (path := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": members}}))
         return convert_entry(scan_configs(user, {path: client}).entries[0], user, Overrides())
 
@@ -153,4 +153,5 @@ def test_a_comment_with_a_secret_goes_with_its_member():
     ],
 )
 def test_copies_of_a_secret_are_found_as_they_are_spelled(value, text, found):
-    assert secret_copies.Secret("a", "DB_PASSWORD", value).is_in(text) == found
+    matcher = secret_copies.SecretMatcher([secret_copies.Secret("a", "DB_PASSWORD", value)])
+    assert bool(matcher.labels_in(text.encode())) == found

@@ -37,7 +37,8 @@ REQUIREMENTS = {
     1: Requirement(
         "The gateway is out of the agent's reach; open paths are disclosed",
         "Ways to root other than sudo and known groups (polkit, doas, a stolen password),"
-        " configs in folders that no client lists, and code that a server finds by itself.",
+        " configs of other clients or in folders that no client lists, servers that an editor's"
+        " extension or a hosted account adds, and code that a server finds by itself.",
     ),
     2: Requirement("Each method on offer is mapped or listed", _DECLARED),
     3: Requirement("Each tool has a signed mapping", "That its action class and target are apt."),
@@ -51,8 +52,9 @@ REQUIREMENTS = {
     ),
     9: Requirement(
         "The broker alone holds the credentials",
-        "Credentials that the broker does not know (SSH keys, browser sessions, other tokens),"
-        " and copies outside the agent's configs, shell files and processes.",
+        "Credentials that neither the broker nor an entry holds (SSH keys, browser sessions)."
+        " Not searched: keyrings, compressed or encrypted files, git history, the files of"
+        " projects other than `.env` and `.git/config`, and anything outside the usual places.",
     ),
     10: _per_call("Each call leaves signed evidence"),
     11: Requirement(
@@ -107,7 +109,7 @@ CHECKS = {
         9, "Root's keys are root's alone.", permissions.launcher_has_only_its_keys
     ),
     "config-secrets": Check(
-        9, "No config or profile holds a secret.", bypasses.configs_hold_no_secret
+        9, "No file of the agent's holds a secret.", bypasses.configs_hold_no_secret
     ),
     "environments": Check(
         9, "No process of the agent's has a secret.", bypasses.no_process_holds_a_secret

@@ -9,15 +9,17 @@ from urllib.parse import unquote
 import msgspec
 
 from ecl_sidecar.admin.wrap import clients
-from ecl_sidecar.admin.wrap.clients import Client
+from ecl_sidecar.admin.wrap.clients import CLIENTS, Client
 from ecl_sidecar.admin.wrap.documents import Document
-from ecl_sidecar.admin.wrap.entries import ServerEntry, parse_entries
+from ecl_sidecar.admin.wrap.entries import ServerEntry, parse_entries, plugin_paths
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 
 Configs = dict[Path, Client]
 
-_EDITOR_WORKSPACES = ".config/*/User/workspaceStorage/*/workspace.json"
+_EDITOR_WORKSPACES = "{editor}/workspaceStorage/*/workspace.json"
+_CLAUDE_PLUGINS = "{claude}/plugins/installed_plugins.json"
+_GEMINI_EXTENSIONS = "{home}/.gemini/extensions/*/.gemini-extension-install.json"
 
 
 class ConfigScan(msgspec.Struct):
@@ -36,6 +38,8 @@ def scan_configs(user: AgentUser, configs: Configs) -> ConfigScan:
                 found.entries.extend(parse_entries(document, client, user.home))
             except Problem as problem:
                 found.errors.append(str(problem))
+            except RecursionError:
+                found.errors.append(f"{path} is nested too deeply.")
         return found
 
     return user.run(scan, ConfigScan)
@@ -45,7 +49,7 @@ def find_configs(user: AgentUser, projects: Iterable[Path] = ()) -> Configs:
     """The user's own, and those of the current folder and these projects, each file once."""
 
     def search() -> list[tuple[Path, Client]]:
-        configs = clients.usual_files(user.home, user.environment)
+        configs = clients.usual_files(user.home, user.environment) | dict(_plugin_files(user))
         for folder in folders:
             configs |= clients.project_files(folder)
         found: dict[str, tuple[Path, Client]] = {}
@@ -85,10 +89,51 @@ def _listed_projects(user: AgentUser) -> Iterator[str]:
     """Claude Code and Codex list them in their configs. An editor keeps a file for each."""
     usual = clients.usual_files(user.home, user.environment)
     files = {path: each.toml for path, each in usual.items()}
-    for path, toml in (files | dict.fromkeys(user.home.glob(_EDITOR_WORKSPACES), False)).items():
+    for path, toml in (files | dict.fromkeys(_matches(user, _EDITOR_WORKSPACES), False)).items():
         with contextlib.suppress(Problem):  # `scan_configs` reports a bad config
             data = Document(path, user.read(path), toml).data
             if isinstance(projects := data.get("projects"), dict):
                 yield from filter(str.isprintable, projects)
             if (folder := str(data.get("folder"))).startswith("file:///") and folder.isascii():
                 yield unquote(folder.removeprefix("file://"))
+
+
+def _matches(user: AgentUser, pattern: str) -> Iterator[Path]:
+    return clients.expand_pattern(pattern, user.home, user.environment)
+
+
+class _Installation(msgspec.Struct, rename="camel"):
+    install_path: str
+
+
+class _InstalledPlugins(msgspec.Struct):
+    plugins: dict[str, list[_Installation] | _Installation] = {}
+
+
+def _plugin_files(user: AgentUser) -> Iterator[tuple[Path, Client]]:
+    """Those of Claude Code's installed plugins, and of Gemini's extensions that are links.
+
+    A list that cannot be read is yielded itself, so that `scan_configs` reports it.
+    """
+    plugin = CLIENTS["claude-plugin"]
+    for listing in _matches(user, _CLAUDE_PLUGINS):
+        try:
+            installed = msgspec.json.decode(user.read(listing), type=_InstalledPlugins).plugins
+        except (Problem, msgspec.DecodeError):
+            yield listing, plugin
+            continue
+        for each in installed.values():
+            for root in (
+                Path(e.install_path) for e in (each if isinstance(each, list) else [each])
+            ):
+                yield (manifest := root / ".claude-plugin/plugin.json"), plugin
+                yield root / ".mcp.json", plugin
+                with contextlib.suppress(Problem):
+                    named = Document(manifest, user.read(manifest), False).data.get("mcpServers")
+                    for name in plugin_paths(named):
+                        yield root / name.removeprefix("${CLAUDE_PLUGIN_ROOT}/"), plugin
+    for record in _matches(user, _GEMINI_EXTENSIONS):
+        with contextlib.suppress(Problem):
+            if (data := Document(record, user.read(record), False).data).get("type") == "link":
+                source = Path(str(data.get("source")))
+                yield source / "gemini-extension.json", CLIENTS["gemini-extension"]

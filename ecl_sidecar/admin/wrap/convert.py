@@ -15,7 +15,6 @@ import tomlkit
 
 from ecl_sidecar import credentials
 from ecl_sidecar.admin.packages.programs import code_of
-from ecl_sidecar.admin.wrap.clients import CURSOR
 from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
@@ -60,7 +59,7 @@ class Conversion(msgspec.Struct, frozen=True):
 
 
 def convert(entry: ServerEntry, user: AgentUser, overrides: Overrides) -> Conversion:
-    return user.run(_Converter(entry, user, overrides).convert, Conversion)
+    return user.run(lambda: _Converter(entry, user, overrides).convert(), Conversion)
 
 
 def claim_table(server: Server) -> dict[str, Any]:
@@ -89,6 +88,10 @@ class _Converter:
         )
         for name in sorted(self._variables.defaulted):
             self._notes.append(f"{name} has its default value. Give another with --set.")
+        if entry.client.is_plugin:
+            self._notes.append(
+                "An update of its plugin brings the old entry back. Then `wrap` again."
+            )
         name = _allowed_name(entry.name)
         text = tomlkit.dumps({"servers": {name: claim_table(server)}})
         server = parse_claim(text, "As a server of the claim").servers[name]
@@ -157,7 +160,7 @@ class _Converter:
             raise Problem("It has neither `command` nor `url`.", "Correct the entry.")
         written = [line, *self._definition.args]
         # Cursor takes a whole command line as `command`.
-        if self._entry.client == CURSOR and not (written[1:] or os.path.isfile(line)):
+        if self._entry.client.id == "cursor" and not (written[1:] or os.path.isfile(line)):
             with contextlib.suppress(ValueError):
                 written = (" " in line and shlex.split(line)) or written
         if (program := os.path.basename(written[0])) in _PRIVILEGED_PROGRAMS:

@@ -12,7 +12,7 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from ecl_sidecar.admin.wrap import jsonc
+from ecl_sidecar.admin.wrap import jsonc, yaml_edit
 from ecl_sidecar.claim.parser import syntax_fix
 from ecl_sidecar.credentials import contains_credential
 from ecl_sidecar.errors import Problem
@@ -37,28 +37,29 @@ def common_prefix_length(one: Iterable[str], other: Iterable[str]) -> int:
 
 
 class Document:
-    """The text of a JSON, JSONC or TOML config, with its parsed data."""
+    """The text of a JSON, JSONC, TOML or YAML config, with its parsed data."""
 
     def __init__(self, path: Path, text: str, toml: bool) -> None:
         self.path, self.text, self.toml = path, text, toml
         self._body = text.removeprefix(_BOM)
-        self._comment = _TOML_COMMENT if toml else jsonc.COMMENT
+        is_yaml = str(path).lower().endswith((".yaml", ".yml"))
+        syntax = "TOML" if toml else "YAML" if is_yaml else "JSON"
+        loads, self._edit, self._comment = _SYNTAXES[syntax]
         try:
-            self.data = tomllib.loads(self._body) if toml else jsonc.loads(self._body)
+            self.data = loads(self._body)
         except (ValueError, RecursionError) as error:
             raise Problem(
-                f"{path} is not valid {'TOML' if toml else 'JSON'}: {error}.",
+                f"{path} is not valid {syntax}: {error}.",
                 syntax_fix(self._body, error) or "Correct it.",
             ) from None
         if not isinstance(self.data, dict):
-            raise Problem(f"{path} does not hold a JSON object.", "Check that it is a config.")
+            raise Problem(f"{path} does not hold settings by name.", "Check that it is a config.")
 
     def edited(self, key: Key, drop: Collection[str], put: Mapping[str, Any]) -> "Document":
         """A copy with `put` in the place of the entry's members that `drop` names."""
-        edit = _edited_toml if self.toml else jsonc.edited
         mark = _BOM if self.text.startswith(_BOM) else ""
         try:
-            body = self._keep_comments(edit(self._body, key, drop, put))
+            body = self._keep_comments(self._edit(self._body, key, drop, put))
             after = Document(self.path, mark + body, self.toml)
             if self.differs_only_by(after, key, drop, put):
                 return after
@@ -127,3 +128,11 @@ def _trailing_comments(table: Any) -> list[Any]:
     body = table.value.body if isinstance(table, tomlkit.items.Table) else []
     last = max((number for number, (key, _) in enumerate(body) if key), default=-1)
     return [item for _, item in body[last + 1 :]]
+
+
+_Edit = Callable[[str, Key, Collection[str], Mapping[str, Any]], str]
+_SYNTAXES: dict[str, tuple[Callable[[str], Any], _Edit, re.Pattern[str]]] = {
+    "JSON": (jsonc.loads, jsonc.edited, jsonc.COMMENT),
+    "TOML": (tomllib.loads, _edited_toml, _TOML_COMMENT),
+    "YAML": (yaml_edit.loads, yaml_edit.edited, yaml_edit.COMMENT),
+}

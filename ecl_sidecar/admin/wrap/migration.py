@@ -197,28 +197,30 @@ class Migration:
                     self._fail([conversion.entry], problem)
 
     def _rewrite(self, conversion: Conversion, server: str) -> None:
-        entry, original, toml = (
+        entry, original, client = (
             conversion.entry,
             conversion.entry.original,
-            conversion.entry.client.toml,
+            conversion.entry.client,
         )
-        command, *args = connect_command(self._instance, server)
         kinds = (name for name in TRANSPORT_MEMBERS if isinstance(original.get(name), str))
-        put: dict[str, object] = {name: "stdio" for name in kinds if original[name] != "stdio"}
-        put |= {"command": command, "args": args}
+        put: dict[str, object] = {
+            n: client.stdio_type for n in kinds if original[n] != client.stdio_type
+        }
+        put |= client.launch_members(connect_command(self._instance, server))
         taken = {n: v for n, v in original.items() if n in put or n not in TRANSPORT_MEMBERS}
 
         def change(text: str) -> str:
-            document = Document(entry.path, text, toml)
-            if replaceable_members(at(document.data, entry.key)) != original:
+            document = Document(entry.path, text, client.toml)
+            if replaceable_members(at(document.data, entry.key), client) != original:
                 raise Problem("The entry was edited meanwhile.", "Run `wrap` again.")
             return document.edited(entry.key, taken, put).text
 
         def record(old: str, new: str) -> None:
             """The `envFile` is recorded now, since the new entry no longer names it."""
-            place, file = (str(entry.path), toml, entry.key), str(conversion.env_file)
+            place, file = (str(entry.path), client.toml, entry.key), str(conversion.env_file)
             others = (e for e in self.undo_log.entries if (e.path, e.toml, e.key) != place)
-            wrapped = undo.WrappedEntry(*place, server, taken, put, *undo.changed_lines(old, new))
+            texts = undo.changed_lines(old, new)
+            wrapped = undo.WrappedEntry(*place, server, taken, put, *texts, client.id)
             lines = (undo.MovedLine(file, server, e.name, e.line) for e in conversion.env_lines)
             self.undo_log.entries = [*others, wrapped]
             self.undo_log.lines = list(dict.fromkeys([*self.undo_log.lines, *lines]))

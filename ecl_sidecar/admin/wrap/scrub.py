@@ -34,7 +34,7 @@ class Scrubber:
             form: f"moved-to-ecl-sidecar-{os.urandom(4).hex()}" for form in self._servers
         }
 
-    def remaining(self) -> dict[Path, list[str]]:
+    def remaining(self) -> secret_copies.Copies:
         return secret_copies.find_copies(self._user, self._files, self._secrets)
 
     def preview(self) -> list[Path]:
@@ -46,7 +46,7 @@ class Scrubber:
             return False
 
         def search() -> list[Path]:
-            paths = {*secret_copies.history_files(self._user.home, self._files), *self._configs}
+            paths = {*secret_copies.history_files(self._user, self._files), *self._configs}
             return sorted(filter(changes, paths))
 
         return self._user.run(search, list[Path]) if self._marks else []

@@ -30,17 +30,19 @@ class WrappedEntry(msgspec.Struct, frozen=True):
     put: dict[str, Any]
     old_text: str
     new_text: str
+    client_id: str = ""
 
     @property
     def title(self) -> str:
-        project_and_name = " / ".join(self.key[1::2][:-1] + self.key[-1:])
+        project = self.key[1:2] if self.key[0] == "projects" else ()
+        project_and_name = " / ".join(project + self.key[-1:])
         return visible(f"{brief(project_and_name, 200)} ({self.path})")
 
     @property
     def client(self) -> clients.Client:
-        """The log does not store the client, but any with the same syntax finds the entries."""
-        usual = clients.CODEX if self.toml else clients.CLAUDE_CODE
-        named = clients.client_of(Path(self.path))
+        """Release 0.1.0 stored none, but any client with the same syntax finds its entries."""
+        usual = clients.CLIENTS["codex" if self.toml else "claude-code"]
+        named = clients.CLIENTS.get(self.client_id) or clients.client_of(Path(self.path))
         return named if named and named.toml == self.toml else usual
 
     def undone(self, document: Document, key: Key) -> Document:

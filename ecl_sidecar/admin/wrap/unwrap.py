@@ -59,7 +59,8 @@ class Rollback:
         keys = [
             (*table, name)
             for name, members in (entries.items() if isinstance(entries, dict) else ())
-            if isinstance(members, dict) and Definition.parse(members).connects_to == rewrite.server
+            if isinstance(members, dict)
+            and Definition.parse(members, rewrite.client).connects_to == rewrite.server
         ]
         if rewrite.key in keys:
             return rewrite.key

@@ -47,6 +47,12 @@ class Variables:
             folders = ("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR")
             self._builtin |= dict.fromkeys(folders, str(project))
             self._builtin["workspaceFolderBasename"] = project.name
+        if entry.client.is_plugin:
+            roots = (each for each in entry.path.parents if os.path.isdir(each / ".claude-plugin"))
+            self._builtin["CLAUDE_PLUGIN_ROOT"] = str(next(roots, entry.path.parent))
+            self._builtin["extensionPath"] = str(entry.path.parent)
+        if entry.definition.url:  # Goose fills in a remote server's headers from its `envs`
+            self._builtin |= entry.definition.env
         self.defaulted: set[str] = set()
 
     def value(self, name: str, default: str | None = None) -> str:

@@ -1,5 +1,6 @@
 """Each check passes on a good deployment, and fails once its fault is seeded."""
 
+import base64
 import contextlib
 import grp
 import json
@@ -324,6 +325,11 @@ def serve_from_another_installation(b):
     b.install().serve()
 
 
+def at_home(b, name, text):
+    b.write(b.gateway.agent_home / name, text)
+
+
+ENCODED = base64.b64encode(f"me:{SECRET}".encode()).decode()
 ANOTHER_TOKEN = {"GH_TOKEN": "not-the-brokered-one"}
 DIRECT = '{"mcpServers": {"x": {"command": "x"}}}'
 OPENED_IN_CURSOR = ".config/Cursor/User/workspaceStorage/1/workspace.json"
@@ -383,6 +389,11 @@ SEEDS = [
     ("plain-secrets", "argument", lambda b: b.edit(b.instance.claim_file, "-IS", f"sk-{'a1' * 9}")),
     ("config-secrets", "GH_TOKEN", lambda b: b.config(connecting(b) | {"env": ANOTHER_TOKEN})),
     ("config-secrets", "GH_TOKEN", lambda b: b.config(direct_copy(b) | {"env": ANOTHER_TOKEN})),
+    ("config-secrets", "not wrapped", lambda b: b.config({"command": "x", "env": ANOTHER_TOKEN})),
+    ("config-secrets", "hosts.yml", lambda b: at_home(b, ".config/gh/hosts.yml", SECRET)),
+    ("config-secrets", "1.jsonl", lambda b: at_home(b, ".codex/sessions/1.jsonl", ENCODED)),
+    ("environments", "TOKEN of p", lambda b: b.start("/bin/cat", BASIC=ENCODED)),
+    ("configs", "VSCodium", lambda b: at_home(b, ".config/VSCodium/User/mcp.json", DIRECT)),
     ("config-secrets", "X-Key", second_way_to_a_remote),
     ("code", "/agent", serve_from_another_installation),
     ("copies", "A copy of p", lambda b: b.start(PYTHON, "-IS", str(b.gateway.code))),
@@ -481,7 +492,7 @@ def test_a_seeded_fault_fails_with_its_fix(bench, name, words, seed):
         ("code", lambda b: b.install().write(units.CURRENT / ".lock", "", 0o666)),
         ("configs", lambda b: (b.config({"command": "other"}), b.disclose("direct:x"))),
         ("configs", lambda b: b.config(connecting(b))),
-        ("config-secrets", lambda b: b.config({"command": "other", "env": ANOTHER_TOKEN})),
+        ("config-secrets", lambda b: b.config({"command": "x", "env": {"TOKEN": "${env:TOKEN}"}})),
         ("config-secrets", lambda b: b.config(connecting(b) | {"env": {"COLOUR": "purple"}})),
         ("copies", lambda b: b.start("/bin/cat", "-", str(b.gateway.code))),
         ("plain-secrets", lambda b: b.claim(of_server='env.TOKEN_LIMIT = "1000000"')),

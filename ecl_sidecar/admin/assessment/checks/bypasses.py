@@ -15,7 +15,7 @@ from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
 from ecl_sidecar.admin.packages.loaded_code import RUNNER
 from ecl_sidecar.admin.wrap.configs import Configs, find_configs, known_projects, scan_configs
 from ecl_sidecar.admin.wrap.entries import Definition, ServerEntry
-from ecl_sidecar.admin.wrap.secret_copies import Secret, find_copies
+from ecl_sidecar.admin.wrap.secret_copies import Secret, SecretMatcher, find_copies
 from ecl_sidecar.admin.wrap.undo import UndoLog
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.model import split_share
@@ -24,6 +24,7 @@ from ecl_sidecar.keystore.secrets import Secrets
 from ecl_sidecar.paths import Layout
 from ecl_sidecar.text import brief
 
+_MAX_LISTED = 50
 _RUNNER = re.compile(rf"{RUNNER}|-.*|\w+=.*")
 _GENERIC_NAME = re.compile(r"(index|main|__main__|server|cli|app)(\.\w+)?")
 _PACKAGE = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
@@ -79,26 +80,38 @@ def _connects_to_this_gateway(target: Target, entry: Definition) -> bool:
 
 
 def configs_hold_no_secret(target: Target) -> Faults:
-    """Also checks backups and the shell's files. No disclosure excuses a credential."""
+    """Also searches every other known place. No disclosure excuses a credential."""
     user, secrets = AgentUser(target.agent), _brokered(target)
     files = [*_configs(target), *UndoLog.load(target.instance).env_files()]
     files += (folder / ".env" for folder in _projects(target))
-    for path, names in find_copies(user, files, secrets).items():
+    copies = find_copies(user, files, secrets)
+    for path, names in copies.found[:_MAX_LISTED]:
         yield Problem(
             f"{path} holds the secret {', '.join(names)}.",
             "Delete it there. Then replace the secret, since the agent could read it.",
         )
+    if more := len(copies.found[_MAX_LISTED:]):
+        yield Problem(f"{more} more files hold a secret.", "Replace the secrets.")
     served = _servers_by_program(target)
     served |= {_host(each.url): name for name, each in target.claim.servers.items() if each.url}
     for entry in _entries(target):
         url, command = entry.definition.url, [entry.definition.command, *entry.definition.args]
         reaches = _host(url) if url else program_of(command)
         if server := entry.definition.connects_to or served.get(reaches or ""):
-            for name in entry.definition.credential_names():
+            for name in dict.fromkeys(
+                entry.definition.credential_names() + entry.plain_credentials
+            ):
                 yield Problem(
                     f"{entry.path} gives the agent {brief(name)}, a secret of {brief(server)}.",
                     "Delete it there, and revoke it unless it is the one in the broker.",
                 )
+        elif held := ", ".join(map(brief, entry.plain_credentials)):
+            yield Problem(
+                f"{entry.title} is not wrapped, and holds a credential in {held}.",
+                f"Run `{target.instance.command('wrap', str(entry.path))}`, or remove it.",
+            )
+    if copies.unsearched:
+        raise NotCheckable(copies.shortfall)
 
 
 def _host(url: str) -> str:
@@ -167,13 +180,14 @@ def _brokered(target: Target) -> list[Secret]:
 
 def no_process_holds_a_secret(target: Target) -> Faults:
     agent, secrets, holders = target.agent, _brokered(target), dict[str, int]()
+    matcher = SecretMatcher(secrets)
     for process in processes_of(agent) if secrets else ():
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             try:
                 text = "\0".join((*process.cmdline(), *map("=".join, process.environ().items())))
             except psutil.AccessDenied:
                 raise NotCheckable(f"The process {process.pid} cannot be inspected.") from None
-            holders |= {each.label: process.pid for each in secrets if each.is_in(text)}
+            holders |= dict.fromkeys(sorted(matcher.labels_in(os.fsencode(text))), process.pid)
     for name, pid in holders.items():
         yield Problem(
             f"The secret {name} is in the environment or command of {agent.name}'s process {pid}.",
