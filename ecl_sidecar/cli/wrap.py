@@ -124,7 +124,7 @@ def wrap(
         scan = configs.scan_configs(user, chosen)
         _plan(review, migration, scan, _Options(**options))
         for plan in migration.plans:
-            print_plan(instance, migration, plan, keep_env_files)
+            print_plan(instance, user, migration, plan, keep_env_files)
         env_files = (each.env_file for plan in migration.plans for each in plan.conversions)
         more = [*filter(None, env_files), *migration.undo_log.env_files()]
         more += configs.find_configs(user, configs.known_projects(user))
@@ -151,7 +151,7 @@ def wrap(
             failed |= print_failures(migration)
             if not keep_env_files:
                 failed |= not _move_env_lines(migration, scan.entries)
-            print_wrapped(instance, user, migration.wrapped)
+            print_wrapped(instance, user, migration.wrapped, migration.data_notes)
         if not dry_run:
             failed |= print_copies(scrubber().remaining())
     sys.exit(1 if failed else 0)
@@ -265,6 +265,8 @@ def unwrap(
 
 def _restore(rollback: Rollback, title: str, rewrite: WrappedEntry) -> bool:
     try:
+        for note in rollback.return_data(rewrite):
+            click.echo(visible(note))
         if rollback.restore(rewrite):
             click.echo(f"Restored {title}.")
         else:

@@ -4,6 +4,7 @@ import shlex
 
 import click
 
+from ecl_sidecar.admin.packages.known_servers import known_server
 from ecl_sidecar.admin.wrap import secret_copies
 from ecl_sidecar.admin.wrap.entries import ServerEntry
 from ecl_sidecar.admin.wrap.migration import Migration, ServerPlan
@@ -16,9 +17,14 @@ from ecl_sidecar.text import visible, visible_lines
 
 
 def print_plan(
-    instance: Instance, migration: Migration, plan: ServerPlan, keep_env_files: bool
+    instance: Instance,
+    user: AgentUser,
+    migration: Migration,
+    plan: ServerPlan,
+    keep_env_files: bool,
 ) -> None:
     server, rows = plan.server, [("from", each.entry.title) for each in plan.conversions]
+    home = instance.server_homes / plan.name
     if plan.is_new:
         package = f"npm {server.npm}" if server.npm else server.pypi and f"PyPI {server.pypi}"
         rows.append(("installs", f"{package}, locked" if package else ""))
@@ -37,8 +43,13 @@ def print_plan(
         rows += [("share", each) for each in server.share] + [("code", e) for e in server.code]
         rows.append(("network", "" if server.url else ", ".join(server.hosts) or server.network))
         rows.append(("grant", server.grant or ""))
-        if (home := instance.server_homes / plan.name).exists():
+        if not (server.url or known_server(server)):
+            places = dict.fromkeys(str(e) for e in (user.home, plan.conversions[0].cwd) if e)
+            was = f"{', '.join(places)} or its package's folder"
+            rows.append(("data", f"It will keep its data in {home}. Any in {was} stays there."))
+        if home.exists():
             rows.append(("note", f"It gets the files that an earlier server left in {home}."))
+    rows += [("data", f"{e.direct} will be copied to {home / e.gateway}.") for e in plan.data]
     for each in plan.conversions:
         rows += [("note", note) for note in each.notes if plan.is_new]
         if each.env_lines and not keep_env_files:
@@ -61,7 +72,11 @@ def print_failures(migration: Migration) -> bool:
     return bool(failures)
 
 
-def print_wrapped(instance: Instance, user: AgentUser, entries: list[ServerEntry]) -> None:
+def print_wrapped(
+    instance: Instance, user: AgentUser, entries: list[ServerEntry], notes: list[str]
+) -> None:
+    for note in notes:
+        click.echo(visible(note))
     for entry in entries:
         click.echo(f"Wrapped {entry.title}.")
     for path in dict.fromkeys(each.path for each in entries):

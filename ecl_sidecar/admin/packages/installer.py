@@ -44,11 +44,6 @@ _NODE_MANAGERS = (
     ".volta/tools/image/node/*/bin/node",
 )
 _NPM = "lib/node_modules/npm/bin/npm-cli.js"
-# Well-known servers that would otherwise write among their own files, which are read-only.
-_NEEDED_ENV = {
-    ("npm", "@modelcontextprotocol/server-memory"): {"MEMORY_FILE_PATH": "{home}/memory.jsonl"},
-    ("pypi", "mcp-server-fetch"): {"PATH": "/nonexistent"},  # it runs `npm install` if it can
-}
 _DOWNLOAD_FIX = "Check the package's name and version, and root's registry settings."
 
 
@@ -68,12 +63,6 @@ def _parse_spec(server: Server) -> tuple[str, str, str]:
             f"Write {_EXAMPLES[kind]}. For code from elsewhere, install it and give `-- COMMAND`.",
         )
     return kind, named[0], named[1]
-
-
-def needed_env(server: Server, home: Path) -> dict[str, str]:
-    kind, _, title = _parse_spec(server)
-    needed = _NEEDED_ENV.get((kind, _folded(title)), {})
-    return {variable: text.format(home=home) for variable, text in needed.items()}
 
 
 def provide(

@@ -10,7 +10,8 @@ from msgspec import UNSET
 
 from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.admin.accounts import server_account
-from ecl_sidecar.admin.packages.installer import needed_env, provide
+from ecl_sidecar.admin.packages.installer import provide
+from ecl_sidecar.admin.packages.known_servers import default_env, npm_folder
 from ecl_sidecar.admin.packages.loaded_code import loaded_by
 from ecl_sidecar.admin.packages.programs import (
     SCRIPTS,
@@ -69,7 +70,8 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         command = [program, *server.args]
         code |= code_of((f"{package.folder}/bin/python",)) if server.pypi else set()
         code.add(package.folder)
-        env = needed_env(server, instance.server_homes / name) | env
+    if package or (npm_folder(server) and not instance.same_account):  # its files are read-only
+        env = default_env(server, instance.server_homes / name) | env
     launch = Launch(
         name=name,
         account=account,

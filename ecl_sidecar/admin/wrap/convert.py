@@ -14,11 +14,12 @@ import msgspec
 import tomlkit
 
 from ecl_sidecar import credentials
+from ecl_sidecar.admin.packages.known_servers import known_server
 from ecl_sidecar.admin.packages.programs import code_of
 from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
-from ecl_sidecar.admin.wrap.runners import parse_download, works_offline
+from ecl_sidecar.admin.wrap.runners import parse_download
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
 from ecl_sidecar.claim.model import Grant, Network, Server
@@ -56,6 +57,8 @@ class Conversion(msgspec.Struct, frozen=True):
     env_file: Path | None
     env_lines: list[Assignment]
     """The lines of `env_file` that hold a secret."""
+    cwd: Path | None
+    """The folder that the client started the server in, if that is known."""
 
 
 def convert(entry: ServerEntry, user: AgentUser, overrides: Overrides) -> Conversion:
@@ -77,6 +80,7 @@ class _Converter:
         self._notes: list[str] = []
         self._env_file: Path | None = None
         self._env_lines: list[Assignment] = []
+        self._cwd = entry.project
 
     def convert(self) -> Conversion:
         entry, definition = self._entry, self._definition
@@ -96,7 +100,14 @@ class _Converter:
         text = tomlkit.dumps({"servers": {name: claim_table(server)}})
         server = parse_claim(text, "As a server of the claim").servers[name]
         return Conversion(
-            entry, name, server, self._secrets, self._notes, self._env_file, self._env_lines
+            entry,
+            name,
+            server,
+            self._secrets,
+            self._notes,
+            self._env_file,
+            self._env_lines,
+            self._cwd,
         )
 
     def _expand(self, text: str, where: str) -> str:
@@ -120,12 +131,12 @@ class _Converter:
 
     def _local(self) -> Server:
         definition, overrides = self._definition, self._overrides
-        command, start = self._command(), self._entry.project
+        command = self._command()
         if cwd := self._expand(definition.cwd, "`cwd`"):
-            start = self._full_path(cwd, "`cwd`")
+            self._cwd = self._full_path(cwd, "`cwd`")
         env = self._environment()
         download = parse_download(command, [*env, *self._secrets])
-        paths = PathResolver(self._user.home, start, overrides.share is not None)
+        paths = PathResolver(self._user.home, self._cwd, overrides.share is not None)
         search_path = env.get("PATH", self._user.environment.get("PATH", ""))
         program = "" if download else paths.program(command[0], search_path)
         words = download.args if download else command[1:]
@@ -134,25 +145,27 @@ class _Converter:
         env = {
             n: paths.variable(n, value) for n, value in env.items() if n not in _ACCOUNT_VARIABLES
         }
-        if cwd and start:
-            paths.working_folder(start, [program, *words], env)
+        if cwd and self._cwd:
+            paths.working_folder(self._cwd, [program, *words], env)
         self._check_command(
             command, {n for n, e in enumerate(found, len(command) - len(args)) if e}
         )
         self._notes += paths.notes
-        offline = works_offline(download.package if download else os.path.basename(command[0]))
         server = Server(
             env=env,
             share=tuple(paths.shares if overrides.share is None else overrides.share),
             code=tuple(dict.fromkeys(paths.code)),
-            network=overrides.network or ("none" if offline else "any"),
             hosts=overrides.hosts,
         )
         if download:
             package = {download.kind: download.package}
-            return msgspec.structs.replace(server, program=download.program, args=args, **package)
-        code_of((program, *args))  # fails if the program needs files that this user cannot reach
-        return msgspec.structs.replace(server, command=(program, *args))
+            server = msgspec.structs.replace(server, program=download.program, args=args, **package)
+        else:
+            code_of((program, *args))  # fails if it needs files that this user cannot reach
+            server = msgspec.structs.replace(server, command=(program, *args))
+        offline = (known := known_server(server)) and known.offline
+        network = overrides.network or ("none" if offline else "any")
+        return msgspec.structs.replace(server, network=network)
 
     def _command(self) -> list[str]:
         line = self._definition.command

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,7 @@ from ecl_sidecar.admin.wrap.documents import Document, at
 from ecl_sidecar.admin.wrap.entries import TRANSPORT_MEMBERS, ServerEntry, replaceable_members
 from ecl_sidecar.admin.wrap.scrub import Scrubber
 from ecl_sidecar.admin.wrap.secret_copies import Secret
+from ecl_sidecar.admin.wrap.server_data import DataLink, DataMover, find_data
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import resolve, unresolved
 from ecl_sidecar.claim.editor import declare_server, open_paths
@@ -41,6 +43,7 @@ class ServerPlan:
     secrets: dict[str, str]
     is_new: bool
     conversions: list[Conversion] = field(default_factory=list)
+    data: list[DataLink] = field(default_factory=list)
 
 
 class Migration:
@@ -50,6 +53,8 @@ class Migration:
         self.plans: list[ServerPlan] = []
         self.failures: list[tuple[ServerEntry, Failure]] = []
         self.wrapped: list[ServerEntry] = []
+        self.data_notes: list[str] = []
+        self._started_ns = time.time_ns()
         self.undo_log = undo.UndoLog.load(review.instance)
         self._review, self._instance, self._user = review, review.instance, user
         self._store = Secrets(self._instance)
@@ -71,7 +76,10 @@ class Migration:
             if re.search("[\ud800-\udfff]", "".join(entry.key)):
                 raise Problem("Its name is not valid Unicode.", "Rename it.")
             conversion = convert(entry, self._user, overrides)
-            self._plan_for(conversion).conversions.append(conversion)
+            trial = self._instance.same_account
+            data = find_data(self._user, conversion.server, conversion.cwd, trial)
+            (plan := self._plan_for(conversion)).conversions.append(conversion)
+            plan.data += [each for each in data if each.exists and each not in plan.data]
         except Problem as problem:
             self._fail([entry], problem)
 
@@ -189,6 +197,13 @@ class Migration:
         self.undo_log.save(self._instance)
         scrubber.scrub(self._instance, self.undo_log)
         for plan in self.plans:
+            try:  # an entry is left as it is if its data cannot follow it
+                for link in plan.data:
+                    mover = DataMover(self._instance, self._user, plan.name)
+                    self.data_notes += mover.copy_in(link, self._started_ns)
+            except Problem as problem:
+                self._fail((each.entry for each in plan.conversions), problem)
+                continue
             for conversion in plan.conversions:
                 try:
                     self._rewrite(conversion, plan.name)
@@ -219,8 +234,8 @@ class Migration:
             """The `envFile` is recorded now, since the new entry no longer names it."""
             place, file = (str(entry.path), client.toml, entry.key), str(conversion.env_file)
             others = (e for e in self.undo_log.entries if (e.path, e.toml, e.key) != place)
-            texts = undo.changed_lines(old, new)
-            wrapped = undo.WrappedEntry(*place, server, taken, put, *texts, client.id)
+            texts, cwd = undo.changed_lines(old, new), str(conversion.cwd or "")
+            wrapped = undo.WrappedEntry(*place, server, taken, put, *texts, client.id, cwd)
             lines = (undo.MovedLine(file, server, e.name, e.line) for e in conversion.env_lines)
             self.undo_log.entries = [*others, wrapped]
             self.undo_log.lines = list(dict.fromkeys([*self.undo_log.lines, *lines]))

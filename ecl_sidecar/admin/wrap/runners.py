@@ -14,10 +14,6 @@ _IGNORED_OPTIONS = re.compile(
     r"-[yqn]+|--(yes|quiet|silent|bun|isolated|refresh|no-cache|no-progress|prefer-o(n|ff)line)"
 )
 _OTHER_REGISTRY = re.compile(r"(?i)npm_config_.*registry|(uv|pip)_(\w*index\w*|find_links)")
-_OFFLINE = re.compile(
-    r"(@modelcontextprotocol/|mcp-)server-(filesystem|memory|sequential-thinking|git|time|sqlite)"
-    r"([@=<>~].*)?"
-)
 
 
 class Download(NamedTuple):
@@ -50,8 +46,3 @@ def parse_download(command: Sequence[str], variables: Iterable[str]) -> Download
         elif word != "--" and not _IGNORED_OPTIONS.fullmatch(option):
             raise Problem(f"A locked install does not support `{runner} {brief(option)}`.", by_hand)
     raise Problem(f"`{runner}` is given no package.", "Correct the entry.")
-
-
-def works_offline(package_or_program: str) -> bool:
-    """The reference servers that are known to need no network."""
-    return bool(_OFFLINE.fullmatch(package_or_program))

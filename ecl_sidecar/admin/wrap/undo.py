@@ -31,6 +31,7 @@ class WrappedEntry(msgspec.Struct, frozen=True):
     old_text: str
     new_text: str
     client_id: str = ""
+    cwd: str = ""
 
     @property
     def title(self) -> str:

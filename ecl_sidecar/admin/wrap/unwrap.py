@@ -7,14 +7,17 @@ from pathlib import Path
 
 from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.admin.wrap import undo
+from ecl_sidecar.admin.wrap.clients import project_of
 from ecl_sidecar.admin.wrap.configs import find_configs, known_projects, scan_configs
 from ecl_sidecar.admin.wrap.documents import Document, Key, at
 from ecl_sidecar.admin.wrap.entries import Definition
 from ecl_sidecar.admin.wrap.env_files import restore_line
 from ecl_sidecar.admin.wrap.migration import drop_disclosures
+from ecl_sidecar.admin.wrap.server_data import DataMover, find_data
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import Secrets
+from ecl_sidecar.spawner.git_config import is_git_copy
 
 
 class Rollback:
@@ -24,6 +27,7 @@ class Rollback:
         self.undo_log = undo.UndoLog.load(review.instance)
         self._review, self._instance, self._user = review, review.instance, user
         self._restored: set[str] = set()
+        self._returned: set[str] = set()
         self._files = self.undo_log.configs()
 
     def restore(self, rewrite: undo.WrappedEntry) -> bool:
@@ -50,6 +54,21 @@ class Rollback:
             self.undo_log.entries.remove(rewrite)
             self.undo_log.save(self._instance)
         return found
+
+    def return_data(self, rewrite: undo.WrappedEntry) -> list[str]:
+        """Must come before `restore`, so that an entry stays wrapped if its data cannot follow."""
+        name, instance = rewrite.server, self._instance
+        server, home = self._review.draft.claim.servers.get(name), instance.server_homes / name
+        if name in self._returned or not home.is_dir() or all(map(is_git_copy, home.iterdir())):
+            return []
+        cwd = Path(rewrite.cwd) if rewrite.cwd else project_of(Path(rewrite.path), rewrite.client)
+        links = find_data(self._user, server, cwd, instance.same_account) if server else []
+        notes = [n for each in links for n in DataMover(instance, self._user, name).copy_out(each)]
+        self._returned.add(name)
+        return notes or [
+            f"What {name} stored while it was wrapped is in {home}."
+            f" From now on it uses {self._user.home} and its own package's folder again."
+        ]
 
     def _current_key(self, rewrite: undo.WrappedEntry, document: Document) -> Key | None:
         """Where the entry is now, since the user may have renamed it."""

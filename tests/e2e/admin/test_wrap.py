@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 from ecl_sidecar.admin.wrap import jsonc
 from harness.client import Client, text_of
 from harness.gateway import PUPPET, PYTHON
+from harness.sdks import MODULES, NODE
+from tests.markers import needs_node
 
 TOKEN, OTHER = "ghp_Zq81LmT5xw92KdPa70Yr", "sk-another-Value-991827"
 ARGS = json.dumps(["-IS", str(PUPPET), "modern"])
@@ -117,6 +120,7 @@ def test_all_six_clients_there_and_back(deploy, private_machine, separate):
     desk.write(".config/Code/User/settings.json", f'{{\n// "token": "{OTHER}"\n}}')
     empty = desk.claim()
     preview = desk.run("wrap", "--dry-run")
+    assert f"keep its data in {desk.gateway.home}/servers/hub. Any in {desk.home}" in preview
     assert "moves to the broker" in preview and str(backup) in preview
     desk.run("wrap", status=1)  # nobody is there to agree
     assert not desk.changed() and desk.claim() == empty
@@ -151,7 +155,7 @@ def test_all_six_clients_there_and_back(deploy, private_machine, separate):
     assert "Nothing to wrap" in desk.run("wrap", "--yes")
     assert wrapped == {path: path.read_bytes() for path in desk.written}
 
-    desk.run("unwrap", "--yes")
+    assert f"wrapped is in {desk.gateway.home}/servers/hub." in desk.run("unwrap", "--yes")
     assert not desk.changed()
     assert desk.claim() == empty
     assert desk.gateway.json("secret", "list") == []
@@ -335,3 +339,36 @@ def test_an_env_file_gets_its_secret_back_whatever_became_of_it(desk):
     desk.write("keys/vars", "TOKEN=a-newer-value\n")
     desk.run("unwrap", "--yes")
     assert file.read_text() == "TOKEN=a-newer-value\n"
+
+
+@needs_node
+def test_the_memory_servers_data_follows_it_both_ways(desk):
+    name = "@modelcontextprotocol/server-memory"
+    package = desk.own(desk.home / "lib/node_modules" / name / "dist").parent
+    shutil.copytree(MODULES / name, package, dirs_exist_ok=True)
+    desk.own(package / "dist")
+    entry = {"command": NODE, "args": [str(package / "dist/index.js")]}
+    subprocess.run(["cp", "-rn", MODULES, desk.home / "lib"], check=True)  # its dependencies
+    config = desk.write(".cursor/mcp.json", json.dumps({"mcpServers": {"memory": entry}}))
+
+    def remember(word):
+        """Through whatever the config now says. Returns all that the server knows."""
+        now = entries_in(config)["memory"]
+        client = Client([*desk.gateway.as_agent, now["command"], *now["args"]], "legacy")
+        entity = {"name": word, "entityType": "word", "observations": []}
+        client.call("create_entities", entities=[entity])
+        graph = json.loads(text_of(client.call("read_graph")))
+        client.close()
+        return [each["name"] for each in graph["entities"]]
+
+    remember("before")
+    original = (package / "dist/memory.jsonl").read_bytes()
+    desk.run("wrap", "--yes", "--grant", "allow")
+    desk.gateway.serve()
+    assert remember("wrapped") == ["before", "wrapped"]
+    desk.run("unwrap", "--yes")
+    assert remember("after") == ["before", "wrapped", "after"]
+    desk.run("wrap", "--yes", "--grant", "allow")  # now both sides have a file
+    assert remember("again") == ["before", "wrapped", "after", "again"]
+    if desk.gateway.separate:
+        assert (package / "dist/memory.jsonl.kept-1").read_bytes() == original

@@ -18,6 +18,7 @@ import pytest
 
 from ecl_sidecar import linux
 from ecl_sidecar.admin.packages import installer, registries
+from ecl_sidecar.admin.packages.known_servers import default_env
 from ecl_sidecar.claim.launch import Package
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.spawner import integrity
@@ -205,7 +206,7 @@ def test_a_well_known_server_is_kept_from_writing_among_its_files(deploy, regist
     assert "/nonexistent" in add(gateway, "--pypi", "MCP_server.fetch>=1").stdout
     assert value(gateway.client(), "attempt(subprocess.call, 'sh')") == "ENOENT"
     memory = Server(npm="@modelcontextprotocol/server-memory@latest")
-    assert installer.needed_env(memory, Path("/h")) == {"MEMORY_FILE_PATH": "/h/memory.jsonl"}
+    assert default_env(memory, Path("/h")) == {"MEMORY_FILE_PATH": "/h/memory.jsonl"}
 
 
 def test_a_failed_install_says_why_and_leaves_nothing(deploy, registry):

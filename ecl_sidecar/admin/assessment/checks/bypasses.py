@@ -12,6 +12,7 @@ import psutil
 from ecl_sidecar.admin.assessment.checks.claim import disclosed, to_disclose
 from ecl_sidecar.admin.assessment.checks.privileges import processes_of
 from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
+from ecl_sidecar.admin.packages.known_servers import package_name
 from ecl_sidecar.admin.packages.loaded_code import RUNNER
 from ecl_sidecar.admin.wrap.configs import Configs, find_configs, known_projects, scan_configs
 from ecl_sidecar.admin.wrap.entries import Definition, ServerEntry
@@ -124,15 +125,10 @@ def program_of(command: Sequence[str], folder: str = "/") -> str | None:
     if not word or not word.isprintable():
         return None
     if not os.path.isfile(path := os.path.realpath(os.path.join(folder, word))):
-        return _package_name(os.path.basename(word) if word.startswith("/") else word)
+        return package_name(os.path.basename(word) if word.startswith("/") else word)
     if package := _PACKAGE.match(path):
-        return _package_name(package[1])
-    return path if _GENERIC_NAME.fullmatch(name := os.path.basename(path)) else _package_name(name)
-
-
-def _package_name(name: str) -> str:
-    """A package's name in its normal form, without a version or extras."""
-    return re.split(r"(?<=.)[@=<>~\[]", name)[0].lower().replace("_", "-")
+        return package_name(package[1])
+    return path if _GENERIC_NAME.fullmatch(name := os.path.basename(path)) else package_name(name)
 
 
 def _servers_by_program(target: Target, skipped: Container[str] = ()) -> dict[str, str]:
@@ -143,7 +139,7 @@ def _servers_by_program(target: Target, skipped: Container[str] = ()) -> dict[st
         for name, server in lock.claim.servers.items()
         for runs in (
             program_of(lock.servers[name].launch.command),
-            _package_name(server.npm or server.pypi or ""),
+            package_name(server.npm or server.pypi or ""),
         )
         if runs and name not in skipped
     }

@@ -1,0 +1,66 @@
+"""What the gateway knows of popular servers, as read from `known_servers.toml`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ecl_sidecar.claim.model import Server
+
+
+class DataPlace(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A file or folder in which a server keeps the user's data."""
+
+    direct: list[str]
+    """Where it may be without the gateway, below `{home}`, `{cwd}` or `{package}`, in order."""
+    gateway: str
+    """Where it is below the server's own home."""
+    setting: str = ""
+    """The variable or option with which the user can choose another place."""
+
+
+class KnownServer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    offline: bool = False
+    """It needs no network."""
+    env: dict[str, str] = {}
+    """Defaults that it needs because its own files are read-only. `{home}` is its own home."""
+    data: list[DataPlace] = []
+
+
+class _Table(msgspec.Struct, forbid_unknown_fields=True):
+    format: Literal[1]
+    npm: dict[str, KnownServer]
+    pypi: dict[str, KnownServer]
+
+
+_TABLE = msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=_Table)
+_IN_NODE_MODULES = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
+
+
+def known_server(server: Server) -> KnownServer | None:
+    """By the server's package, or by the installed program that its command runs."""
+    if folder := npm_folder(server):
+        return _TABLE.npm.get(folder.rpartition("/node_modules/")[2])
+    if server.npm:
+        return _TABLE.npm.get(package_name(server.npm))
+    return _TABLE.pypi.get(
+        package_name(server.pypi or os.path.basename("".join(server.command[:1])))
+    )
+
+
+def package_name(spec: str) -> str:
+    """A package's name in its normal form, without a version or extras."""
+    return re.split(r"(?<=.)[@=<>~!\[ ]", spec.strip())[0].lower().replace("_", "-")
+
+
+def npm_folder(server: Server) -> str | None:
+    """The folder of the npm package that the server's command runs, if it runs one."""
+    found = (_IN_NODE_MODULES.match(os.path.realpath(word)) for word in server.command[:2])
+    return next((each[0] for each in found if each), None)
+
+
+def default_env(server: Server, home: Path) -> dict[str, str]:
+    env = known.env if (known := known_server(server)) else {}
+    return {variable: text.format(home=home) for variable, text in env.items()}
