@@ -1,5 +1,6 @@
 """The manual keeps to the product."""
 
+import pkgutil
 import re
 import shlex
 import typing
@@ -82,6 +83,12 @@ def test_each_requirement_names_code_and_tests_that_exist():
     assert [row[0] for row in rows] == [f"MG1-{number:03}" for number in range(1, 18)]
     for requirement, *cells in rows:
         for folder, cell in zip(("ecl_sidecar", "tests"), cells, strict=True):
-            paths = re.findall(r"`(.*?)`", cell)
-            assert paths, requirement
-            assert [path for path in paths if not (CHECKOUT / folder / path).exists()] == []
+            names = re.findall(r"`(.*?)`", cell)
+            assert names, requirement
+            for name in names:
+                if name.endswith((".py", "/")):
+                    path = name
+                    assert (CHECKOUT / folder / path).exists()
+                else:  # something that the file before it defines
+                    module = path.removesuffix(".py").replace("/", ".")
+                    pkgutil.resolve_name(f"{folder}.{module}:{name}")
