@@ -42,20 +42,17 @@ class Restrictions:
             self._rules = Rules(lock.rules)
 
     async def check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
-        if verdict := await self._on_arguments(entry, arguments):
+        server, tool = entry.server.launch.name, entry.mapped.mapping.tool
+        if entry.schema and (
+            why := await self.checkers[server].mismatch(entry.schema, canonical(arguments))
+        ):
+            return Verdict("deny", SCHEMA_INVALID, why, ARGUMENTS)
+        if verdict := out_of_bounds(entry.mapped.controls, arguments, entry.declared):
             return verdict._replace(restricted_by=ARGUMENTS)
         if self._rules is None:
             return None
-        server, tool = entry.server.launch.name, entry.mapped.mapping.tool
         verdict = await self._rules.check(desktop, server, tool, arguments, entry.declared, at)
         return verdict and verdict._replace(restricted_by=RULES)
-
-    async def _on_arguments(self, entry: Checks, arguments: Json) -> Verdict | None:
-        if entry.schema:
-            checker = self.checkers[entry.server.launch.name]
-            if mismatch := await checker.mismatch(entry.schema, canonical(arguments)):
-                return deny(SCHEMA_INVALID, mismatch)
-        return out_of_bounds(entry.mapped.controls, arguments, entry.declared)
 
     def forbidden(self, entry: Checks) -> Verdict | None:
         """What the lock denies whatever the arguments."""

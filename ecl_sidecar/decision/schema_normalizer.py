@@ -87,8 +87,9 @@ def compile_pattern(text: str) -> regress.Regex:
 class _References:
     """Finds what each reference in a schema points to. Nothing is ever fetched."""
 
-    def __init__(self, root: Any) -> None:
-        self._root, self._named = root, {"": root}
+    def __init__(self, root: Any, ref_stands_alone: bool) -> None:
+        self._root, self._named, self._ref_stands_alone = root, {"": root}, ref_stands_alone
+        self.dynamic_anchors = 0
         self._found: list[tuple[Json, str, str]] = []
         self._scan(root, "")
         self.targets = {
@@ -98,7 +99,9 @@ class _References:
 
     def _scan(self, node: Any, base: str) -> None:
         if isinstance(node, dict):
-            if isinstance(name := node.get("$id", node.get("id")), str):
+            self.dynamic_anchors += "$dynamicAnchor" in node or "$recursiveAnchor" in node
+            ignored = self._ref_stands_alone and "$ref" in node and node is not self._root
+            if isinstance(name := node.get("$id", node.get("id")), str) and not ignored:
                 uri, fragment = _split(name, base)
                 self._named.setdefault(f"{uri}#{fragment}" if fragment else uri, node)
                 base = uri if "$id" in node else base  # Zod writes `id` as a mere label
@@ -133,7 +136,11 @@ class _Normalizer:
     """One pass over the schema, and then `_relax` for the keywords that depend on exactness."""
 
     def __init__(self, root: Any) -> None:
-        self._root, self._targets = root, _References(root).targets
+        declared = root.get("$schema") if isinstance(root, dict) else None
+        draft = _DRAFT.fullmatch(declared) if isinstance(declared, str) else None
+        self._ref_stands_alone = bool(draft and draft["old"])  # its siblings are ignored
+        self._references = _References(root, self._ref_stands_alone)
+        self._root, self._targets = root, self._references.targets
         self._shared = {id(each) for each in self._targets.values() if isinstance(each, dict)}
         self._names: dict[int, str] = {}
         self._queue: list[tuple[Json, str, str]] = []
@@ -143,9 +150,6 @@ class _Normalizer:
         """In order: each flaw, each added null, and the name of each definition referred to."""
         self._exact: list[tuple[Json, str, slice]] = []
         """Keywords that could refuse more once the schemas with these marks accept more."""
-        declared = root.get("$schema") if isinstance(root, dict) else None
-        draft = _DRAFT.fullmatch(declared) if isinstance(declared, str) else None
-        self._ref_stands_alone = bool(draft and draft["old"])
         if declared is not None and not draft:
             self._flaws.append(Flaw("$schema", "names no known draft"))
 
@@ -221,6 +225,8 @@ class _Normalizer:
         target = self._targets.get((id(node), keyword))
         if not isinstance(target, dict | bool):
             raise ValueError(f"points to nothing in the schema ({brief(str(node[keyword]))})")
+        if keyword != "$ref" and self._references.dynamic_anchors > 1:
+            raise ValueError("could point to several places")
         return self._schema(target, node[keyword].removeprefix("#"))
 
     def _keyword(self, keyword: str, value: Any, place: str) -> Any:
@@ -280,7 +286,8 @@ def _in_2020_form(node: Json) -> Json:
     if isinstance(node.get("items"), list):
         if places := node.pop("items"):
             node["prefixItems"] = places
-        node["items"] = node.get("additionalItems", True)
+        if "additionalItems" in node:
+            node["items"] = node["additionalItems"]
     if isinstance(dependencies := node.get("dependencies"), dict):
         for keyword, of_names in ("dependentRequired", True), ("dependentSchemas", False):
             if part := {k: v for k, v in dependencies.items() if isinstance(v, list) == of_names}:

@@ -53,6 +53,7 @@ def flaws(schema):
         # older drafts, declared or not
         (tool({"items": [TEXT, WHOLE]}), [["x", 1, None]], [[1]]),
         (tool({"items": [TEXT], "additionalItems": False}), [["x"]], [["x", 1]]),
+        (tool({"items": [TEXT], "unevaluatedItems": False}), [["x"]], [["x", 1]]),
         (tool({"items": [], "additionalItems": WHOLE}), [[1]], [["x"]]),
         (tool({"items": TEXT, "additionalItems": False}), [["x", "y"]], [[1]]),
         (tool({"exclusiveMinimum": 0}, **{"$schema": DRAFT_4}), [1], [0]),
@@ -109,6 +110,11 @@ def test_a_dialect_is_understood(schema, good, bad):
         ({"$ref": "http://[/"}, "$ref", 1),
         ({"$ref": "#/type"}, "$ref", 1),
         ({"$ref": 1}, "$ref", 1),
+        (
+            {"$dynamicRef": "#n", "x": [{"$dynamicAnchor": "n", "type": "null"}] * 2},
+            "$dynamicRef",
+            1,
+        ),
         ({"required": True}, "required", {}),
         ({"minLength": "2"}, "minLength", "x"),
         ({"multipleOf": 0}, "multipleOf", 1),
