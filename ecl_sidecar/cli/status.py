@@ -24,6 +24,13 @@ from ecl_sidecar.instance import Instance
 
 _LOW_SHARE, _LOW_BYTES, _PLENTY_BYTES = 0.1, 1024 * MIB, 20 * 1024 * MIB
 _MOST_LISTED = 10
+_UNITS = {
+    "memory_mib": "MiB of memory",
+    "processes": "processes",
+    "temp_mib": "MiB in /tmp",
+    "home_mib": "MiB of home",
+    "output_mib_per_second": "MiB/s of output",
+}
 
 
 @click.command()
@@ -54,9 +61,24 @@ def status(instance: Instance, as_json: bool) -> None:
         click.echo(
             f"It has no servers. Add one: {instance.command('add', 'NAME', '--', 'COMMAND')}"
         )
+    for text in _limits(instance, state):
+        click.echo(text)
     for text in attention:
         warn(text)
     return None
+
+
+def _limits(instance: Instance, state: api.Status) -> Iterator[str]:
+    alike: dict[str, list[str]] = {}
+    for server in state.servers:
+        if text := ", ".join(f"{size} {_UNITS[key]}" for key, size in server.limits.items()):
+            alike.setdefault(text, []).append(server.name)
+    for text, names in alike.items():
+        yield f"Limits of {', '.join(names)}: {text}."
+    if alike and state.control_groups:
+        yield "The kernel enforces the memory limits, with a control group for each connection."
+    elif alike and state.serving and not instance.same_account:
+        yield "Memory is checked once a second, since systemd gave the gateway no control group."
 
 
 def _of_the_claim(instance: Instance) -> Iterator[str]:
@@ -82,6 +104,8 @@ def _attention(instance: Instance, state: api.Status) -> Iterator[str]:
     for server in state.servers:
         if server.problem:
             yield f"{server.name}: {server.problem} Run `{run('review', server.name)}`."
+        if at := server.limit_reached_at:
+            yield f"{server.name}, at {local_time(at)}: {server.limit_reached}"
     if state.pending:
         yield f"Calls waiting for approval: {state.pending}. Run `{run('watch')}`."
     for approval in state.standing:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import anyio.to_thread
 import msgspec
 
+from ecl_sidecar.claim.launch import ServerLimits
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.register import operator_uri
 from ecl_sidecar.control import messages as api
@@ -20,6 +21,7 @@ from ecl_sidecar.evidence.queries import Ends, Stored, only_match
 from ecl_sidecar.evidence.summary import LogRow, Summary, control_summary
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.pending import Pending, is_in_force, reviewed_as, signed_answer
+from ecl_sidecar.spawner import cgroup
 from ecl_sidecar.text import brief, json_for_terminal, visible
 
 _LONGEST_APPROVAL_SECONDS = 7 * 86_400
@@ -44,16 +46,7 @@ async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.
         lock_version=policy.lock.version,
         lock_problem=str(policy.problem) if policy.problem else None,
         halted=store.state.halt,
-        servers=[
-            api.ServerStatus(
-                name=name,
-                account=server.launch.account.name if server.launch.account else None,
-                grants=[tool.controls.grant for tool in server.tools.values()],
-                connections=sum(each.server == name for each in gateway.connections),
-                problem=gateway.server_problems.get(name) or None,
-            )
-            for name, server in policy.lock.servers.items()
-        ],
+        servers=[_server_status(gateway, *each) for each in policy.lock.servers.items()],
         pending=len(gateway.approvals.waiting(now)),
         standing=[
             each
@@ -67,6 +60,25 @@ async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.
         archive_problem=store.problem,
         free_bytes=free_bytes,
         disk_bytes=disk_bytes,
+        control_groups=cgroup.is_available(),
+    )
+
+
+def _server_status(gateway: Gateway, name: str, server: LockedServer) -> api.ServerStatus:
+    launch = server.launch
+    limits = msgspec.structs.asdict(launch.limits or ServerLimits()) if launch.command else {}
+    if gateway.instance.same_account:  # there is no sandbox
+        limits = {key: size for key, size in limits.items() if key == "output_mib_per_second"}
+    reached, at = gateway.limits_reached.get(name, (None, 0))
+    return api.ServerStatus(
+        name=name,
+        account=launch.account.name if launch.account else None,
+        grants=[tool.controls.grant for tool in server.tools.values()],
+        connections=sum(each.server == name for each in gateway.connections),
+        problem=gateway.server_problems.get(name) or None,
+        limits=limits,
+        limit_reached=reached,
+        limit_reached_at=timestamp(at) if reached else None,
     )
 
 

@@ -43,6 +43,10 @@ class ServerStatus(Struct):
     grants: list[str | None]
     connections: int
     problem: str | None
+    limits: dict[str, int] = {}
+    """Those in force, by their keys in the claim."""
+    limit_reached: str | None = None
+    limit_reached_at: str | None = None
 
 
 class Status(Struct):
@@ -60,6 +64,8 @@ class Status(Struct):
     archive_problem: str | None
     free_bytes: int
     disk_bytes: int
+    control_groups: bool = False
+    """Whether the kernel enforces the servers' memory limits."""
 
 
 class PendingView(Struct):

@@ -82,6 +82,7 @@ class Gateway:
         self.uses, self.used_proofs = UseCounter(), ReplayCache()  # MG1-005, MG1-013
         self.connections: set[ConnectionState] = set()
         self.server_problems: dict[str, str] = {}  # a failed start, or a change since the review
+        self.limits_reached: dict[str, tuple[str, int]] = {}  # by server: the latest, and when
         self.policy_changed = anyio.Event()
         self._fetch_secrets, self._stopping = fetch_secrets, False
         self._services: dict[str, ServiceClient] = {}
@@ -108,6 +109,7 @@ class Gateway:
     def _adopt(self, policy: Policy) -> None:
         self.store.signer = policy.signer
         self.server_problems.clear()
+        self.limits_reached.clear()
         self.policy_changed.set()
         self.policy_changed = anyio.Event()
         trust, lock = policy.trust.document, policy.lock

@@ -1,5 +1,6 @@
 """The launcher, the unprivileged process that reads every message: its start and its stop."""
 
+import contextlib
 import functools
 import gc
 import logging
@@ -18,6 +19,7 @@ from ecl_sidecar.decision.policy import Policies
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.aio import ConcurrentDisk
 from ecl_sidecar.evidence.archive import Archive, Item
+from ecl_sidecar.evidence.ballast import Ballast
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.store import BLANKS, Store
 from ecl_sidecar.evidence.summary import control_summary
@@ -58,6 +60,8 @@ def run(
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(gateway.store.archive_forever)
             if isinstance(sockets, Listeners):
+                with contextlib.suppress(OSError):  # a full or read-only disk has none to hold
+                    gateway.store.hold_space(Ballast(instance.evidence))
                 tasks.start_soon(prune_forever, gateway)
                 await _Service(gateway, sockets, tasks).until_stopped()
             else:
@@ -88,16 +92,14 @@ async def open_gateway(
         summary.server = server
         store.queue(Item(summary, b"{}"))
 
+    def reached(server: str, limit: str) -> None:
+        log.warning("%s: %s", server, limit)
+        gateway.limits_reached[server] = limit, clock.wall()
+
     known = KnownSecrets(instance, spawner, lambda: policies.latest.lock.launches())
-    return Gateway(
-        instance,
-        policies,
-        store,
-        clock,
-        connector(instance, spawner, known, refused),
-        secrets,
-        known,
-    )
+    connect = connector(instance, spawner, known, refused, reached)
+    gateway = Gateway(instance, policies, store, clock, connect, secrets, known)
+    return gateway
 
 
 class _Service:

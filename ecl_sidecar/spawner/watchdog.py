@@ -18,7 +18,7 @@ from ecl_sidecar.spawner import cgroup
 INTERVAL_SECONDS = 1.0
 _MIB = 1 << 20
 _LOW_DISK, _GROWTH_WHEN_LOW = 64 * _MIB, 16 * _MIB
-_RECOUNT_SECONDS = 60
+_RECOUNT_SECONDS, _SPARE_PROCESSES = 60, 4
 _SIZE_IN_KIB = re.compile(rb"(?m)^(?:Rss|Pss_)(?:Anon|Shmem):\s*(\d+)")
 
 
@@ -76,11 +76,15 @@ class Watchdog:
 
 
 def _is_full() -> bool:
-    """Whether the account can start no more, which the kernel reveals in no other way."""
+    """Whether the account is within a few processes of its limit, which only a try reveals."""
+    _, most = resource.getrlimit(resource.RLIMIT_NPROC)
+    resource.setrlimit(resource.RLIMIT_NPROC, (max(most - _SPARE_PROCESSES, 0), most))
     try:
         (probe := threading.Thread()).start()
     except RuntimeError:
         return True
+    finally:
+        resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
     probe.join()
     return False
 

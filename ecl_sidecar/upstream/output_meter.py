@@ -7,7 +7,7 @@ import anyio
 _LINE_BYTES = 4 << 10
 """What a line counts for beyond its length, since each one is parsed."""
 _LARGE_BYTES = 64 << 10
-_BURST_SECONDS, _MAX_FREE_LINES = 4, 256
+_BURST_SECONDS, _REPORT_SECONDS, _MAX_FREE_LINES = 4, 60, 256
 
 
 class OutputMeter:
@@ -15,7 +15,7 @@ class OutputMeter:
 
     def __init__(self, mib_per_second: int, on_limit: Callable[[str], None]) -> None:
         self._mib, self._on_limit = mib_per_second, on_limit
-        self._paid_at = 0.0
+        self._paid_at = self._next_report = 0.0
         self._free_lines = [0, 0]  # small and large, so that progress cannot use up an answer's
         self._lifted = anyio.Event()
 
@@ -33,10 +33,10 @@ class OutputMeter:
         now = anyio.current_time()
         self._paid_at = max(self._paid_at, now - _BURST_SECONDS) + size / (self._mib << 20)
         if self._paid_at > now + 0.01 and not self._lifted.is_set():
-            self._on_limit(
-                f"It was slowed to {self._mib} MiB of output a second"
-                " (`limits.output_mib_per_second`)."
-            )
+            if now >= self._next_report:
+                self._next_report = now + _REPORT_SECONDS
+                key = "`limits.output_mib_per_second`"
+                self._on_limit(f"It was slowed to {self._mib} MiB of output a second ({key}).")
             with anyio.move_on_after(self._paid_at - now):
                 await self._lifted.wait()
 
