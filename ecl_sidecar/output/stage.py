@@ -12,7 +12,9 @@ from ecl_sidecar.decision.schemas import SchemaChecker
 from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, parse, verbatim
 from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.ecl.models.common import Digest
+from ecl_sidecar.instance import Instance
 from ecl_sidecar.output import redaction
+from ecl_sidecar.output.saved_files import with_saved_file_note
 from ecl_sidecar.wire import mcp, rpc
 
 
@@ -58,9 +60,11 @@ def strict_schema(mapped: Mapped) -> bytes:
 class Stage:
     """Applies a tool's output controls to the answer to one call."""
 
-    def __init__(self, server: LockedServer, mapped: Mapped, call: Json, exchange: str) -> None:
+    def __init__(
+        self, instance: Instance, server: LockedServer, mapped: Mapped, call: Json, exchange: str
+    ) -> None:
         self._launch, self._mapped, self._controls = server.launch, mapped, mapped.controls
-        self._call, self._exchange = call, exchange
+        self._instance, self._call, self._exchange = instance, call, exchange
         self.quarantined: Content | None = None
         self.salt = ""
         """Prefixed to the original before it is digested, so redacted text cannot be guessed."""
@@ -77,6 +81,10 @@ class Stage:
             shaped = await self._strict(shaped, checker)
         elif is_guarded(controls):
             shaped = self._withheld(content(shaped))
+        else:
+            home = f"{self._instance.server_homes}/{self._launch.name}"
+            trial = self._instance.same_account
+            shaped = with_saved_file_note(shaped, self._call, self._launch, home, trial)
         if shaped is not response and "result" in shaped:
             if controls.redact_fields or controls.redact_patterns:
                 self.salt = secrets.token_hex(16)

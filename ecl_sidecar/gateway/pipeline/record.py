@@ -55,7 +55,8 @@ class Recorder:
         exchange, bound, mapped = self._exchange, self._bound, self._bound.mapped
         if exchange.reads_back:
             exchange.call.unshaped, mapped = response, output.unattended(mapped)
-        stage = output.Stage(bound.server, mapped, exchange.call.message, exchange.id)
+        call = exchange.call.message
+        stage = output.Stage(self._gateway.instance, bound.server, mapped, call, exchange.id)
         checker = exchange.policy.point.checkers[exchange.connection.server]
         response = await stage.apply(response, checker)
         if stage.salt:

@@ -239,3 +239,10 @@ def test_no_text_passes_in_a_member_beside_the_result(gateway, server):
     answer = gateway.client(server).call("run", code=code)
     assert "result" in answer
     assert "1234-5678" not in json.dumps(answer)
+
+
+def test_the_agent_is_told_of_a_file_saved_where_it_cannot_read(root, gateway):
+    code = "open(p := '/tmp/s.png', 'w'); result = text(f'Saved screenshot to {p}.')"
+    result = gateway.client("redacted").call("run", code=code, filePath="/tmp/s.png")["result"]
+    said, note = (block["text"] for block in result["content"])
+    assert said == "Saved screenshot to /tmp/s.png." and "You cannot read it" in note

@@ -1,0 +1,94 @@
+"""The note that tells the agent when a file that a server says it saved is not at that path.
+
+A server has its own working folder and `/tmp`, so only a file in a shared folder reaches the user.
+The server's text is never changed: the note is one more block after it.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from ecl_sidecar.claim.launch import Launch, split_share
+from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.text import brief
+from ecl_sidecar.wire import rpc
+
+# A tool that returns a file or a page may quote any of these phrases. So they count only for a
+# tool that makes files, or for a path that the call itself gave.
+_MAKES_FILES = re.compile(
+    r"(?i)^(?!(read|get|list|search|fetch)[_-](?!.*screenshot))"
+    r".*(screenshot|snapshot|pdf|trace|screencast|video|download|export|save|render|browser_)"
+)
+_SAVED = re.compile(
+    r"(?im)^- \[[^\]\n]{1,200}\]\((?P<link>[^\n)]{1,500})\)$"
+    r"|\b(?:saved|wrote|written|exported|downloaded)\b[^\n]{0,80}?\b(?:to|as|at|in):? +"
+    r"(?:[\"'`](?P<quoted>[^\n\"'`]{1,500})[\"'`]|(?P<bare>[^\s\"'`]{1,500}))"
+)
+_FILE_NAME = re.compile(r"(?!\w+:|#)(/.+|.*\w\.[A-Za-z]\w{0,14})")
+_SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
+_SCANNED_CHARACTERS, _MAX_PATH, _MAX_FILES = 4096, 500, 3
+
+
+def with_saved_file_note(
+    response: Json, call: Json, launch: Launch, home: str, trial: bool
+) -> Json:
+    """Returns `response` itself if there is nothing to say. In a trial nothing is hidden."""
+    blocks = rpc.member(response, "result", "content")
+    if not (launch.command and call["method"] == "tools/call" and isinstance(blocks, list)):
+        return response
+    shares = dict(map(split_share, launch.share))
+
+    def is_private(path: str) -> bool:
+        """A server can write nowhere else, so any other path is on another machine."""
+        return not trial and _is_below(path, (*_SCRATCH, home)) and not _is_below(path, shares)
+
+    makes_files = _MAKES_FILES.match(str(rpc.member(call, "params", "name"))[:128])
+    given = _full_paths(rpc.member(call, "params", "arguments"))
+    if not (makes_files or any(map(is_private, given))):
+        return response
+    advice, notes = "", []
+    for path in dict.fromkeys(_saved_paths(blocks, given)):
+        # A server that was given a root saves relative to that, and so names a path that works.
+        full = os.path.normpath(os.path.join(launch.roots[0] if launch.roots else home, path))
+        if is_private(full) and (makes_files or path in given):
+            advice = _advice([folder for folder, read_only in shares.items() if not read_only])
+            notes.append(f"{brief(path, 200)} is in the server's own files, not in yours.")
+        elif makes_files and not (os.path.isabs(path) or launch.roots):
+            notes.append(f"{brief(path, 200)} is at {brief(full, 400)}.")
+    if not notes:
+        return response
+    text = " ".join(["ecl-sidecar:", *notes[:_MAX_FILES], advice]).strip()
+    content = [*blocks, {"type": "text", "text": text}]
+    return response | {"result": response["result"] | {"content": content}}
+
+
+def _is_below(path: str, folders: Iterable[str]) -> bool:
+    return os.path.normpath(path).startswith(tuple(f"{each}/" for each in folders))
+
+
+def _advice(writable: list[str]) -> str:
+    if writable:
+        return f"You cannot read it. Save it again with a full path in {' or '.join(writable[:3])}."
+    return (
+        "You cannot read it. Have the tool return the content, or ask the user to give this server"
+        " a folder (`share` in the claim) and save with a full path in that."
+    )
+
+
+def _full_paths(arguments: object) -> list[str]:
+    values = arguments.values() if isinstance(arguments, dict) else ()
+    return [e for e in values if isinstance(e, str) and e[:1] == "/" and len(e) <= _MAX_PATH]
+
+
+def _saved_paths(blocks: list[object], given: list[str]) -> Iterator[str]:
+    """Only the two ends of a long text are read, since that is where servers report."""
+    for block in blocks[:8]:
+        if isinstance(text := rpc.member(block, "text"), str):
+            if len(text) > 2 * _SCANNED_CHARACTERS:
+                text = f"{text[:_SCANNED_CHARACTERS]}\n{text[-_SCANNED_CHARACTERS:]}"
+            for found in _SAVED.finditer(text):
+                path = found["link"] or found["quoted"] or found["bare"].rstrip(".,;:!)")
+                if found["bare"]:  # a path with a space in it is known from the call
+                    path = next((e for e in given if text.startswith(e, found.start("bare"))), path)
+                if _FILE_NAME.fullmatch(path):
+                    yield path

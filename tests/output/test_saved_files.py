@@ -1,0 +1,65 @@
+"""The agent is told when a saved file is out of its reach, and other results stay as they are."""
+
+import pytest
+
+from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.output.saved_files import with_saved_file_note
+
+HOME = "/var/lib/gateway/servers/browser"
+LINK = "### Result\n- [Screenshot of viewport]({})\n### Ran Playwright code\n"
+
+
+def note(tool, arguments, text, share=("/home/me/app", "/srv/docs:ro"), trial=False, **launch):
+    blocks = [{"type": "text", "text": text}]
+    response = {"id": 1, "result": {"content": blocks}}
+    call = {"method": "tools/call", "params": {"name": tool, "arguments": arguments}}
+    launch = Launch(name="browser", command=("/bin/server",), share=share, **launch)
+    shaped = with_saved_file_note(response, call, launch, HOME, trial)
+    if shaped is response:
+        return None
+    assert shaped["result"]["content"][:-1] == blocks == [{"type": "text", "text": text}]
+    return shaped["result"]["content"][-1]["text"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "text", "path"),
+    [
+        ("browser_take_screenshot", {"filename": "shot.png"}, LINK, "./shot.png"),
+        ("browser_take_screenshot", {}, LINK, ".playwright-mcp/page-1.png"),
+        ("browser_click", {}, '- Downloaded file a.csv to "{}"', "my files/a.csv"),
+        ("take_screenshot", {}, "Took a screenshot.\nSaved screenshot to {}.", "/tmp/s.png"),
+        ("performance_stop_trace", {}, "The raw trace data was saved to {}.", "t.json.gz"),
+        ("evaluate_script", {"filePath": "/tmp/a b.json"}, "Output saved to {}.", "/tmp/a b.json"),
+        ("write_file", {"path": "/tmp/a"}, "Successfully wrote to {}", "/tmp/a"),
+        ("export", {}, "x\n" * 100_000 + "Exported to {}", "/home/me/app/../../../tmp/a.csv"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_file_outside_the_shares_gets_a_note(tool, arguments, text, path):
+    said = note(tool, arguments, text.format(path))
+    assert f"{path} is in the server's own files" in said and said.endswith("in /home/me/app.")
+    assert "ask the user" in note(tool, arguments, text.format(path), share=())
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "text"),
+    [
+        ("take_screenshot", {}, "Saved screenshot to /home/me/app/s.png."),
+        ("read_file", {"path": "/home/me/app/log"}, "Saved screenshot to /tmp/s.png."),
+        ("read_pdf", {"path": "README.md"}, "- [Guide](README.md)"),
+        ("upload", {"path": "/Work/a.txt"}, "Saved to /Work/a.txt"),
+        ("fetch", {"url": "https://example.com"}, "It is saved to /tmp/a.txt"),
+        ("write_file", {"path": "notes.txt"}, "Successfully wrote to notes.txt"),
+        ("browser_evaluate", {}, "- [Docs](https://example.com/a.html)\nSaved to favourites."),
+    ],
+)
+def test_a_shared_file_or_a_mere_mention_gets_none(tool, arguments, text):
+    assert note(tool, arguments, text) is None
+
+
+def test_a_file_that_is_readable_under_another_path_is_located():
+    text = LINK.format("../../../../../home/me/app/s.png")
+    assert note("browser_take_screenshot", {}, text).endswith("is at /home/me/app/s.png.")
+    text = LINK.format("./s.png")
+    assert note("browser_take_screenshot", {}, text, trial=True).endswith(f"at {HOME}/s.png.")
+    assert note("browser_take_screenshot", {}, text, roots=("/home/me/app",)) is None
