@@ -24,7 +24,7 @@ from ecl_sidecar.ecl.record.responses import as_returned, terminal_state
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
 from ecl_sidecar.ecl.signing import ED25519, PAYLOAD_TYPES, Signed, Signer
 from ecl_sidecar.ecl.timestamps import MILLISECOND, SECOND, instant, timestamp
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import Trust, TrustPolicy
 from ecl_sidecar.ecl.verification import verify_exchange
 
 
@@ -435,7 +435,7 @@ class Exchange:
 
     def verify(self, changes=None):
         """The report on the bundle and the record, which `changes` alters."""
-        return verify_exchange(self.record(changes), self.bundle(), self.trust, [], at=LATER)
+        return verify_exchange(self.record(changes), self.bundle(), Trust(self.trust, [], LATER))
 
     def verify_bundle(self, changes=None, without=()):
-        return verify_bundle(self.bundle(changes, without), self.trust, [], at=LATER)
+        return verify_bundle(self.bundle(changes, without), Trust(self.trust, [], LATER))

@@ -17,7 +17,7 @@ from ecl_sidecar.ecl.dcmp import verify_response
 from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.strict_json import parse_strict
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import Trust, TrustPolicy
 from ecl_sidecar.ecl.verification import verify_exchange
 from ecl_sidecar.evidence.entries import Damaged, History, entry_line, whole_lines
 from ecl_sidecar.wire.channel import Lines
@@ -208,14 +208,14 @@ def record(source):
     label = {"schema_version": OWN} if source.random() < 0.3 else {}
     data = spoiled(source, exchange.members | label)
     outcome(check_record(data))
-    return outcome(verify_exchange(data, exchange.bundle(), TRUST, [], at=LATER))
+    return outcome(verify_exchange(data, exchange.bundle(), Trust(TRUST, [], LATER)))
 
 
 def bundle(source):
     exchange = source.choice(samples())
     parts = orjson.loads(exchange.bundle())
     if source.random() < 0.25:
-        return outcome(verify_bundle(spoiled(source, parts), TRUST, [], at=LATER))
+        return outcome(verify_bundle(spoiled(source, parts), Trust(TRUST, [], LATER)))
     number, members = source.randrange(len(exchange.signed)), dict(exchange.members)
     signed = exchange.signed[number]
     parts["envelopes"][number] = resigned(source, exchange, signed)
@@ -225,7 +225,7 @@ def bundle(source):
         members_of(signed) == members["terminal"]
     ):  # Nothing names it, so both can be made to agree.
         members["terminal"] = orjson.loads(base64.b64decode(parts["envelopes"][number]["payload"]))
-    return outcome(verify_exchange(verbatim(members), verbatim(parts), TRUST, [], at=LATER))
+    return outcome(verify_exchange(verbatim(members), verbatim(parts), Trust(TRUST, [], LATER)))
 
 
 def trust_policy(source):

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import Trust, TrustPolicy
 from ecl_sidecar.ecl.verification import verify_exchange
 from harness import schemas
 from harness.client import Client
@@ -65,7 +65,7 @@ class Gateway(Deployment):
                 schemas.check_record(json.loads(record))
             at = time.time_ns()
             report = verify_exchange(
-                record, bundle, trust, earlier, at=at, accept_retired_keys=True
+                record, bundle, Trust(trust, earlier, at, accept_failures=True)
             )
             assert report.passed, (report.primary, record[:6000])
         shutil.rmtree(folder)

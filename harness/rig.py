@@ -36,6 +36,7 @@ from ecl_sidecar.control.handlers import Operator, handle
 from ecl_sidecar.ecl.canonical import canonical, verbatim
 from ecl_sidecar.ecl.models.common import Digest, PinnedResource
 from ecl_sidecar.ecl.timestamps import SECOND
+from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.ecl.verification import verify_exchange
 from ecl_sidecar.evidence.entries import RECORD_VERSION, History
 from ecl_sidecar.evidence.queries import Stored
@@ -311,7 +312,7 @@ class Rig:
         schemas.check_bundle(bundle)
         texts = verbatim(record), verbatim(bundle)
         at = max(self.clock.wall(), time.time_ns()) + 86_400 * SECOND
-        report = verify_exchange(*texts, self._trust, [], at=at)
+        report = verify_exchange(*texts, Trust(self._trust, [], at))
         assert report.passed, (report.primary, row)
         return Evidence(row, trail, record, report)
 

@@ -1,7 +1,6 @@
 """Checking a chain, from the archive or an export, entry by entry in bounded memory."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import msgspec
 
@@ -11,7 +10,7 @@ from ecl_sidecar.ecl.models import decode_text
 from ecl_sidecar.ecl.models.integrity import Signature
 from ecl_sidecar.ecl.report import Verdict
 from ecl_sidecar.ecl.timestamps import instant
-from ecl_sidecar.ecl.trust import DECISION_REQUEST, TrustPolicy
+from ecl_sidecar.ecl.trust import DECISION_REQUEST, Trust
 from ecl_sidecar.evidence.chain import (
     HANDOVER,
     HEAD_TYPE,
@@ -51,15 +50,6 @@ VERDICT_OF: dict[str, Verdict] = {
 """Any other finding makes the evidence invalid."""
 
 
-class Trust(NamedTuple):
-    """The trust policy and its earlier versions, and the time at which keys must be valid."""
-
-    policy: TrustPolicy
-    earlier: Sequence[TrustPolicy]
-    at: int
-    accept_failures: bool = False
-
-
 class _Head(msgspec.Struct, forbid_unknown_fields=True):
     length: int
     link: str
@@ -83,7 +73,7 @@ def _verify_head(given: Json | None, trust: Trust) -> tuple[_SignedHead, str | N
     if now and now.revoked(at):
         raise Invalid(HEAD_INVALID, f"The key {now.key_id} is revoked from before it signed.")
     problem = None
-    when_signed = [(each, at) for each in (trust.policy, *trust.earlier)]
+    when_signed = [(each, at) for each in trust.versions]
     for policy, when in [(trust.policy, trust.at), *when_signed]:
         try:
             key = policy.verify_signature(
@@ -173,8 +163,8 @@ class ChainVerifier:
                 self._distrusted = Finding(HEAD_DISTRUSTED, detail)
         if self._distrusted and not self._trust.accept_failures:
             yield self._distrusted
-        versions = (self._trust.policy, *self._trust.earlier)
-        if self._last_policy not in (None, *(v.reference.digest.value for v in versions)):
+        known = [version.reference.digest.value for version in self._trust.versions]
+        if self._last_policy not in (None, *known):
             yield Finding(
                 POLICY_OUTDATED,
                 "The last trust policy in the chain is neither this one nor an earlier version, and"

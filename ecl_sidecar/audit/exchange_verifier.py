@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ecl_sidecar.audit import chain_verifier
-from ecl_sidecar.audit.chain_verifier import Trust
 from ecl_sidecar.audit.export_format import BUNDLES, OTHER_RECORDS, RECORDS, files_of
 from ecl_sidecar.claim.register import server_uri
 from ecl_sidecar.ecl.bundle import verify_bundle
@@ -19,6 +18,7 @@ from ecl_sidecar.ecl.models.record import Server
 from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, VerificationReport
 from ecl_sidecar.ecl.strict_json import MAX_BYTES
+from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.ecl.verification import verify_exchange
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.entries import OWN_RECORD_VERSION, RECORD_VERSION, Damaged, History
@@ -53,7 +53,7 @@ class ChainedExchange(NamedTuple):
             derived = None if self.body is None else self._derive(self.body)
             # Files that differ are verified first, since a registered finding says more than ours.
             record, bundle = files = derived if derived and not self.export else self._files()
-            report = _verify_pair(record, bundle, trust)
+            report = verify_exchange(record, bundle, trust)
             if report.verdict == "invalid":
                 return report
             if derived and derived != files:
@@ -97,7 +97,7 @@ class LooseFile(NamedTuple):
         try:
             data = read_input(self.path)
             if self.bundle:
-                return _verify_pair(data, read_input(self.bundle), self._require(trust))
+                return verify_exchange(data, read_input(self.bundle), self._require(trust))
         except Invalid as invalid:
             return failed(invalid.finding)
         try:
@@ -107,8 +107,7 @@ class LooseFile(NamedTuple):
         if outline.schema_version == "ecl_evidence_bundle_v1" or (
             outline.envelopes and outline.schema_version != RECORD_VERSION
         ):
-            policy, earlier, at, accept = self._require(trust)
-            return verify_bundle(data, policy, earlier, at=at, accept_retired_keys=accept)
+            return verify_bundle(data, self._require(trust))
         if outline.schema_version == OWN_RECORD_VERSION:
             raise Problem(
                 f"{self.path} can be checked only with its bundle.",
@@ -143,11 +142,6 @@ def read_input(path: Path | str) -> bytes:
         while len(data) <= MAX_BYTES and (part := file.read(1 << 16)):
             data += part
     return bytes(data)
-
-
-def _verify_pair(record: bytes, bundle: bytes, trust: Trust) -> VerificationReport:
-    policy, earlier, at, accept = trust
-    return verify_exchange(record, bundle, policy, earlier, at=at, accept_retired_keys=accept)
 
 
 def _without_body(report: VerificationReport) -> VerificationReport:

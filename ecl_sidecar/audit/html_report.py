@@ -11,12 +11,12 @@ from msgspec.structs import asdict
 
 from ecl_sidecar.audit import tally as tallying
 from ecl_sidecar.audit import verify
-from ecl_sidecar.audit.chain_verifier import Trust
 from ecl_sidecar.audit.export_format import REPORT
 from ecl_sidecar.audit.tally import Result, Tally
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.ecl.timestamps import SECOND, instant
+from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.private_folder import PrivateFolder
 from ecl_sidecar.text import visible

@@ -11,10 +11,10 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
 from ecl_sidecar import linux
-from ecl_sidecar.audit.chain_verifier import Trust
 from ecl_sidecar.audit.exchange_verifier import ChainedExchange, LooseFile
 from ecl_sidecar.audit.tally import Result, Tally
 from ecl_sidecar.ecl.report import VerificationReport
+from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.errors import Problem
 
 _BATCH, _BATCH_BYTES, _MAX_WORKERS = 64, 4 << 20, 8

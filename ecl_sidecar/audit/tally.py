@@ -8,7 +8,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ecl_sidecar.audit import chain_verifier
-from ecl_sidecar.audit.chain_verifier import Trust
 from ecl_sidecar.audit.exchange_verifier import failed
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Finding
@@ -16,6 +15,7 @@ from ecl_sidecar.ecl.models.common import PolicyReference
 from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES
 from ecl_sidecar.ecl.report import VerificationReport
 from ecl_sidecar.ecl.timestamps import timestamp
+from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.evidence.summary import Summary
 from ecl_sidecar.text import visible
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ecl_sidecar.audit import chain_verifier, export_format
-from ecl_sidecar.audit.chain_verifier import ChainVerifier, Trust
+from ecl_sidecar.audit.chain_verifier import ChainVerifier
 from ecl_sidecar.audit.exchange_verifier import ChainedExchange, LooseFile, failed
 from ecl_sidecar.audit.export_format import BUNDLES, CHAIN, EARLIER, FOLDERS, POLICY, Header
 from ecl_sidecar.audit.parallel import Step, verify_all
@@ -15,7 +15,7 @@ from ecl_sidecar.audit.tally import CONTROL, LEFT_OUT, PRUNED, ChainStatus, Resu
 from ecl_sidecar.control.client import Client
 from ecl_sidecar.control.messages import GetStatus
 from ecl_sidecar.ecl.findings import Finding
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import Trust, TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.chain import Entry
 from ecl_sidecar.evidence.queries import Ends

@@ -10,6 +10,7 @@ from ecl_sidecar.cli.log import outcome_of
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.client import open_client
 from ecl_sidecar.ecl.canonical import Json, parse, verbatim
+from ecl_sidecar.ecl.models.dcmp import DecisionResponse
 from ecl_sidecar.evidence.entries import History
 from ecl_sidecar.evidence.summary import Summary, read_summary
 from ecl_sidecar.instance import Instance
@@ -57,12 +58,10 @@ def _show_call(summary: Summary, history: History, full: bool) -> None:
         params.pop("_meta", None)
         simple = summary.method == "tools/call" and params.keys() <= {"name", "arguments"}
         _block("Asked", verbatim(params.get("arguments", {}) if simple else params), full)
-    if signed := history.signed("decision_response"):
-        response = signed.payload
-        reason = next((each.get("detail", each["code"]) for each in response["reasons"]), "")
-        _field(
-            "Decided", f"{response['outcome']}: {reason} (policy {response['policy']['version']})"
-        )
+    signed = history.signed("decision_response")
+    if signed and isinstance(response := signed.payload, DecisionResponse):
+        reason = next((each.detail or each.code for each in response.reasons), "")
+        _field("Decided", f"{response.outcome}: {reason} (policy {response.policy.version})")
     else:
         _field("Decided", "refused without a decision")
     _field("Sent", local_time(record.forwarded.forwarded_at) if record.forwarded else "no")

@@ -9,7 +9,6 @@ import click
 
 from ecl_sidecar.audit import tally as tallying
 from ecl_sidecar.audit import verify as verifying
-from ecl_sidecar.audit.chain_verifier import Trust
 from ecl_sidecar.audit.export_format import CHAIN, POLICY
 from ecl_sidecar.audit.tally import Result, Tally
 from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json, warn
@@ -20,6 +19,7 @@ from ecl_sidecar.control.client import open_client
 from ecl_sidecar.control.messages import GetEnds
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED
 from ecl_sidecar.ecl.timestamps import instant
+from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief, visible
 

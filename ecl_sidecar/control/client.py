@@ -66,14 +66,6 @@ class Client:
             wanted = msgspec.structs.replace(wanted, last=left, before=page[0].position)
         return [row for page in reversed(pages) for row in page]
 
-    def ask(self, tag: str, *arguments: Any, kind: Any = None) -> Any:
-        if tag == "page":
-            return self.request(api.GetPage(*arguments))
-        return msgspec.to_builtins(self.request(api.GetStatus()))
-
-    def ends(self) -> Ends:
-        return self.request(api.GetEnds())
-
     def close(self) -> None:
         self._replies.close()
         self._connection.close()
@@ -150,7 +142,3 @@ def _own_launcher(
         finally:
             connection.close()
             os.waitpid(pid, 0)
-
-
-Line = Client
-line_to = open_client

@@ -16,12 +16,12 @@ Each JSON library in this project has one purpose:
 """
 
 import base64
-import hashlib
 import json
 import math
 import re
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from typing import Any, NamedTuple
 
 import jiter
@@ -31,10 +31,18 @@ import rfc8785
 
 Json = dict[str, Any]
 
-SHA256 = "ecl.digest.sha-256.v1"
 MAX_SAFE_INTEGER = 2**53 - 1
 MAX_DEPTH = 128
 MAX_VALUES = 1_000_000
+
+read_json = partial(
+    jiter.from_json,
+    allow_inf_nan=False,
+    cache_mode="keys",
+    catch_duplicate_keys=True,
+    float_mode="lossless-float",
+)
+"""Raises ValueError, and applies no limit but a depth of 200."""
 
 _SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER
 _NONCHARACTER = re.compile(
@@ -43,7 +51,7 @@ _NONCHARACTER = re.compile(
 
 
 class Unreadable(ValueError):
-    """The text is not JSON, or holds a number that no double is near."""
+    """The text is not JSON, or holds a number beyond the range of a double."""
 
 
 class Ambiguous(Unreadable):
@@ -55,15 +63,9 @@ class OverLimit(Unreadable):
 
 
 def parse(text: bytes, max_depth: int = MAX_DEPTH, max_values: int = MAX_VALUES) -> Any:
-    """The value of one JSON text. The parser itself stops at a depth of 200."""
+    """The value of one JSON text. Raises `Unreadable`."""
     try:
-        value = jiter.from_json(
-            text,
-            allow_inf_nan=False,
-            cache_mode="keys",
-            catch_duplicate_keys=True,
-            float_mode="lossless-float",
-        )
+        value = read_json(text)
     except ValueError as error:
         raise _diagnose(text, str(error), max_depth) from None
     if len(text) > 2 * min(max_depth, max_values):
@@ -112,13 +114,9 @@ class Content(NamedTuple):
     value: Any
     canonical: bytes
     restricted: bool
-    """Read from that form, it lies within the restricted profile (IE1-001)."""
+    """Whether that form lies within the restricted profile (IE1-001)."""
     exact: bool
-    """That form has the value written for every number (MG1-004)."""
-
-    @property
-    def digest(self) -> Any:
-        return digest(self.canonical)
+    """Whether that form keeps the exact value of every number (MG1-004)."""
 
     def held(self) -> Any:
         """As an exchange record holds it (MG1-012), ready for `verbatim`."""
@@ -131,14 +129,16 @@ class _NumberWriter:
     """Writes the numbers that orjson would not write as RFC 8785 does, and notes what they were."""
 
     whole = exact = True
-    most, count = math.inf, 0
+    limit, count = math.inf, 0
 
     def __call__(self, number: Any) -> orjson.Fragment:
         if isinstance(number, msgspec.Struct):
             return orjson.Fragment(canonical(number))
         self.count += 1
-        if self.count > self.most:
-            raise OverLimit(f"it holds more than {self.most:,} numbers that are not plain integers")
+        if self.count > self.limit:
+            raise OverLimit(
+                f"it holds more than {self.limit:,} numbers that are not plain integers"
+            )
         return orjson.Fragment(self.form(number))
 
     def form(self, number: Any) -> bytes:
@@ -172,7 +172,7 @@ def _same_value(one: bytes, other: bytes) -> bool:
 
 
 def _rebuilt(value: Any, number: Callable[[Any], orjson.Fragment], sort: bool) -> Any:
-    """The slow way, for integers that orjson refuses and names that it would sort otherwise."""
+    """A copy for orjson, with unsafe integers written out and names in UTF-16 order."""
     if isinstance(value, dict):
         names = sorted(value, key=lambda name: name.encode("utf-16-be")) if sort else value
         return {name: _rebuilt(value[name], number, sort) for name in names}
@@ -187,10 +187,10 @@ def _order_may_differ(text: bytes) -> bool:
     return (0xEE in text or 0xEF in text) and any(lead in text for lead in range(0xF0, 0xF5))
 
 
-def content(value: Any, most_rewritten: float = math.inf) -> Content:
+def content(value: Any, max_rewritten: float = math.inf) -> Content:
     """Raises `Unreadable` for a value with no RFC 8785 form, or too many numbers to rewrite."""
     numbers = _NumberWriter()
-    numbers.most = most_rewritten
+    numbers.limit = max_rewritten
     try:
         text = orjson.dumps(value, default=numbers, option=_SORTED)
     except orjson.JSONEncodeError:
@@ -209,19 +209,8 @@ def canonical(value: Any) -> bytes:
         text = _encode_sorted(value)
         if text.isascii() or not _order_may_differ(text):
             return text
-        value = jiter.from_json(text, float_mode="lossless-float")
-    try:  # nearly every value is ASCII, with no number to rewrite
-        if (text := orjson.dumps(value, _nested_model, _SORTED)).isascii():
-            return text
-    except orjson.JSONEncodeError:
-        pass
+        value = read_json(text)
     return content(value).canonical
-
-
-def _nested_model(value: Any) -> orjson.Fragment:
-    if not isinstance(value, msgspec.Struct):
-        raise TypeError
-    return orjson.Fragment(canonical(value))
 
 
 def _raw_number(number: Any) -> msgspec.Raw:
@@ -249,11 +238,3 @@ def verbatim(value: Any) -> bytes:
         return orjson.dumps(value, default=_as_written)
     except orjson.JSONEncodeError:
         return orjson.dumps(_rebuilt(value, _as_written, sort=False), default=_as_written)
-
-
-def digest(data: bytes) -> Any:
-    return {"algorithm": SHA256, "value": hashlib.sha256(data).hexdigest()}
-
-
-def digest_of(value: Any) -> Any:
-    return digest(canonical(value))

@@ -1,6 +1,4 @@
-"""What makes a decision response the verified answer to one exact request."""
-
-from typing import Any
+"""The DCMP-2 rules that bind a decision response to one exact request."""
 
 from ecl_sidecar.ecl import basis
 from ecl_sidecar.ecl.canonical import Json
@@ -91,7 +89,7 @@ def deferred_witness(response: DecisionResponse) -> WitnessResult | None:
     return witness if witness and witness.outcome == "required_before_release" else None
 
 
-def pre_release_obligations(response: DecisionResponse) -> list[Any]:
+def pre_release_obligations(response: DecisionResponse) -> list[Obligation]:
     """One obligation for each entry that the discharge needs (MG1-013, EBMP2-070).
 
     A deferred witness comes last, with its URI as both `id` and `value`. It needs an entry even

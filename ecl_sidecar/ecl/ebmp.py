@@ -1,7 +1,6 @@
-"""What binds one event to the request and response that it records (EBMP-2 section 10)."""
+"""The EBMP-2 rules that bind an event to its request and response (section 10)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec import UNSET
 
@@ -59,9 +58,6 @@ def links_to(successor: Payload, predecessor: Signed[Payload]) -> int:
     """How often an object lists another among its predecessors, by identifier and digest."""
     wanted = predecessor.id, predecessor.digest
     return sum((one.id, one.digest) == wanted for one in successor.workflow.causal_predecessors)
-
-
-names: Any = links_to  # COMPAT
 
 
 def execution_finding(

@@ -87,9 +87,7 @@ DISCHARGE = ExtensionType("ecl.ext.obligation-discharge.v1", values.Discharge)
 MCP_BINDING = ExtensionType("ecl.ext.mcp-binding.v1", values.McpBinding)
 OUTCOME_REASON = ExtensionType("ecl.ext.outcome-reason.v1", values.OutcomeReason)
 _CONFIGURATION = ExtensionType("ecl.ext.runtime-configuration.v1", values.RuntimeConfiguration)
-METHOD_BINDING: ExtensionType[Model] = ExtensionType(
-    "urn:ecl-sidecar:extension:method-binding:1", values.CallBinding
-)
+METHOD_BINDING = ExtensionType("urn:ecl-sidecar:extension:method-binding:1", values.CallBinding)
 """Our own, unregistered: a `CallBinding` for any other method, or an `UnaskedBinding`."""
 
 _REGISTERED: tuple[ExtensionType[Any], ...] = (
@@ -104,6 +102,10 @@ _ALLOCATED = {known.id for known in _REGISTERED} | {
 }
 
 
+def unasked_entry(value: values.UnaskedBinding) -> Extension:
+    return Extension(METHOD_BINDING.id, 1, False, value)
+
+
 def binding_entry(carrier: Payload) -> Extension | None:
     """The extension that ties an object to a call."""
     return MCP_BINDING.find(carrier) or METHOD_BINDING.find(carrier)
@@ -111,16 +113,12 @@ def binding_entry(carrier: Payload) -> Extension | None:
 
 def binding_of(carrier: Payload) -> values.CallBinding | None:
     """Its value, if that names a mapped call."""
-    value = MCP_BINDING.of(carrier) or METHOD_BINDING.of(carrier)
-    return value if isinstance(value, values.CallBinding) else None
+    if entry := binding_entry(carrier):
+        with suppress(Invalid):
+            return (MCP_BINDING if entry.id == MCP_BINDING.id else METHOD_BINDING).parse(entry)
+    return None
 
 
-# COMPAT begin
-def extension(carrier: Any, known: ExtensionType[Any]) -> Any:
-    return known.of(carrier) or {}
-
-
-# COMPAT end
 def unknown_note(name: str) -> str:
     return f"The extension {name} is unknown here, and was not checked."
 

@@ -1,4 +1,4 @@
-"""The public keys and signatures of the two suites: Ed25519 and ECDSA P-256."""
+"""Signature verification for the two suites: Ed25519 and ECDSA P-256."""
 
 import binascii
 from collections.abc import Callable

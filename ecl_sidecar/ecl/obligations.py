@@ -1,7 +1,7 @@
 """The discharge of pre-release obligations, and the proofs that it carries (EBMP2-070)."""
 
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from ecl_sidecar.ecl.dcmp import (
     APPROVAL_OBLIGATION,
@@ -11,7 +11,6 @@ from ecl_sidecar.ecl.dcmp import (
 )
 from ecl_sidecar.ecl.ebmp import links_to
 from ecl_sidecar.ecl.extensions import DISCHARGE
-from ecl_sidecar.ecl.models import parse_as
 from ecl_sidecar.ecl.models.common import Payload
 from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse, Obligation
 from ecl_sidecar.ecl.models.ebmp import Event, Execution, Intervention, Verification, is_event
@@ -27,9 +26,7 @@ def entries_of(released: Event[Execution]) -> list[DischargeEntry]:
 
 
 def obligation_of(entry: DischargeEntry, response: DecisionResponse) -> Obligation | None:
-    for obligation in (
-        response.obligations[:0] + pre_release_obligations(response) + response.obligations
-    ):
+    for obligation in pre_release_obligations(response) + response.obligations:
         if obligation.id == entry.obligation_id and obligation.type == entry.type:
             return obligation
     return None
@@ -73,7 +70,7 @@ def staleness_problem(released: Event[Execution]) -> str | None:
     return None
 
 
-def named_issuer(obligation: Obligation | Any, response: DecisionResponse | Any) -> str | None:
+def named_issuer(obligation: Obligation, response: DecisionResponse) -> str | None:
     """The source that the decision gives for the witness of an obligation, if any."""
     witness = deferred_witness(response)
     if witness and (obligation.type, obligation.value) == (
@@ -101,20 +98,16 @@ def signer_problem(keys: Sequence[Key], request: DecisionRequest, *, approval: b
 
 
 def proof_problem(
-    entry: DischargeEntry | Any,
+    entry: DischargeEntry,
     proof: Signed[Payload],
     keys: Sequence[Key],
     *,
-    obligation: Obligation | Any,
+    obligation: Obligation,
     request: Signed[DecisionRequest],
     response: DecisionResponse,
-    latest_write: int = 0,
-    released: Any = None,  # COMPAT
+    latest_write: int,
 ) -> str | None:
     """Conditions 5 to 8, for a proof that the bundle carries in a valid envelope."""
-    entry = parse_as(entry, DischargeEntry, "entry")  # COMPAT
-    obligation = parse_as(obligation, Obligation, "obligation")  # COMPAT
-    latest_write = instant(released["observed_at"]) if released else latest_write  # COMPAT
     name, record = entry.obligation_id, proof.payload
     approval = obligation.type == APPROVAL_OBLIGATION
     if entry.proof.digest != proof.digest:

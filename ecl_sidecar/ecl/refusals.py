@@ -6,7 +6,6 @@ from typing import Any
 from ecl_sidecar.ecl import findings
 from ecl_sidecar.ecl.canonical import Json
 
-EXPIRED, CLOCK_REGRESSED = findings.EXPIRED, findings.CLOCK_REGRESSED  # COMPAT
 REPLAY = "ecl.error.replay.v1"
 _INVALID = findings.RESPONSE_INVALID, findings.INTEGRITY_INVALID, findings.REQUEST_BINDING_INVALID
 
@@ -37,7 +36,7 @@ CAUSE_OF_OUTCOME = {"deny": Cause.DENIED, "hold": Cause.HELD, "challenge": Cause
 
 
 class Refusal(Exception):
-    """Why a call gets an error of the table, and what its sender should do next.
+    """A refused call: its row of the error table, why, and what the agent should do next.
 
     `why` and `advice` go to the agent. `detail` is for the operator alone.
     """

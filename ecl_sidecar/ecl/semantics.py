@@ -1,7 +1,7 @@
 """The rules that one DCMP-2 message or EBMP-2 record must satisfy by itself."""
 
 from collections.abc import Collection
-from typing import Any, get_args
+from typing import get_args
 
 from msgspec import UNSET
 
@@ -38,16 +38,6 @@ _BODY_AND_STATES: dict[ebmp.EventType, tuple[type, Collection[str]]] = {
 _TERMINAL_STATES, _UNKNOWN_STATES = get_args(ebmp.TerminalState), get_args(ebmp.UnknownState)
 
 
-# COMPAT begin
-def own_time(payload: Any) -> int:
-    return int(payload.time)
-
-
-def author(payload: Any) -> str:
-    return str(payload.author)
-
-
-# COMPAT end
 def semantic_findings(payload: Payload) -> list[Finding]:
     """The rules that a payload breaks."""
     found = extension_findings(payload)

@@ -2,14 +2,12 @@
 
 import base64
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
+from typing import Generic, TypeVar, cast
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from ecl_sidecar.ecl.canonical import Json, canonical, parse
-from ecl_sidecar.ecl.findings import Invalid
-from ecl_sidecar.ecl.models import dcmp, ebmp, parse_as
+from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.models.common import (
     Digest,
     IntegrityPolicy,
@@ -21,12 +19,7 @@ from ecl_sidecar.ecl.models.common import (
 from ecl_sidecar.ecl.models.ebmp import B, Event, is_event
 from ecl_sidecar.ecl.models.integrity import Signature
 
-if TYPE_CHECKING:  # COMPAT
-    from typing_extensions import TypeVar as _TypeVar
-
-    P = _TypeVar("P", bound=Payload, covariant=True, default=Any)
-else:
-    P = TypeVar("P", bound=Payload, covariant=True)
+P = TypeVar("P", bound=Payload, covariant=True)
 Q = TypeVar("Q", bound=Payload)
 
 ED25519 = "ecl.sig.ed25519.v1"
@@ -52,29 +45,8 @@ class Signed(Generic[P]):
     digest: Digest
     signatures: list[Signature]
 
-    # COMPAT begin
-    def __post_init__(self) -> None:
-        me: Any = self
-        put = object.__setattr__
-        if type(me.digest) is dict:
-            put(self, "digest", Digest(**me.digest))
-        if me.signatures and type(me.signatures[0]) is dict:
-            put(self, "signatures", [Signature(**each) for each in me.signatures])
-        if type(me.payload) is dict:
-            try:
-                name = me.payload.get("message_type") or me.payload["object_type"]
-                model = (dcmp.BY_TYPE | ebmp.BY_TYPE)[name]
-                put(
-                    self, "payload", parse_as(parse(canonical(me.payload), 200, 10**7), model, name)
-                )
-            except (Invalid, KeyError, TypeError):
-                pass
-
-    # COMPAT end
     @property
     def id(self) -> str:
-        if type(loose := cast(Any, self.payload)) is dict:  # COMPAT
-            return str(loose.get("message_id") or loose["object_id"])  # COMPAT
         return self.payload.id
 
     @property
@@ -90,17 +62,19 @@ class Signed(Generic[P]):
         return cast("Signed[Event[B]]", self) if is_event(self.payload, body) else None
 
     def envelope(self) -> Json:
-        """The ECL-IE-1 envelope, as the JSON that is sent or stored."""
-        protocol = (
-            self.payload["protocol"] if type(self.payload) is dict else self.payload.protocol
-        )  # COMPAT
-        return {
-            "envelope_version": "ECL-IE-1",
-            "payload_type": PAYLOAD_TYPES[protocol],
-            "payload": base64.b64encode(self.data).decode(),
-            "payload_digest": msgspec.to_builtins(self.digest),
-            "signatures": msgspec.to_builtins(self.signatures),
-        }
+        signatures = msgspec.to_builtins(self.signatures)
+        return envelope_of(self.payload.protocol, self.data, self.digest, signatures)
+
+
+def envelope_of(protocol: str, data: bytes, digest: Digest, signatures: list[Json]) -> Json:
+    """An ECL-IE-1 envelope, as the JSON that is sent or stored."""
+    return {
+        "envelope_version": "ECL-IE-1",
+        "payload_type": PAYLOAD_TYPES[protocol],
+        "payload": base64.b64encode(data).decode(),
+        "payload_digest": msgspec.to_builtins(digest),
+        "signatures": signatures,
+    }
 
 
 class Signer:
@@ -110,13 +84,13 @@ class Signer:
         self,
         key: Ed25519PrivateKey,
         key_id: str,
-        principal: Principal | Json,
+        principal: Principal,
         trust_policy: PolicyReference,
         revocation_policy: str,
     ) -> None:
         self._key = key
         self.key_id = key_id
-        self.principal = parse_as(principal, Principal, "principal")  # COMPAT
+        self.principal = principal
         self.integrity_policies = {
             protocol: IntegrityPolicy(
                 required=True,
@@ -136,15 +110,7 @@ class Signer:
         signature = self._key.sign(signing_input(payload_type, data))
         return Signature(self.key_id, ED25519, base64.b64encode(signature).decode())
 
-    @overload
-    def sign(self, payload: Q) -> Signed[Q]: ...
-    @overload
-    def sign(self, payload: Json) -> Signed[Any]: ...
-    def sign(self, payload: Any) -> Signed[Any]:
-        loose: Any = payload  # COMPAT
-        if type(loose) is dict:  # COMPAT
-            loose["integrity_policy"] = self.integrity_policies[loose["protocol"]]  # COMPAT
+    def sign(self, payload: Q) -> Signed[Q]:
         data = canonical(payload)
-        protocol = loose["protocol"] if type(loose) is dict else loose.protocol
-        signature = self.signature(PAYLOAD_TYPES[protocol], data)
-        return Signed(loose, data, Digest.of(data), [signature])
+        signature = self.signature(PAYLOAD_TYPES[payload.protocol], data)
+        return Signed(payload, data, Digest.of(data), [signature])

@@ -8,7 +8,7 @@ from typing import Any
 import jiter
 import orjson
 
-from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER, canonical, has_noncharacter
+from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER, canonical, has_noncharacter, read_json
 from ecl_sidecar.ecl.findings import LIMIT_EXCEEDED, Invalid, rule
 
 SYNTAX = rule("json-strict-syntax", 5)
@@ -36,13 +36,7 @@ def parse_strict(data: bytes, max_bytes: int = MAX_BYTES, max_values: int = MAX_
     # Values are counted before any is built (IE1-029). Each but the last takes two bytes or more.
     if len(data) < 2 * max_values or count_values(data) <= max_values:
         try:
-            value = jiter.from_json(
-                data,
-                allow_inf_nan=False,
-                cache_mode="keys",
-                catch_duplicate_keys=True,
-                float_mode="lossless-float",
-            )
+            value = read_json(data)
             # orjson refuses to write exactly the numbers that the profile excludes, but for -0.
             written = orjson.dumps(value, option=orjson.OPT_STRICT_INTEGER)
         except (ValueError, orjson.JSONEncodeError):
@@ -56,7 +50,7 @@ def parse_strict(data: bytes, max_bytes: int = MAX_BYTES, max_values: int = MAX_
 
 def parse_canonical(data: bytes, max_values: int = MAX_VALUES) -> Any:
     """The value of a strict JSON text in its RFC 8785 form, or None if it is in another form."""
-    # Short ASCII text that is written back unchanged has none of the defects that cost to look for.
+    # Short ASCII text that is written back unchanged needs none of the slower checks.
     if len(data) < min(2 * max_values, _SHORT) and data.isascii():
         with contextlib.suppress(ValueError, orjson.JSONEncodeError):
             value = jiter.from_json(data, cache_mode="keys", float_mode="lossless-float")

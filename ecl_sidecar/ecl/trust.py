@@ -1,7 +1,8 @@
 """Trust policies (TRUST-POLICY-1): which key may sign what, for whom, and when."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from cryptography.exceptions import InvalidSignature
 
@@ -96,7 +97,7 @@ class TrustPolicy:
         return cls(document, reference, _read_keys(document))
 
     def within(self, current: "TrustPolicy") -> Self:
-        """This earlier version, less each key and purpose that the current one does not give."""
+        """This earlier version, limited to the keys and purposes that the current one has too."""
         held = {
             name: replace(key, purposes=key.purposes & now.purposes)
             for name, key in self.keys.items()
@@ -135,6 +136,22 @@ class TrustPolicy:
         if not key.signed(entry, signing_input(payload_type, data)):
             raise bad_signature(key)
         return key
+
+
+class Trust(NamedTuple):
+    """What a verifier relies on: the current policy, its earlier versions, and the time now.
+
+    `accept_failures` passes, with a note, what a key signed before it was revoked or retired.
+    """
+
+    policy: TrustPolicy
+    earlier: Sequence[TrustPolicy]
+    at: int
+    accept_failures: bool = False
+
+    @property
+    def versions(self) -> tuple[TrustPolicy, ...]:
+        return self.policy, *self.earlier
 
 
 def _read_keys(document: TrustDocument) -> dict[str, Key]:

@@ -1,6 +1,5 @@
 """Verifying a record together with its bundle, which holds the only signatures."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from ecl_sidecar.ecl.bundle import verifier
@@ -10,26 +9,18 @@ from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES, rule_fi
 from ecl_sidecar.ecl.record.consistency import RecordComparison
 from ecl_sidecar.ecl.record.parser import Record, read_record
 from ecl_sidecar.ecl.report import VerificationReport
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import Trust
 
 _OWN_FORMAT = "The published record format cannot hold this exchange, so its rules do not apply."
 
 
-def verify_exchange(
-    record: bytes,
-    bundle: bytes,
-    trust: TrustPolicy,
-    earlier: Sequence[TrustPolicy],
-    *,
-    at: int,
-    accept_retired_keys: bool = False,
-) -> VerificationReport:
+def verify_exchange(record: bytes, bundle: bytes, trust: Trust) -> VerificationReport:
     """One report on both. An object that they share is checked once.
 
     The primary finding is an invalid bundle's, or else the record's, or else that they disagree.
     For a record in this product's own format, the record rules are reported as unchecked.
     """
-    report, contents = verifier.verify_contents(bundle, trust, earlier, at, accept_retired_keys)
+    report, contents = verifier.verify_contents(bundle, trust)
     checked = {one.signed.data: one.signed for one in contents.by_id.values()}
     try:
         read = read_record(record, checked, or_own=True)

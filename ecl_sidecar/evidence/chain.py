@@ -6,9 +6,6 @@ from typing import NamedTuple
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import timestamp
-from ecl_sidecar.evidence.summary import Summary as Summary
-from ecl_sidecar.evidence.summary import Time as Time
-from ecl_sidecar.evidence.summary import read_summary as read_summary
 
 HEAD_TYPE = "application/vnd.ecl-sidecar.chain-head+json"
 START = bytes(32)

@@ -9,11 +9,14 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from ecl_sidecar.ecl.canonical import Json, canonical, digest, verbatim
+from ecl_sidecar.ecl.canonical import Json, canonical, verbatim
+from ecl_sidecar.ecl.envelope import restore_signed
+from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.models import decode_text
+from ecl_sidecar.ecl.models.common import Digest, Payload
 from ecl_sidecar.ecl.models.extensions import Discharge
 from ecl_sidecar.ecl.models.record import Mapping, Server
-from ecl_sidecar.ecl.signing import Signed
+from ecl_sidecar.ecl.signing import Signed, envelope_of
 from ecl_sidecar.evidence.state import Changes, UnknownOutcome, set_unknown_outcome
 from ecl_sidecar.evidence.summary import Summary
 
@@ -39,7 +42,7 @@ Role = Literal[
     "terminal",
     "earlier",  # belongs to an earlier attempt
 ]
-Roles = list[tuple[Role, Signed]]
+Roles = list[tuple[Role, Signed[Payload]]]
 _OPENING_ROLES: tuple[Role, ...] = ("decision_request", "unasked")
 _RECORD_ROLES: tuple[Role, ...] = ("decision_request", "prepared", "released", "terminal")
 
@@ -201,7 +204,8 @@ class History:
         self.kinds: list[str] = []
         self.note = Note()
         self._members: Json = {}
-        self._signed: Roles = []
+        self._signed: list[tuple[Role, Json, list[Json]]] = []
+        """Each object as stored. An export copies it unparsed, for the verifier to check."""
         for line in lines:
             self.add(line)
 
@@ -224,8 +228,9 @@ class History:
                 raise Damaged(f"entry {number} is missing")
             for each in entry.signed:
                 if each.role in _OPENING_ROLES:  # a record shows only the last attempt
-                    self._signed = [("earlier", signed) for _, signed in self._signed]
-                self._signed.append((each.role, _signed(each)))
+                    self._signed = [("earlier", *stored[1:]) for stored in self._signed]
+                payload = msgspec.json.decode(each.payload, type=Json)
+                self._signed.append((each.role, payload, each.signatures))
         except (ValueError, TypeError, RecursionError):
             raise Damaged(f"entry {number} cannot be read") from None
         self._members |= entry.record
@@ -235,21 +240,21 @@ class History:
     def members(self) -> RecordMembers:
         return msgspec.convert(self._members, RecordMembers, dec_hook=decode_text)
 
-    def signed(self, *roles: Role) -> Signed | None:
+    def signed(self, *roles: Role) -> Signed[Payload] | None:
         """The last object in any of these roles."""
-        return next((each for role, each in reversed(self._signed) if role in roles), None)
+        last = next((each for each in reversed(self._signed) if each[0] in roles), None)
+        try:
+            return restore_signed(*last[1:]) if last else None
+        except Invalid:
+            raise Damaged("a signed object in it is malformed") from None
 
     def record(self) -> Json:
         """The exchange record, as the document that is exported and verified (MG1-012)."""
         record = {name: value for name, value in self._members.items() if value is not None}
-        for role in _RECORD_ROLES:
-            if each := self.signed(role):
-                record[role] = msgspec.json.decode(each.data)
-        if response := self.signed("decision_response"):
-            record["decision"] = {
-                "status": "answered",
-                "response": msgspec.json.decode(response.data),
-            }
+        latest = {role: payload for role, payload, _ in self._signed}
+        record |= {role: latest[role] for role in _RECORD_ROLES if role in latest}
+        if "decision_response" in latest:
+            record["decision"] = {"status": "answered", "response": latest["decision_response"]}
         if "forwarded" in record:
             record["forwarded"] = {"request": record["call"]} | record["forwarded"]
         if "returned_at" in record and "returned" not in record:
@@ -269,17 +274,9 @@ class History:
 
     def bundle(self) -> Json:
         parts: Json = {"schema_version": "ecl_evidence_bundle_v1"}
-        for role, each in self._signed:
+        for role, payload, signatures in self._signed:
             part = "observations" if role == "observation" else "envelopes"
-            parts.setdefault(part, []).append(each.envelope())
+            data = canonical(payload)
+            envelope = envelope_of(payload["protocol"], data, Digest.of(data), signatures)
+            parts.setdefault(part, []).append(envelope)
         return parts
-
-
-def _signed(held: _SignedObject) -> Signed:
-    payload = msgspec.json.decode(held.payload, type=Json)
-    data = canonical(payload)
-    return Signed(payload, data, digest(data), held.signatures)
-
-
-Trail = History
-entry: Any = entry_line

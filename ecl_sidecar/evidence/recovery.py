@@ -6,7 +6,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.events import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
+from ecl_sidecar.ecl.attempt import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
+from ecl_sidecar.ecl.models.ebmp import TerminalState
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.evidence.archive import Archive, Item
@@ -122,10 +124,11 @@ def _decision(history: History, signer: Signer, at: int) -> bytes:
     note = Note(recovered=True, writes=[f"records/{history.id}", f"bundles/{history.id}"])
     signed: Roles = []
     if not history.signed("terminal"):
+        state: TerminalState
         attempt = _resume(history, signer)
         if released := history.signed("released"):
             recovery.classification = "outcome-unknown"
-            record.forwarded = Forwarded(released.payload["observed_at"])
+            record.forwarded = Forwarded(timestamp(released.payload.time))
             state, residual, reason = "unknown", _UNKNOWN, None
             note.why, note.unknown_outcome = _UNKNOWN, True
         else:
@@ -141,23 +144,25 @@ def _decision(history: History, signer: Signer, at: int) -> bytes:
 
 
 def _resume(history: History, signer: Signer) -> Attempt:
-    request = history.signed("decision_request")
-    if request is None:
+    request, response = history.signed("decision_request"), history.signed("decision_response")
+    if not (asked := request.of_type(DecisionRequest) if request else None):
         raise Damaged("it holds no decision request")
-    attempt = Attempt(signer, request)
-    if response := history.signed("decision_response"):
-        attempt.answered(response)
+    attempt = Attempt(signer, asked)
+    if response:
+        if not (answer := response.of_type(DecisionResponse)):
+            raise Damaged("its decision is not a decision response")
+        attempt.answered(answer)
     if last := history.signed("consumed", "prepared", "released"):
         attempt.take_authority()
         attempt.last = last
     return attempt
 
 
-def _unreleased(attempt: Attempt) -> tuple[str, str, str | None]:
+def _unreleased(attempt: Attempt) -> tuple[TerminalState, str, str | None]:
     """The state, residual state and reason of an exchange that was not sent."""
     if attempt.response is None:
         return "denied", "", "ecl.error.dependency-unavailable.v1"
-    outcome = attempt.response.payload["outcome"]
+    outcome = attempt.response.payload.outcome
     if outcome == "admit":
         return "cancelled", NOT_WRITTEN, None
     return STATE_OF_OUTCOME[outcome], "", None

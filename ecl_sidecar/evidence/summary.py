@@ -55,6 +55,3 @@ read_summary = msgspec.json.Decoder(Summary).decode
 
 def control_summary(outcome: str, why: str, at: int) -> Summary:
     return Summary(id=new_id(), kind="control", at=timestamp(at), outcome=outcome, why=why)
-
-
-QUARANTINED = "quarantined:"

@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from ecl_sidecar.claim.lock import LockedServer
-from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, canonical, content, digest
+from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, canonical, content
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.upstream.session import Refused, ServerSession
 from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import mcp, rpc
@@ -40,7 +41,7 @@ def _recordable(value: Any) -> str:
         return UNREPORTED
     if isinstance(value, str) and len(value) <= 256 and content(value).restricted:
         return value
-    return f"sha256:{digest(repr(value).encode())['value']}"
+    return f"sha256:{Digest.of(repr(value).encode()).value}"
 
 
 async def list_tools(session: ServerSession, before: Listing | None = None) -> Listing:

@@ -13,7 +13,9 @@ from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import NO_INPUT
 from ecl_sidecar.claim.lock import Launch
-from ecl_sidecar.ecl.canonical import Ambiguous, Json, Unreadable, digest, parse, verbatim
+from ecl_sidecar.ecl.canonical import Ambiguous, Json, Unreadable, parse, verbatim
+from ecl_sidecar.ecl.models import to_json
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.output.masker import Masked
 from ecl_sidecar.upstream.adapted import AdaptedTransport, Wire
 from ecl_sidecar.upstream.transport import Declined, LastCheck, Lost, ServerFault, Transport
@@ -373,5 +375,5 @@ def _parse_mending_surrogates(line: bytes) -> Any:
     except Ambiguous:
         message = parse(_ESCAPES.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], line))
     if isinstance(result := rpc.member(message, "result"), dict):
-        rpc.add_meta(result, mcp.ORIGINAL_DIGEST, digest(line))
+        rpc.add_meta(result, mcp.ORIGINAL_DIGEST, to_json(Digest.of(line)))
     return message

@@ -8,6 +8,7 @@ import pytest
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.timestamps import SECOND
 from harness.client import code_of, text_of
+from harness.exchanges import members_of
 from harness.parties import ENTITLEMENT, Party, Service, opened, trusting
 from harness.rig import CLAIM, Rig
 from harness.tls import Authority
@@ -54,7 +55,7 @@ def test_one_post_with_the_credential_gets_the_decision(rig, service):
     assert headers["authorization"] == "Bearer token-of-the-rig"
     assert (headers["content-type"], headers["transfer-encoding"]) == ("application/json", None)
     record = rig.last().record
-    assert opened(body).payload == record["decision_request"]
+    assert members_of(opened(body)) == record["decision_request"]
     assert record["decision"]["response"]["issuer"]["id"] == DECIDER.id
 
 
@@ -190,7 +191,7 @@ def test_the_request_is_durable_before_it_leaves(rig, service):
     rig.call()
     rig.restart(images[0])
     last = rig.last()
-    assert last.record["decision_request"] == opened(service.seen[0][2]).payload
+    assert last.record["decision_request"] == members_of(opened(service.seen[0][2]))
     assert last.terminal["state"] == "denied"
 
     rig.disk.fail("flush", "decision_request")

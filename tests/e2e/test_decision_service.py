@@ -11,7 +11,7 @@ import pytest
 
 from ecl_sidecar.decision.http_binding import with_approval
 from ecl_sidecar.ecl.builders import continuation
-from ecl_sidecar.ecl.canonical import digest
+from ecl_sidecar.ecl.envelope import restore_signed
 from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.gateway.pending import Pending, signed_answer
@@ -20,6 +20,7 @@ from ecl_sidecar.keystore import keys
 from ecl_sidecar.paths import Layout
 from harness.client import PATIENCE, code_of, eventually, text_of
 from harness.decision_service import DecisionService
+from harness.exchanges import digest, resign
 from harness.gateway import puppet
 from harness.parties import PINNED, Party, opened
 
@@ -64,15 +65,17 @@ class Team:
         response = connection.getresponse()
         answer = json.loads(response.read())
         connection.close()
-        return response.status, answer.get("error") or opened(answer).payload["outcome"]
+        return response.status, answer.get("error") or opened(answer).payload.outcome
 
     def signer(self, role):
         instance = Instance.open(Layout.under(str(self.desktop.home)))
         return keys.signer(instance, keys.read_trust_policy(instance), role)
 
-    def signed(self, request, **changes):
+    def signed(self, request, signer=None, **changes):
         """As the desktop's gateway would sign it."""
-        return self.signer(keys.GATEWAY).sign(request | changes).envelope()
+        signer = signer or self.signer(keys.GATEWAY)
+        members = request | changes | {"integrity_policy": signer.integrity_policies["DCMP-2"]}
+        return resign(signer, restore_signed(request, []), members).envelope()
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +160,7 @@ def test_a_bad_request_gets_the_status_of_its_cause(team):
         "json-strict-syntax": b"{",
         "schema-invalid": b"[]",
         "resource-limit-exceeded": good | {"signatures": good["signatures"] * 17},
-        "signature-policy-invalid": stranger.sign(dict(request)).envelope(),
+        "signature-policy-invalid": team.signed(request, stranger),
         "audience-mismatch": team.signed(request, authority_request=audience),
         "expired": team.signed(request, **past),
         "clock-regressed": team.signed(request, issued_at=timestamp(now + 500 * SECOND)),

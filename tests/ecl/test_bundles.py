@@ -6,6 +6,7 @@ import pytest
 
 from ecl_sidecar.ecl.bundle import verify_bundle
 from ecl_sidecar.ecl.canonical import canonical
+from ecl_sidecar.ecl.trust import Trust
 from harness.exchanges import (
     APPROVAL,
     DELETE,
@@ -242,9 +243,9 @@ def revoked(milliseconds):
 )
 def test_a_later_version_of_the_trust_policy(changes, expected):
     bundle, current = Exchange().bundle(), policy({"version": "2", "epoch": 2} | changes)
-    assert verdict(verify_bundle(bundle, current, [TRUST], at=LATER)) == expected
-    assert verdict(verify_bundle(bundle, current, [], at=LATER)) == ("invalid", SIGNATURE)
-    accepted = verify_bundle(bundle, current, [TRUST], at=LATER, accept_retired_keys=True)
+    assert verdict(verify_bundle(bundle, Trust(current, [TRUST], LATER))) == expected
+    assert verdict(verify_bundle(bundle, Trust(current, [], LATER))) == ("invalid", SIGNATURE)
+    accepted = verify_bundle(bundle, Trust(current, [TRUST], LATER, accept_failures=True))
     assert accepted.passed == (expected[0] != "invalid")
     assert ("current-trust" in accepted.established) == (expected[0] == "verified")
 
@@ -260,7 +261,7 @@ def test_the_scope_is_that_of_the_standard_s_table():
         *("deployment-assessed", "statements-true"),
     )
     assert json.loads(canonical(report.as_json()))["dependencies"][0]["at"] == time(0)
-    assert verify_bundle(Exchange().bundle(), TRUST, [], at=START).established == ()
+    assert verify_bundle(Exchange().bundle(), Trust(TRUST, [], START)).established == ()
 
 
 def test_a_late_answer_is_reported_and_is_no_finding():

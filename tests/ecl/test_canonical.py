@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ecl_sidecar.ecl.canonical import MAX_SAFE_INTEGER, canonical, content, parse, verbatim
 from ecl_sidecar.ecl.findings import Invalid
+from ecl_sidecar.ecl.models.common import Extension
 from ecl_sidecar.ecl.strict_json import count_values, parse_strict
 from harness.exchanges import error, rule
 
@@ -113,3 +114,15 @@ def test_strict_json_is_read_up_to_a_limit_and_no_further(limit, most):
     with pytest.raises(Invalid) as raised:
         parse_strict(b'[1,"-",3]', **{limit: most - 1})
     assert raised.value.id == LIMIT
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"b":1.0,"a":[1e2,-0.0]}', '{"\ufb33":1,"\U0001f600":2,"a":"\\u001f\x7f\u2028"}', "null"],
+)
+def test_a_model_is_written_as_its_members_are(text):
+    model = Extension("urn:a:b", 1, False, parse(text.encode()))
+    members = {"id": "urn:a:b", "version": 1, "critical": False, "value": json.loads(text)}
+    assert canonical(model) == rfc8785.dumps(members)
+    assert canonical({"z": [model], "\ufb33": 1}) == rfc8785.dumps({"z": [members], "\ufb33": 1})
+    assert text.encode() in verbatim([model])

@@ -3,6 +3,7 @@
 import pytest
 
 from ecl_sidecar.ecl.canonical import parse
+from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.ecl.verification import verify_exchange
 from harness.exchanges import (
     APPROVAL,
@@ -181,4 +182,6 @@ def test_the_bundle_is_verified_in_full_and_must_be_the_record_s(method):
         (forged, error("signature-policy-invalid")),
         (Exchange("deny", method=method).bundle(), MISMATCH),
     ]:
-        assert primary(verify_exchange(exchange.record(), bundle, TRUST, [], at=LATER)) == expected
+        assert (
+            primary(verify_exchange(exchange.record(), bundle, Trust(TRUST, [], LATER))) == expected
+        )

@@ -10,7 +10,7 @@ from ecl_sidecar.ecl.canonical import canonical
 from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.strict_json import parse_strict
 from ecl_sidecar.ecl.timestamps import instant
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import Trust, TrustPolicy
 from harness.exchanges import primary
 from harness.shared import SHARED, needs_shared
 
@@ -40,7 +40,7 @@ def test_record(path):
 def test_bundle(path):
     expected = expected_of(path)
     trust = TrustPolicy.load(path.with_name("trust-policy.json").read_bytes())
-    report = verify_bundle(path.read_bytes(), trust, [], at=instant(expected["verify_at"]))
+    report = verify_bundle(path.read_bytes(), Trust(trust, [], instant(expected["verify_at"])))
     assert report.passed == (expected["expected"] == "pass")
     assert primary(report) == expected["error"]
 

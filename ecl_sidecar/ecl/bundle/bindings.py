@@ -22,6 +22,7 @@ from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
 from ecl_sidecar.ecl.models.ebmp import (
     Authority,
     DecisionRecorded,
+    Event,
     Execution,
     RequestReceived,
     is_event,
@@ -79,35 +80,23 @@ def _history_findings(history: AttemptHistory) -> Iterator[Finding]:
 
 def _reference_problem(record: Payload, contents: BundleContents) -> str | None:
     """EBMP2-054."""
-    wanted: type[Payload]
-    if is_event(record, RequestReceived):
-        name, kind, wanted, reference = (
-            record.event_type,
-            "request",
-            DecisionRequest,
-            record.event.request,
-        )
-    elif is_event(record, DecisionRecorded):
-        name, kind, wanted, reference = (
-            record.event_type,
-            "decision",
-            DecisionResponse,
-            record.event.decision,
-        )
-    else:
+    if not isinstance(record, Event):
         return None
+    name, event = record.event_type, record.event
+    if not isinstance(event, RequestReceived | DecisionRecorded):
+        return None
+    asks = isinstance(event, RequestReceived)
+    kind, wanted = ("request", DecisionRequest) if asks else ("decision", DecisionResponse)
+    reference = event.request if isinstance(event, RequestReceived) else event.decision
     held = contents.by_id.get(reference.uri)
-    message = held and held.signed.of_type(wanted)
-    if not message or not dcmp.same_attempt(record, message.payload):
+    message = held and held.signed.payload
+    if not (held and isinstance(message, wanted) and dcmp.same_attempt(record, message)):
         return f"The {name} event refers to no {kind} of its attempt."
-    if reference.digest not in (UNSET, message.digest):
+    if reference.digest not in (UNSET, held.signed.digest):
         return f"The {name} event gives its {kind} another digest."
-    if (
-        is_event(record, DecisionRecorded)
-        and isinstance(response := message.payload, DecisionResponse)
-        and (record.event.outcome, record.event.policy) != (response.outcome, response.policy)
-    ):
-        return "The decision recorded is not the one that the response gives."
+    if isinstance(event, DecisionRecorded) and isinstance(message, DecisionResponse):
+        same = event.outcome == message.outcome and event.policy == message.policy
+        return None if same else "The decision recorded is not the one that the response gives."
     return None
 
 

@@ -1,4 +1,4 @@
-"""What a verdict does and does not say: its scope (EBMP2-076) and evidence levels (EBMP2-061)."""
+"""The scope of a verdict (EBMP2-076), its notes and its evidence levels (EBMP2-061)."""
 
 from ecl_sidecar.ecl import obligations
 from ecl_sidecar.ecl.bundle.contents import BundleContents, BundleObject, continued_ids
@@ -72,14 +72,14 @@ def _proof_gap(
 
 
 def notes(contents: BundleContents) -> list[str]:
-    said: set[str] = set()
+    found: set[str] = set()
     for one in contents.by_id.values():
-        said.update(extension_notes(one.signed.payload), extension_notes(one.envelope))
+        found.update(extension_notes(one.signed.payload), extension_notes(one.envelope))
         if one.envelope.countersignatures:
-            said.add("Countersignatures were not checked: keys are judged at each object's time.")
+            found.add("Countersignatures were not checked: keys are judged at each object's time.")
         if len(one.signed.data) > PUBLISHED_BYTES:
-            said.add(f"{one.signed.id} is larger than the published envelope schema allows.")
-    return sorted(said)
+            found.add(f"{one.signed.id} is larger than the published envelope schema allows.")
+    return sorted(found)
 
 
 def evidence_levels(contents: BundleContents, *, may_corroborate: bool) -> dict[str, Level]:

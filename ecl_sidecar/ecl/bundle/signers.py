@@ -1,7 +1,5 @@
 """Stage 4 of EBMP2-068: whether each signer was trusted then, and still is (TP1-006)."""
 
-from collections.abc import Sequence
-
 from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.bundle.contents import BundleContents, BundleObject
 from ecl_sidecar.ecl.envelope import check_signers
@@ -18,7 +16,7 @@ from ecl_sidecar.ecl.findings import (
 )
 from ecl_sidecar.ecl.report import Dependency
 from ecl_sidecar.ecl.timestamps import timestamp
-from ecl_sidecar.ecl.trust import Key, TrustPolicy
+from ecl_sidecar.ecl.trust import Key, Trust, TrustPolicy
 
 _ORDER = (
     CLOCK_REGRESSED,
@@ -35,44 +33,36 @@ _PURPOSES = {
 }
 
 
-def check_versions(trust: TrustPolicy, earlier: Sequence[TrustPolicy]) -> None:
+def check_versions(trust: Trust) -> None:
     """The part of stage 1 that concerns the caller's policies (TP1-001)."""
-    current = trust.document
-    for policy in earlier:
+    current = trust.policy.document
+    for policy in trust.earlier:
         if policy.document.policy_id != current.policy_id or policy.document.epoch > current.epoch:
             detail = "A policy given as earlier is not an earlier version of the current one."
             raise Invalid(SIGNATURE_POLICY_INVALID, detail)
 
 
-def signer_findings(
-    contents: BundleContents, trust: TrustPolicy, earlier: Sequence[TrustPolicy], at: int
-) -> list[Finding]:
+def signer_findings(contents: BundleContents, trust: Trust) -> list[Finding]:
     found = []
     for one in contents.objects:
         try:
-            _evaluate(one, contents, trust, earlier, at)
+            _evaluate(one, contents, trust)
         except Invalid as invalid:
             found.append(Finding(invalid.id, f"{one.signed.id}: {invalid.detail}"))
     contents.distrusted_now = ranked(contents.distrusted_now, _ORDER)
     return ranked(found, _ORDER)
 
 
-def _evaluate(
-    one: BundleObject,
-    contents: BundleContents,
-    trust: TrustPolicy,
-    earlier: Sequence[TrustPolicy],
-    at: int,
-) -> None:
+def _evaluate(one: BundleObject, contents: BundleContents, trust: Trust) -> None:
     signed, payload = one.signed, one.signed.payload
     signed_at = payload.time
-    if signed_at > at:
+    if signed_at > trust.at:
         raise Invalid(CLOCK_REGRESSED, "The object is dated after the time of this verification.")
     purpose = purposes.OBSERVATION if one.is_observation else _PURPOSES.get(payload.type_name)
     if purpose is None:
         raise Invalid(SIGNATURE_POLICY_INVALID, f"A bundle cannot carry a {payload.type_name}.")
     named = payload.integrity_policy.trust_policy
-    policy = next((version for version in (trust, *earlier) if version.reference == named), None)
+    policy = next((version for version in trust.versions if version.reference == named), None)
     if policy is None:
         detail = f"Version {named.version} of {named.id}, as signed, was not supplied."
         raise Invalid(SIGNATURE_POLICY_INVALID, detail)
@@ -81,11 +71,11 @@ def _evaluate(
     keys = [policy.keys[entry.key_id] for entry in signed.signatures]
     revoked = None
     for key in keys:
-        revoked_at = key.revoked_at if policy is trust else _revoked_at(key, trust)
+        revoked_at = key.revoked_at if policy is trust.policy else _revoked_at(key, trust.policy)
         historical = None if key in counted else INTEGRITY_INVALID
         if revoked_at is not None and revoked_at <= signed_at:
             historical, revoked = REVOKED, key
-        current = _current_finding(key, trust, purpose, at)
+        current = _current_finding(key, trust.policy, purpose, trust.at)
         contents.distrusted_now += [current] if current else []
         contents.dependencies.append(
             Dependency(
@@ -94,7 +84,7 @@ def _evaluate(
                 at=payload.heading()[3],
                 policy_version=named.version,
                 historical_status=historical,
-                current_policy_version=trust.reference.version,
+                current_policy_version=trust.policy.reference.version,
                 current_status=current.id if current else None,
                 revoked_at=None if revoked_at is None else timestamp(revoked_at),
             )

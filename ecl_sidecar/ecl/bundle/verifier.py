@@ -1,44 +1,25 @@
 """The stages of EBMP2-068 in order, and the verdict of EBMP2-060."""
 
-from collections.abc import Sequence
-
 from ecl_sidecar.ecl.bundle import bindings, causality, objects, pairing, scope, signers
 from ecl_sidecar.ecl.bundle.contents import BundleContents, continued_ids
 from ecl_sidecar.ecl.ebmp import completed_after_window
 from ecl_sidecar.ecl.findings import CLOSURE_INCOMPLETE, Finding, Invalid
 from ecl_sidecar.ecl.report import Verdict, VerificationReport
 from ecl_sidecar.ecl.timestamps import timestamp
-from ecl_sidecar.ecl.trust import TrustPolicy
+from ecl_sidecar.ecl.trust import Trust
 
 PROFILE = "ecl.verification-profile.reference.v1"
 
 
-def verify_bundle(
-    data: bytes,
-    trust: TrustPolicy,
-    earlier: Sequence[TrustPolicy],
-    *,
-    at: int,
-    accept_retired_keys: bool = False,
-) -> VerificationReport:
-    """The verdict on a bundle at the instant `at`, under the caller's versions of one policy.
-
-    `accept_retired_keys` turns `current-trust-failed` into `verified`, with a note.
-    """
-    return verify_contents(data, trust, earlier, at, accept_retired_keys)[0]
+def verify_bundle(data: bytes, trust: Trust) -> VerificationReport:
+    return verify_contents(data, trust)[0]
 
 
-def verify_contents(
-    data: bytes,
-    trust: TrustPolicy,
-    earlier: Sequence[TrustPolicy],
-    at: int,
-    accept_retired_keys: bool,
-) -> tuple[VerificationReport, BundleContents]:
-    """The same, with the bundle's objects, so that a record can be compared with them."""
+def verify_contents(data: bytes, trust: Trust) -> tuple[VerificationReport, BundleContents]:
+    """The report, and the bundle's objects, so that a record can be compared with them."""
     contents = BundleContents()
     try:
-        signers.check_versions(trust, earlier)
+        signers.check_versions(trust)
         contents.objects = objects.read_envelopes(data)  # Stages 1 and 2.
     except Invalid as invalid:
         found = [invalid.finding]
@@ -46,19 +27,17 @@ def verify_contents(
         # Each stage relies on those before it, so the first that has a finding is the last.
         found = (
             objects.object_findings(contents)  # 3
-            or signers.signer_findings(contents, trust, earlier, at)  # 4
+            or signers.signer_findings(contents, trust)  # 4
             or pairing.pairing_findings(contents)  # 5
             or bindings.response_findings(contents)  # 6
             or bindings.event_findings(contents)  # 7
             or causality.causal_findings(contents)  # 8
             or bindings.reason_findings(contents)  # 9
         )
-    return _report(contents, found, at, accept_retired_keys), contents
+    return _report(contents, found, trust), contents
 
 
-def _report(
-    contents: BundleContents, found: list[Finding], at: int, accept_retired_keys: bool
-) -> VerificationReport:
+def _report(contents: BundleContents, found: list[Finding], trust: Trust) -> VerificationReport:
     valid, notes = not found, scope.notes(contents)
     absent = _absent(contents) if valid else []
     gap = _gap(contents, absent)
@@ -67,7 +46,7 @@ def _report(
         verdict = "invalid"
     elif gap:
         verdict, found = "incomplete", [Finding(CLOSURE_INCOMPLETE, gap)]
-    elif contents.distrusted_now and accept_retired_keys:
+    elif contents.distrusted_now and trust.accept_failures:
         notes += [f"Accepted as asked: {finding.detail}" for finding in contents.distrusted_now]
     elif contents.distrusted_now:
         verdict, found = "current-trust-failed", contents.distrusted_now
@@ -81,7 +60,7 @@ def _report(
         unchecked=tuple(item for item, holds in items.items() if not holds),
         notes=tuple(notes),
         profile=PROFILE,
-        evaluation_time=timestamp(at),
+        evaluation_time=timestamp(trust.at),
         evidence_levels=scope.evidence_levels(contents, may_corroborate=sound),
         dependencies=tuple(contents.dependencies),
         unresolved_predecessor_ids=tuple(absent),

@@ -6,6 +6,4 @@ A `Maybe` member is `UNSET`, which is falsy, when it is left out. It is never nu
 
 from ecl_sidecar.ecl.models.common import decode_text, is_uri, parse_as, to_json
 
-check = parse_as  # COMPAT
-
-__all__ = ["check", "decode_text", "is_uri", "parse_as", "to_json"]
+__all__ = ["decode_text", "is_uri", "parse_as", "to_json"]

@@ -66,6 +66,7 @@ def parse_as(value: object, model: type[T], name: str) -> T:
         return msgspec.convert(value, model, dec_hook=decode_text)
     except (msgspec.ValidationError, UnicodeError) as error:
         problem = re.sub(r"^unhashable type: '\w+'", "Expected a string", str(error))
+        problem = re.sub(r"`str` matching regex '.*'", "base64", problem)  # the only `pattern`
         raise Invalid(SCHEMA_INVALID, f"The {name} is malformed: {problem[:300]!a}.") from None
 
 
@@ -75,48 +76,9 @@ def to_json(model: object) -> Json:
     return members
 
 
-# COMPAT begin
-if TYPE_CHECKING:
-    _Compat = dict[str, Any]
-else:
-
-    class _Compat:
-        __slots__ = ()
-
-        def __getitem__(self, name):
-            return to_json(self)[name]
-
-        def __contains__(self, name):
-            return name in to_json(self)
-
-        def get(self, name, default=None):
-            return to_json(self).get(name, default)
-
-        def items(self):
-            return to_json(self).items()
-
-        def __or__(self, other):
-            return to_json(self) | other
-
-        def __ror__(self, other):
-            return other | to_json(self)
-
-
-def _compat_eq(self: Any, other: Any) -> Any:
-    if isinstance(other, dict):
-        return to_json(self) == to_json(other)
-    return msgspec.Struct.__eq__(self, other)
-
-
-# COMPAT end
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
-class Model(msgspec.Struct, _Compat, frozen=True, forbid_unknown_fields=True, gc=False):
+class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True, gc=False):
     """An immutable JSON object that has no members but those listed."""
-
-    if not TYPE_CHECKING:  # COMPAT
-        __eq__ = _compat_eq  # COMPAT
-        __ne__ = lambda self, other: _compat_eq(self, other) is not True  # noqa: E731  # COMPAT
-        __hash__ = msgspec.Struct.__hash__  # COMPAT
 
 
 def require(holds: object, problem: str) -> None:

@@ -95,5 +95,5 @@ class TrustDocument(Model):
     version: Token
     epoch: Count
     revocation_policy: Registered
-    keys: Annotated[list[TrustedKey], size(1, 128)]  # type: ignore[assignment]  # COMPAT
+    keys: Annotated[list[TrustedKey], size(1, 128)]
     revocations: Annotated[list[Revocation], size(0, 128)]

@@ -1,4 +1,4 @@
-"""From a call to its decision request and its forward (MG1-002 to MG1-005, MG1-013 to MG1-015)."""
+"""The record rules for a call's request and release (MG1-002 to MG1-005, MG1-013 to MG1-015)."""
 
 from msgspec import UNSET
 

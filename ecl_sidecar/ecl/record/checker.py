@@ -1,4 +1,4 @@
-"""A record's findings, ranked as DCMP2-043 asks."""
+"""The table of record rules, and the verdict on a record without its bundle."""
 
 from collections.abc import Mapping
 

@@ -46,7 +46,7 @@ class RecordComparison:
             same = held and held.signed.data == signed.data
             _require(same, f"The record's {signed.id} is not signed in the bundle.")
         self._record = record
-        self._terminal, self._history = _ending(record, contents)
+        self._terminal, self._history = _find_attempt(record, contents)
         request = self._history.request.payload
         name = MCP_BINDING if MCP_BINDING.find(request) else METHOD_BINDING
         self._requested, self._recorded = _binding(request, name), _binding(self._terminal, name)
@@ -68,12 +68,12 @@ class RecordComparison:
 
     def notes(self) -> list[str]:
         """The parts of the record that no signature covers."""
-        said = []
+        notes = []
         if not self._requested:
-            said.append("The call was refused, and no signature covers the record's copy of it.")
+            notes.append("The call was refused, and no signature covers the record's copy of it.")
         if "response_digest" in self._recorded and not self._record.server_response:
-            said.append("The record does not hold the response that its terminal event binds.")
-        return said
+            notes.append("The record does not hold the response that its terminal event binds.")
+        return notes
 
     def _check_objects(self) -> None:
         record, history = self._record, self._history
@@ -90,20 +90,22 @@ class RecordComparison:
 
     def _check_call(self) -> None:
         """A refused call is bound by the digest of its text, and of its value if it has one."""
-        record, asked, call = self._record, self._requested, self._record.call
-        if not asked:
+        record, binding, call = self._record, self._requested, self._record.call
+        if not binding:
             _require(not (record.released or record.is_own), "Nothing signed names the call.")
             return
-        if "call_digest" in asked:
-            same = _digest(call) == asked["call_digest"]
-        elif "params_digest" in asked:
+        if "call_digest" in binding:
+            same = _digest(call) == binding["call_digest"]
+        elif "params_digest" in binding:
             same = (
                 "call" not in record.malformed
-                and to_json(record.params_digest) == asked["params_digest"]
-                and asked.get("method") in (None, call.value["method"])
+                and to_json(record.params_digest) == binding["params_digest"]
+                and binding.get("method") in (None, call.value["method"])
             )
         else:
-            same = "text_digest" in asked and call.value == {"text_digest": asked["text_digest"]}
+            same = "text_digest" in binding and call.value == {
+                "text_digest": binding["text_digest"]
+            }
         _require(same, "The bundle's request is for another call than the record's.")
 
     def _check_mapping(self) -> None:
@@ -172,8 +174,8 @@ class RecordComparison:
         if decided and decided.payload.outcome != "admit":
             causes = [CAUSE_OF_OUTCOME[decided.payload.outcome]]
         ecl = ecl_data(returned)
-        told = returned["error"].get("code"), ecl.get("code")
-        named = any(told == (cause.code, cause.label) for cause in causes)
+        given = returned["error"].get("code"), ecl.get("code")
+        named = any(given == (cause.code, cause.label) for cause in causes)
         return named and self._reason in (None, ecl.get("reason"))
 
     def _answers_call(self, response: Content) -> bool:
@@ -182,7 +184,9 @@ class RecordComparison:
         return bool(response.value["id"] == self._record.call.value["id"])
 
 
-def _ending(record: Record, contents: BundleContents) -> tuple[Event[Execution], AttemptHistory]:
+def _find_attempt(
+    record: Record, contents: BundleContents
+) -> tuple[Event[Execution], AttemptHistory]:
     if record.terminal:
         for history in contents.histories.values():
             for terminal in history.executions("execution_terminal"):

@@ -23,7 +23,7 @@ from ecl_sidecar.ecl.strict_json import MAX_DEPTH, parse_strict
 
 @dataclass(frozen=True)
 class Record:
-    """A record of the right shape. Its messages and events come without their signatures."""
+    """A parsed exchange record. Its messages and events come without their signatures."""
 
     members: models.RecordDocument
     call: Content
@@ -33,7 +33,7 @@ class Record:
     returned: Content | None
     request: Signed[DecisionRequest] | None
     response: Signed[DecisionResponse] | None
-    """Only that of an answered decision: an invalid response is kept, but decides nothing."""
+    """None unless the decision was answered: an invalid response must count for nothing."""
     prepared: Signed[AnyEvent] | None
     released: Signed[AnyEvent] | None
     terminal: Signed[AnyEvent] | None
@@ -157,14 +157,15 @@ def read_record(
         return optional(given, name, model)
 
     decision, forwarded = members.decision, members.forwarded
-    response = embedded(decision and decision.response, "response", DecisionResponse)
+    response = embedded(decision.response if decision else UNSET, "response", DecisionResponse)
     call = mcp_content(members.call, "call", models.RpcRequest)
     answer = optional(members.server_response, "server_response", models.RpcResponse)
+    sent = forwarded.request if forwarded else UNSET
     record = Record(
         members,
         call=call,
         tool_definition=optional(members.tool_definition, "tool_definition", models.Tool),
-        forwarded=copy(forwarded and forwarded.request, "request", models.RpcRequest, "call", call),
+        forwarded=copy(sent, "request", models.RpcRequest, "call", call),
         server_response=answer,
         returned=copy(members.returned, "returned", models.RpcResponse, "server_response", answer),
         request=embedded(members.decision_request, "decision_request", DecisionRequest),

@@ -1,4 +1,4 @@
-"""What the caller was told, and what the evidence says came of it (MG1-006, MG1-010, MG1-016)."""
+"""The record rules for the caller's answer and the outcome (MG1-006, MG1-010, MG1-016)."""
 
 from msgspec import UNSET
 

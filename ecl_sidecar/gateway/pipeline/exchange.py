@@ -10,13 +10,14 @@ from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.attempt import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
 from ecl_sidecar.ecl.builders import decision_request
 from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, content
-from ecl_sidecar.ecl.extensions import METHOD_BINDING
+from ecl_sidecar.ecl.extensions import unasked_entry
+from ecl_sidecar.ecl.findings import EXPIRED
 from ecl_sidecar.ecl.models.common import Digest, Extension, Payload, Resource
 from ecl_sidecar.ecl.models.dcmp import Action, DecisionRequest
 from ecl_sidecar.ecl.models.ebmp import Event, Execution, TerminalState
 from ecl_sidecar.ecl.models.extensions import Discharge, UnaskedBinding
 from ecl_sidecar.ecl.models.record import Mapping, Server
-from ecl_sidecar.ecl.refusals import EXPIRED, Cause, Refusal
+from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.timestamps import MILLISECOND, timestamp
 from ecl_sidecar.evidence import entries, state
@@ -228,7 +229,7 @@ class Exchange:
             params_digest=Digest.of_json(self.call.params) if self._exact else UNSET,
             call_digest=Digest.of(self._exact.canonical) if self._exact else UNSET,
         )
-        request = self.build_request(action, {}, METHOD_BINDING.entry(binding))
+        request = self.build_request(action, {}, unasked_entry(binding))
         attempt, self._attempt = self.begin_attempt(request, "unasked"), None  # no error names it
         return attempt
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.dcmp import pre_release_obligations
+from ecl_sidecar.ecl.findings import CLOCK_REGRESSED, EXPIRED
 from ecl_sidecar.ecl.models.extensions import Discharge
-from ecl_sidecar.ecl.refusals import CLOCK_REGRESSED, EXPIRED, REPLAY, Cause, Refusal
+from ecl_sidecar.ecl.refusals import REPLAY, Cause, Refusal
 from ecl_sidecar.ecl.timestamps import MILLISECOND, instant
 from ecl_sidecar.evidence.store import Unavailable
 from ecl_sidecar.gateway.context import Gateway

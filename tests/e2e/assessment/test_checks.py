@@ -446,7 +446,7 @@ SEEDS = [
         "observation",
         lambda b: (b.claim(WITNESS), b.trust("urn:example:witness", "evidence-event")),
     ),
-    ("agent-key", "agent's", lambda b: b.trust(b.instance.actor["id"], "observation")),
+    ("agent-key", "agent's", lambda b: b.trust(b.instance.actor.id, "observation")),
     ("guard", "max_age_seconds", lambda b: b.claim(f"{WITNESS}max_age_seconds = 2")),
     ("flush", "release guard of 5 ms", slow_disk),
     ("evidence-mode", "chmod 700", lambda b: b.chmod(b.instance.evidence, 0o750)),

@@ -151,7 +151,7 @@ def test_a_full_policy_makes_room(home, monkeypatch):
 def test_another_partys_keys_are_taken_for_one_purpose_with_their_revocations(home, tmp_path):
     run("init", "--same-account", home=tmp_path / "other")
     other = instance_at(tmp_path / "other")
-    principal = keys.DECISION.principal(other)["id"]
+    principal = keys.DECISION.principal(other).id
 
     def take(principal=principal, purpose="decision", file=other.trust_policy_file):
         return run("keys", "trust", file, "--principal", principal, "--purpose", purpose, home=home)
@@ -162,7 +162,7 @@ def test_another_partys_keys_are_taken_for_one_purpose_with_their_revocations(ho
 
     assert principal in take("urn:nobody").err
     assert "observation" in take(purpose="witness").err
-    own = keys.DECISION.principal(instance_at(home))["id"]
+    own = keys.DECISION.principal(instance_at(home)).id
     assert "part of this gateway" in take(own, file=home / "trust-policy.json").err
     assert take().status == 0 and theirs() == ["trusted"]
     assert "already" in take().out

@@ -9,6 +9,7 @@ from ecl_sidecar.admin import trust
 from ecl_sidecar.audit import verify as verifying
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import verbatim
+from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.evidence.chain import signed_head
 from ecl_sidecar.keystore import keys
 from harness.auditor import database, instance_at, run, verify
@@ -32,7 +33,7 @@ def test_an_earlier_version_cannot_bring_a_key_unless_it_is_named(home, out, tmp
     policy = json.loads((home / "trust-policy.json").read_bytes())
     others = [keys.make_key(instance_at(home), role, 2, 0) for role in keys.ROLES]
     policy |= {"epoch": 2, "version": "2", "keys": others}
-    (out / "trust-policy.json").write_text(json.dumps(policy))
+    (out / "trust-policy.json").write_text(json.dumps(to_json(policy)))
     own, (bundle,) = ("--trust-policy", out / "trust-policy.json"), out.glob("bundles/*")
     for words in ([out], [out, *own], [bundle, *own]):
         assert verify(*words, ACCEPT).json["verdict"] == "invalid"
@@ -97,8 +98,8 @@ def test_the_gateway_does_not_make_good_a_head_that_a_revoked_key_backdated(home
 
 def test_a_revocation_that_is_still_to_come_can_be_brought_forward(home):
     instance = instance_at(home)
-    policy = keys.read_trust_policy(instance).document
-    later = {"key_id": policy["keys"][1]["key_id"], "effective_at": "2999-01-01T00:00:00Z"}
-    keys.write_trust_policy(instance, 2, policy["keys"], [later | {"reason": "planned"}])
+    held = keys.read_trust_policy(instance).document.keys
+    later = {"key_id": held[1].key_id, "effective_at": "2999-01-01T00:00:00Z"}
+    keys.write_trust_policy(instance, 2, held, [later | {"reason": "planned"}])
     assert run("keys", "revoke", "decision-1", home=home).status == 0
     assert verify(home=home).findings == ["ecl.error.revoked.v1"]

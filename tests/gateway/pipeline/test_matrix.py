@@ -259,7 +259,7 @@ def test_a_crash_before_and_after_the_release_the_send_and_the_response(
     assert evidence.record["recovery"] == {"recovered_at": now, "classification": classification}
     assert evidence.extension("mcp-binding")["value"]["recovered_at"] == now
     assert len(rig.server.received) == sent
-    consumed = evidence.trail.signed("consumed").payload["event"]["authorization_id"]
+    consumed = evidence.trail.signed("consumed").payload.event.authorization_id
     assert evidence.terminal["authority"]["uri"] == consumed
 
 

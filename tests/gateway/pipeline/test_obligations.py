@@ -5,13 +5,12 @@ from unittest import mock
 
 import pytest
 
-from ecl_sidecar.ecl.canonical import digest
 from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, WITNESS_OBLIGATION
-from ecl_sidecar.ecl.messages import extension
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore import keys
 from harness.client import PATIENCE, code_of, eventually, text_of
+from harness.exchanges import digest, extension
 from harness.parties import Party, opened, trusting
 from harness.rig import CLAIM, Rig
 
@@ -119,7 +118,7 @@ def test_matrix_the_bundle_carries_each_proof(bench):
         (proof,) = [
             one for one in map(opened, bundle[part]) if one.id == entry["proof"]["reference"]
         ]
-        assert (proof.digest, proof.payload["event_type"]) == (entry["proof"]["digest"], kind)
+        assert (digest(proof.data), proof.payload.event_type) == (entry["proof"]["digest"], kind)
     (discharge,) = last.record["released"]["extensions"]
     assert discharge["critical"] and discharge["value"] == last.record["obligation_discharge"]
     assert "prerelease-obligations-discharge-recorded" in last.report.established
@@ -306,7 +305,7 @@ def test_matrix_a_crash_after_the_discharge(bench):
     last = rig.last()
     assert last.record["recovery"]["classification"] == "not-released"
     (proof,) = map(opened, last.trail.bundle()["observations"])
-    assert entries(last)[0]["proof"]["digest"] == proof.digest
+    assert entries(last)[0]["proof"]["digest"] == digest(proof.data)
 
 
 def answer(rig, operation, operator="root"):
@@ -390,7 +389,7 @@ def test_a_key_that_is_revoked_during_the_call_releases_nothing(bench, party, du
     instance, answer = bench.rig.instance, bench.service.answers[during]
 
     def revoke_and_answer(asked):
-        held = keys.read_trust_policy(instance).document["keys"]
+        held = keys.read_trust_policy(instance).document.keys
         revocation = {"key_id": party.entry["key_id"], "reason": "lost"}
         revocation["effective_at"] = timestamp(bench.now())
         keys.write_trust_policy(instance, 3, held, [revocation])
