@@ -9,7 +9,7 @@ from typing import NamedTuple
 import zstandard
 from click.testing import CliRunner
 
-import ecl_sidecar.gateway.launcher  # noqa: F401  (so that no forked launcher must import it)
+import ecl_sidecar.launcher  # noqa: F401  (so that no forked launcher must import it)
 from ecl_sidecar.cli.main import commands
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem

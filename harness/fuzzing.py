@@ -19,7 +19,7 @@ from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.strict_json import parse_strict
 from ecl_sidecar.ecl.trust import Trust, TrustPolicy
 from ecl_sidecar.ecl.verification import verify_exchange
-from ecl_sidecar.evidence.entries import Damaged, History, entry_line, whole_lines
+from ecl_sidecar.evidence.entries import Damaged, History, Note, entry_line, whole_lines
 from ecl_sidecar.wire.channel import Lines
 from ecl_sidecar.wire.rpc import Oversize, outline
 from harness.exchanges import (
@@ -175,8 +175,8 @@ def journal(source):
     ]
     loose = {name: held for name, held in members.items() if name not in dict(roles)}
     written = [
-        entry_line("x", 0, "open", loose, roles[:1], {"at": 1}),
-        entry_line("x", 1, "end", {}, roles[1:], {}),
+        entry_line("x", 0, "open", loose, roles[:1], Note(at="now")),
+        entry_line("x", 1, "end", {}, roles[1:], Note()),
     ]
     number = source.randrange(2)
     written[number] = spoiled(source, orjson.loads(written[number])) + b"\n"

@@ -26,6 +26,7 @@ import anyio
 import anyio.from_thread
 import msgspec
 
+from ecl_sidecar import launcher
 from ecl_sidecar.admin.install.init import create_instance
 from ecl_sidecar.admin.review.launch_plan import plan_launch
 from ecl_sidecar.admin.review.workflow import Review
@@ -41,7 +42,6 @@ from ecl_sidecar.ecl.verification import verify_exchange
 from ecl_sidecar.evidence.entries import RECORD_VERSION, History
 from ecl_sidecar.evidence.queries import Stored
 from ecl_sidecar.files import lock_folder
-from ecl_sidecar.gateway import launcher
 from ecl_sidecar.gateway.connection import Connection
 from ecl_sidecar.gateway.pipeline.call import handle_call
 from ecl_sidecar.gateway.request import read_message
@@ -169,7 +169,7 @@ class Evidence(NamedTuple):
     """One archived exchange, which has passed the schemas and the verifier."""
 
     summary: dict
-    trail: History
+    history: History
     record: dict
     report: object
 
@@ -305,8 +305,8 @@ class Rig:
         return self.evidence()[-1]
 
     def _checked(self, row, body):
-        trail = History.of(row["id"], body)
-        record, bundle = trail.record(), trail.bundle()
+        history = History.of(row["id"], body)
+        record, bundle = history.record(), history.bundle()
         if record["schema_version"] == RECORD_VERSION:
             schemas.check_record(record)
         schemas.check_bundle(bundle)
@@ -314,7 +314,7 @@ class Rig:
         at = max(self.clock.wall(), time.time_ns()) + 86_400 * SECOND
         report = verify_exchange(*texts, Trust(self._trust, [], at))
         assert report.passed, (report.primary, row)
-        return Evidence(row, trail, record, report)
+        return Evidence(row, history, record, report)
 
     @functools.cached_property
     def _trust(self):

@@ -86,14 +86,14 @@ def _connect(instance: Instance) -> socket.socket | None:
 
 @contextlib.contextmanager
 def open_client(instance: Instance) -> Iterator[Client]:
-    """Keep it briefly: while no launcher runs, `serve` waits for it to end."""
+    """A client of the running launcher, or of a private one, which `serve` would wait for."""
     with contextlib.ExitStack() as stack:
         if (connection := _connect(instance)) is None:
             instance.require_owner("use the evidence while the gateway is stopped")
-            with contextlib.ExitStack() as turn:
-                turn.enter_context(evidence_mutex(instance))
+            with contextlib.ExitStack() as mutex:
+                mutex.enter_context(evidence_mutex(instance))
                 if (connection := _connect(instance)) is None:
-                    connection = stack.enter_context(_own_launcher(instance, turn.pop_all()))
+                    connection = stack.enter_context(_own_launcher(instance, mutex.pop_all()))
         yield stack.enter_context(contextlib.closing(Client(connection)))
 
 
@@ -105,10 +105,10 @@ def record_change(instance: Instance) -> str | None:
     """
     try:
         with open_client(instance) as client:
-            trouble = client.request(api.GetStatus()).archive_problem
+            cause = client.request(api.GetStatus()).archive_problem
     except Problem as problem:
         return problem.cause
-    return trouble and f"The archive cannot be written: {trouble}."
+    return cause and f"The archive cannot be written: {cause}."
 
 
 @contextlib.contextmanager
@@ -133,9 +133,9 @@ def exclusive_client(instance: Instance) -> Iterator[Client]:
 
 @contextlib.contextmanager
 def _own_launcher(
-    instance: Instance, turn: contextlib.AbstractContextManager[Any]
+    instance: Instance, mutex: contextlib.AbstractContextManager[Any]
 ) -> Iterator[socket.socket]:
-    with turn:
+    with mutex:
         connection, pid = serve_one_operator(instance)
         try:
             yield connection

@@ -16,7 +16,7 @@ _MOST_AT_ONCE = 128
 
 
 class ConcurrentDisk(Disk):
-    """For one event loop, and beside it one thread at a time. Without AIO it is a plain `Disk`."""
+    """A `Disk` whose flushes overlap, if AIO works. For one event loop and one other thread."""
 
     def __init__(self) -> None:
         self._on_loop: Any = None

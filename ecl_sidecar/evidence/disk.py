@@ -11,7 +11,7 @@ from ecl_sidecar.files import flush_folder, make_folder
 
 
 def give_way() -> None:
-    """For loops beside the calls: a call that shares their core would wait out a time slice."""
+    """Yields the CPU in a background loop, so that a call on the same core need not wait."""
     time.sleep(0)
 
 

@@ -18,7 +18,7 @@ BLANK_BYTES = 32 << 10
 """A forwarded call with short arguments takes 19 KB."""
 SUFFIX = ".journal"
 _MOST_BLANKS = 512
-_AT_ONCE = 16  # a call's own flush may have to wait behind so many
+_AT_ONCE = 16  # few, because a call's own flush may queue behind them
 _ZEROS = bytes(BLANK_BYTES)
 
 
@@ -27,7 +27,7 @@ def new_id() -> str:
 
 
 class Journal:
-    """Not safe for two threads at once; one exchange does one thing at a time."""
+    """One exchange's lines and their file. Only one thread at a time may use it."""
 
     def __init__(self, disk: Disk, folder: str, exchange: str, *, blank: bool = False) -> None:
         self._disk, self._folder, self._blank = disk, folder, blank
@@ -91,7 +91,7 @@ class Journal:
                 self._disk.close(descriptor)
 
     def _writes(self, descriptor: int) -> Iterator[int]:
-        """Stops wherever the file must be flushed, and goes on only if it was."""
+        """Writes the new lines, and yields the descriptor wherever it must be flushed."""
         if self.torn:
             self._disk.truncate(descriptor, self.size)
             yield descriptor
@@ -104,7 +104,7 @@ class Journal:
         self.torn = False
 
     def _open(self) -> int:
-        """By name each time, so that a journal that has gone missing is noticed."""
+        """Opens the file by name each time, so that a journal that has gone missing is noticed."""
         if not self.owns_file:
             self.check_unused()
         if not self.owns_file:  # only the opening entry may create it
@@ -144,11 +144,11 @@ class Journals:
         return self._disk.read_file(Path(leftover.path))
 
     def discard_blank(self, leftover: Journal) -> None:
-        """It is not used again, since its zeros or its name may never have been flushed."""
+        """Removes a blank that was left over, whose zeros or name may never have been flushed."""
         self._disk.remove(leftover.path)
 
     def keep_settled(self, journals: list[Journal]) -> None:
-        """Recovery deletes no journal; this only spares the next start from reading them."""
+        """Moves journals aside, so that the next start need not read them. None is deleted."""
         for journal in journals:
             self._disk.rename(journal.path, self.settled / f"{journal.id}{SUFFIX}")
         if journals:

@@ -52,7 +52,7 @@ class _Decided(NamedTuple):
 
 
 def recover(journals: Journals, archive: Archive, signer: Signer, clock: Clock) -> RecoveryReport:
-    """Safe to stop anywhere and run again. It sends nothing to any server."""
+    """Settles every leftover journal. It can be stopped and run again, and sends nothing."""
     report = RecoveryReport()
     decided: list[_Decided] = []
     finished: list[Journal] = []
@@ -100,11 +100,8 @@ def _decide(
     """Adds a decision unless the journal has one. None if nothing is left to write."""
     journal.resume(whole_lines(data))
     history = History(journal.id, journal.lines)
-    if (
-        not history.kinds
-        or COMPLETION in history.kinds
-        or (archived and DECISION not in history.kinds)
-    ):
+    kinds = history.kinds
+    if not kinds or COMPLETION in kinds or (archived and DECISION not in kinds):
         return None
     try:
         if DECISION not in history.kinds:
@@ -118,7 +115,7 @@ def _decide(
 
 
 def _decision(history: History, signer: Signer, at: int) -> bytes:
-    """It holds the terminal event itself, so that a second run finds it and signs none."""
+    """The entry of recovery's decision. It holds the terminal event, so a second run signs none."""
     recovery = Recovered(timestamp(at), "outcome-recorded")
     record = RecordMembers(recovery=recovery)
     note = Note(recovered=True, writes=[f"records/{history.id}", f"bundles/{history.id}"])

@@ -107,12 +107,12 @@ class Store:
         return "its disk is full" if self.space()[0] < RESERVE_BYTES else None
 
     def begin(self) -> Journal:
-        """Every journal begun is given to `finish`."""
+        """A journal for a new exchange, which must later be given to `finish`."""
         self._open += 1
         return self.journals.begin()
 
     def check_can_open(self, journal: Journal) -> None:
-        """What can be known before a use is consumed (MG1-016). It flushes nothing."""
+        """Raises `Unavailable` for what is known before a use is consumed (MG1-016)."""
         try:
             self._check_unopened(journal)
         except Exception as error:
@@ -152,7 +152,7 @@ class Store:
             await self.maintain()
 
     def finish(self, journal: Journal, summary: Summary) -> None:
-        """The archive gets the lines from memory, whether or not the journal could take them."""
+        """Queues an exchange for the archive, from memory, even if its journal failed."""
         self._open -= 1
         if journal.owns_file or not (self.problem and self._is_backlogged()):
             self.queue(Item(summary, b"".join(journal.lines)), journal)

@@ -1,1 +1,1 @@
-"""The launcher: the profile's sequence, joining the other packages."""
+"""The enforcement point: agents' connections, and the pipeline that each call goes through."""

@@ -37,7 +37,7 @@ def serve(instance: Instance, idle_seconds: float | None) -> int:
     descriptors = agent.detach(), operator.detach()
 
     def load() -> monitor.Worker:
-        from ecl_sidecar.gateway import launcher
+        from ecl_sidecar import launcher
 
         sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         listeners = launcher.Listeners(sockets[0], sockets[1], _notify_ready, idle_seconds)
@@ -52,7 +52,7 @@ def serve_one_operator(instance: Instance) -> tuple[socket.socket, int]:
     ours, theirs = socket.socketpair()
 
     def load() -> Callable[[], int]:
-        from ecl_sidecar.gateway import launcher
+        from ecl_sidecar import launcher
 
         ours.close()
         os.umask(0o077)

@@ -36,7 +36,7 @@ ROUNDS_PER_AUDIT, MOST_WORKERS = 50, 8
 _EXT4_SHUTDOWN, _WITHOUT_FLUSH = 0x8004587D, struct.pack("I", 2)
 _LOADED_BY_SERVE = (
     "ecl_sidecar.cli.setup",
-    "ecl_sidecar.gateway.launcher",
+    "ecl_sidecar.launcher",
     "anyio._backends._asyncio",
     "uvloop",
 )

@@ -346,7 +346,7 @@ def a_second_install_upgrades(desktop):
 @step
 def a_broken_upgrade_changes_nothing(desktop):
     before = desktop.release()
-    launcher = "~/.local/lib/python3*/site-packages/ecl_sidecar/gateway/launcher.py"
+    launcher = "~/.local/lib/python3*/site-packages/ecl_sidecar/launcher.py"
     for fault, saying in ("run = None", "earlier code is back"), ("1 / 0", "does not work"):
         desktop.run(f"echo '{fault}' >> {launcher}", "alice")
         assert saying in desktop.type("! ~/.local/bin/ecl-sidecar install")

@@ -16,8 +16,8 @@ from ecl_sidecar.admin.packages.programs import connect_command
 from ecl_sidecar.admin.wrap import undo
 from ecl_sidecar.cli.main import commands
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.gateway.launcher import DRAIN_SECONDS
 from ecl_sidecar.instance import Account, Identity, Instance
+from ecl_sidecar.launcher import DRAIN_SECONDS
 from ecl_sidecar.paths import Layout
 from harness.machine import CHECKOUT
 from harness.manual import documented_steps

@@ -259,7 +259,7 @@ def test_review_refuses(text, words):
 
 
 def test_cedar_is_imported_only_for_rules():
-    code = "import sys, ecl_sidecar.gateway.launcher, ecl_sidecar.cli.servers; print(*sys.modules)"
+    code = "import sys, ecl_sidecar.launcher, ecl_sidecar.cli.servers; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
     assert b"ecl_sidecar.decision.engine" in loaded and b"cedarpy" not in loaded
 

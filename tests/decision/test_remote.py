@@ -45,7 +45,7 @@ def refused(rig, code, words):
     last = rig.last()
     assert words in last.summary["why"]
     assert last.record["decision"]["status"] == {-31004: "unavailable", -31005: "invalid"}[code]
-    assert len(last.trail.bundle()["envelopes"]) == 2  # the request and its end (DHB1-008)
+    assert len(last.history.bundle()["envelopes"]) == 2  # the request and its end (DHB1-008)
     assert len(rig.server.received) == sent
 
 

@@ -53,11 +53,11 @@ def check_recovery(rig, crash):
 
 def check_one_terminal_each(rig, evidence, image):
     """An attempt has one terminal event, and it is any that was on disk before the crash."""
-    body = rig.ask("find", evidence.trail.id).body()
+    body = rig.ask("find", evidence.history.id).body()
     attempts = body.count(b'"role":"decision_request"') + body.count(b'"role":"unasked"')
     assert len(terminals(body)) == attempts
     for name, data in image.items():
-        if evidence.trail.id in name:
+        if evidence.history.id in name:
             assert set(terminals(data)) <= set(terminals(body))
 
 

@@ -50,7 +50,7 @@ class Wreck:
     def check_settled(self, states, image):
         """Each journal is kept, was decided and completed once, and keeps any terminal it had."""
         rig = self.rig
-        status, found = rig.ask("status"), {each.trail.id: each for each in rig.evidence()}
+        status, found = rig.ask("status"), {each.history.id: each for each in rig.evidence()}
         assert (status["damaged"], status["archive_problem"], rig.server.received) == ([], None, [])
         assert len(found) == len(states)
         for state in states:
@@ -59,7 +59,7 @@ class Wreck:
             assert data.startswith(b"".join(self.lines[state]))
             added = [json.loads(line) for line in data.splitlines()[len(self.lines[state]) :]]
             assert [each["kind"] for each in added] == ["recovery-decision", "recovery-completion"]
-            assert terminals(data) == terminals(rig.ask("find", evidence.trail.id).body())
+            assert terminals(data) == terminals(rig.ask("find", evidence.history.id).body())
             assert len(terminals(data)) == 1
             assert terminals(image.get(self.name(state), b"")) in ([], terminals(data))
         assert [each["id"] for each in status["unknown"]] == [self.ids["unknown"]] * (
@@ -208,7 +208,7 @@ def test_a_damaged_journal_is_kept_in_place_and_listed(wreck, reason):
         assert damaged["journal"] == str(rig.instance.evidence / name)
         assert reason in damaged["reason"]
         assert Path(damaged["journal"]).read_bytes() == data
-        assert [each.trail.id for each in rig.evidence()] == [wreck.ids["denied"]]
+        assert [each.history.id for each in rig.evidence()] == [wreck.ids["denied"]]
         rig.restart()
 
 

@@ -121,7 +121,7 @@ def test_a_wait_for_the_lock(rig):
     near_the_end(rig, 0)
     evidence = assert_unsent(rig, rig.call(), -31006, "expired_before_release", EXPIRED)
     assert uses(rig, evidence) == 0
-    assert evidence.trail.signed("consumed") is None
+    assert evidence.history.signed("consumed") is None
 
 
 def test_concurrent_use_of_one_single_use_authorization(rig, monkeypatch):
@@ -205,7 +205,7 @@ def test_a_write_or_flush_failure_before_the_release(rig, role, step, error):
 def test_full_storage_before_the_release(rig):
     free, rig.disk.free = rig.disk.free, 0
     evidence = assert_unsent(rig, rig.call(), -31011, "denied")
-    assert evidence.trail.signed("consumed") is None
+    assert evidence.history.signed("consumed") is None
     assert code_of(rig.call("denied")) == -31001  # the earlier cause
     rig.disk.free = free
     assert "result" in rig.call()
@@ -259,7 +259,7 @@ def test_a_crash_before_and_after_the_release_the_send_and_the_response(
     assert evidence.record["recovery"] == {"recovered_at": now, "classification": classification}
     assert evidence.extension("mcp-binding")["value"]["recovered_at"] == now
     assert len(rig.server.received) == sent
-    consumed = evidence.trail.signed("consumed").payload.event.authorization_id
+    consumed = evidence.history.signed("consumed").payload.event.authorization_id
     assert evidence.terminal["authority"]["uri"] == consumed
 
 
@@ -268,12 +268,12 @@ def test_a_crash_during_retention_with_one_of_two_files_written(rig, archived):
     """Record and bundle are one row of the archive, so the two files are that and the journal."""
     rig.call()
     unarchived = rig.disk.image("cut")
-    terminal = rig.last().trail.signed("terminal")
+    terminal = rig.last().history.signed("terminal")
     archive = {name: data for name, data in rig.disk.image().items() if "archive" in name}
     rig.restart(unarchived | archive if archived else unarchived)
     [evidence] = rig.evidence()
     assert evidence.terminal["state"] == "succeeded"
-    assert evidence.trail.signed("terminal") == terminal
+    assert evidence.history.signed("terminal") == terminal
 
 
 def test_a_gateway_that_keeps_nothing_in_memory(rig):
@@ -361,7 +361,7 @@ def test_a_journal_that_goes_missing_before_the_release_is_not_made_again(rig):
     SlowLock(rig, 2, lambda: remove_journal(rig))
     evidence = assert_unsent(rig, rig.call(), -31011, "cancelled")
     assert uses(rig, evidence) == 0
-    assert not list(rig.instance.evidence.glob(f"*/{evidence.trail.id}*"))
+    assert not list(rig.instance.evidence.glob(f"*/{evidence.history.id}*"))
 
 
 def test_a_journal_that_goes_missing_after_the_release_is_reported(rig, caplog):
@@ -377,5 +377,5 @@ def test_an_opening_entry_for_a_journal_that_exists_consumes_no_use(rig):
     for path in taken:
         path.write_bytes(b"taken\n")
     evidence = assert_unsent(rig, rig.call(), -31011, "denied")
-    assert evidence.trail.signed("consumed") is None
+    assert evidence.history.signed("consumed") is None
     assert {path.read_bytes() for path in taken} == {b"taken\n"}

@@ -110,7 +110,7 @@ def test_matrix_the_bundle_carries_each_proof(bench):
     bench.admits(WITNESS, APPROVAL)
     bench.rig.call()
     last = bench.rig.last()
-    bundle, (witness, approval) = last.trail.bundle(), entries(last)
+    bundle, (witness, approval) = last.history.bundle(), entries(last)
     for part, entry, kind in (
         ("observations", witness, "verification"),
         ("envelopes", approval, "human_intervention"),
@@ -304,7 +304,7 @@ def test_matrix_a_crash_after_the_discharge(bench):
     rig.restart(images[0])
     last = rig.last()
     assert last.record["recovery"]["classification"] == "not-released"
-    (proof,) = map(opened, last.trail.bundle()["observations"])
+    (proof,) = map(opened, last.history.bundle()["observations"])
     assert entries(last)[0]["proof"]["digest"] == digest(proof.data)
 
 
