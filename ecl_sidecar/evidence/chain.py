@@ -4,6 +4,7 @@ import hashlib
 from typing import NamedTuple
 
 from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import timestamp
 
@@ -45,4 +46,5 @@ def signed_head(signer: Signer, length: int, link: bytes, at: int) -> Json:
 
 
 def sign_head(signer: Signer, head: Json) -> Json:
-    return {"head": head, "signature": signer.signature(HEAD_TYPE, canonical(head))}
+    """As plain JSON, so that it compares equal to the same head read from the archive."""
+    return {"head": head, "signature": to_json(signer.signature(HEAD_TYPE, canonical(head)))}
