@@ -8,7 +8,8 @@ from typing import Any
 import tomlkit
 from tomlkit.items import InlineTable
 
-from ecl_sidecar.claim.model import Claim, Server, split_share
+from ecl_sidecar.claim.launch import split_share
+from ecl_sidecar.claim.model import Claim, Server
 from ecl_sidecar.claim.parser import parse_claim, read_text
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file

@@ -20,7 +20,8 @@ from ecl_sidecar.admin.sign_in import sign_in_to
 from ecl_sidecar.admin.wrap.undo import UndoLog
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.editor import declare_server
-from ecl_sidecar.claim.model import Grant, Output, Scope, split_share
+from ecl_sidecar.claim.launch import split_share
+from ecl_sidecar.claim.model import Grant, Output, Scope
 from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
 from ecl_sidecar.cli.lock_diff import changes

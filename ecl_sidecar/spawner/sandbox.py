@@ -48,7 +48,7 @@ def hidden_folders(instance: Instance) -> list[str]:
     return hidden
 
 
-def out_of_sight(instance: Instance, paths: set[str]) -> tuple[str, ...]:
+def hidden_paths(instance: Instance, paths: set[str]) -> tuple[str, ...]:
     """Those of the paths that lie in a hidden folder, and so must be mounted. Outermost only."""
     hidden = hidden_folders(instance)
     return tuple(sorted(p for p in paths if is_within(p, hidden) and not is_within(p, paths - {p})))

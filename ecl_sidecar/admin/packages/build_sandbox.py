@@ -17,7 +17,7 @@ from ecl_sidecar.files import make_folder, replace_file
 from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.spawner.integrity import entries
 from ecl_sidecar.spawner.messages import SupervisorMessage
-from ecl_sidecar.spawner.sandbox import out_of_sight
+from ecl_sidecar.spawner.sandbox import hidden_paths
 from ecl_sidecar.spawner.supervisor import PATH, start_supervisor
 
 _OUTPUT_KEPT, _LINES_SHOWN = 64 << 10, 25
@@ -59,7 +59,7 @@ class BuildSandbox:
             account=self._account,
             command=tuple(command),
             env=settings.env | env,
-            code=out_of_sight(self._instance, {*code, *map(os.path.realpath, settings.paths())}),
+            code=hidden_paths(self._instance, {*code, *map(os.path.realpath, settings.paths())}),
             network="any",
             limits=_LIMITS,
         )

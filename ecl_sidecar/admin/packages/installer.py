@@ -25,7 +25,7 @@ from ecl_sidecar.files import make_folder
 from ecl_sidecar.instance import Account, Instance
 from ecl_sidecar.paths import person
 from ecl_sidecar.spawner.integrity import STAMP, altered, is_intact, measure
-from ecl_sidecar.spawner.sandbox import out_of_sight
+from ecl_sidecar.spawner.sandbox import hidden_paths
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief, visible
 
@@ -65,7 +65,7 @@ def _parse_spec(server: Server) -> tuple[str, str, str]:
     return kind, named[0], named[1]
 
 
-def provide(
+def install_package(
     instance: Instance, name: str, server: Server, account: Account, kept: Package | None
 ) -> tuple[Package, str]:
     """The copy and its program. `kept` serves again if it is what the claim still asks for."""
@@ -97,7 +97,7 @@ def _install_npm(instance: Instance, build: BuildSandbox, spec: str) -> None:
     foreign = not instance.same_account and first_changeable(instance.agent, sorted(code))
     if foreign:
         _say(f"Copying Node from {node}. {instance.agent.name} could have changed it before now.")
-    place = "cp" if foreign or out_of_sight(instance, code) else "ln -s"
+    place = "cp" if foreign or hidden_paths(instance, code) else "ln -s"
     script = f'mkdir bin && {place} "$0" bin/node && echo {{}} > package.json'
     build.run("Providing Node", "", ["/bin/sh", "-c", script, str(node)], plain, code)
     npm = [f"{build.folder}/bin/node", str(cli), "--prefix", str(build.folder), "--global=false"]

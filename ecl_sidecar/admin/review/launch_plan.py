@@ -10,7 +10,7 @@ from msgspec import UNSET
 
 from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.admin.accounts import server_account
-from ecl_sidecar.admin.packages.installer import provide
+from ecl_sidecar.admin.packages.installer import install_package
 from ecl_sidecar.admin.packages.known_servers import default_env, npm_folder
 from ecl_sidecar.admin.packages.loaded_code import loaded_by
 from ecl_sidecar.admin.packages.programs import (
@@ -24,13 +24,13 @@ from ecl_sidecar.admin.packages.programs import (
 from ecl_sidecar.admin.review.certificates import read_anchors
 from ecl_sidecar.claim.headers import SIGN_IN_KEY
 from ecl_sidecar.claim.hosts import check_hosts
-from ecl_sidecar.claim.launch import Launch, Remote, ServerLimits
-from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
+from ecl_sidecar.claim.launch import Launch, Remote, ServerLimits, split_share
+from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.spawner.sandbox import hidden_folders, is_within, out_of_sight
+from ecl_sidecar.spawner.sandbox import hidden_folders, hidden_paths, is_within
 from ecl_sidecar.spawner.supervisor import PATH
 
 
@@ -64,7 +64,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
             code.update(_resolve_safely(instance, [file], partial(code_of, (seen,))))
             command[index] = seen
     else:
-        package, program = provide(
+        package, program = install_package(
             instance, name, server, account, before.package if before else None
         )
         command = [program, *server.args]
@@ -79,7 +79,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         env=env,
         secrets=server.secrets,
         share=server.share,
-        code=out_of_sight(instance, code),
+        code=hidden_paths(instance, code),
         network=server.network,
         hosts=server.hosts,
         package=package,
@@ -129,7 +129,7 @@ def hidden_path_hints(
     visible = [str(instance.server_homes), *(split_share(each)[0] for each in given)]
 
     def hidden(folders: set[str]) -> list[str]:
-        found = () if instance.same_account else out_of_sight(instance, folders)
+        found = () if instance.same_account else hidden_paths(instance, folders)
         return [folder for folder in found if not is_within(folder, visible)]
 
     paths = {os.path.normpath(word.rpartition("=")[2]) for word in words if "/" in word}

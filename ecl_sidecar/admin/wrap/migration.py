@@ -23,8 +23,9 @@ from ecl_sidecar.admin.wrap.server_data import DataLink, DataMover, find_data
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import resolve, unresolved
 from ecl_sidecar.claim.editor import declare_server, open_paths
+from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.lock_builder import lock_server
-from ecl_sidecar.claim.model import Server, split_share
+from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.survey import Failure
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import Secrets, as_secret

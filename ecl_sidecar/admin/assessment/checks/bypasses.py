@@ -19,7 +19,7 @@ from ecl_sidecar.admin.wrap.entries import Definition, ServerEntry
 from ecl_sidecar.admin.wrap.secret_copies import Secret, SecretMatcher, find_copies
 from ecl_sidecar.admin.wrap.undo import UndoLog
 from ecl_sidecar.admin.wrap.user import AgentUser
-from ecl_sidecar.claim.model import split_share
+from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import Secrets
 from ecl_sidecar.paths import Layout

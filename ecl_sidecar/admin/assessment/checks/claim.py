@@ -9,9 +9,10 @@ from ecl_sidecar.admin.assessment.target import Faults, Target
 from ecl_sidecar.admin.packages.programs import refuse_downloader
 from ecl_sidecar.admin.review.validation import plain_credentials, vet
 from ecl_sidecar.claim.editor import NETWORK_PATH
+from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.claim.lock_builder import lock_server
-from ecl_sidecar.claim.model import Claim, Endpoint, Server, split_share
+from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.claim.parser import read_claim
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.errors import Problem
