@@ -187,13 +187,16 @@ def _watch(
     poll.register(children_changed, select.POLLIN)
     poll.register(control, select.POLLIN)
     ended: dict[int, int] = {}
-    told: str | None = None
+    told: set[str] = set()
 
     def is_within_limits() -> bool:
-        nonlocal told
-        fatal = watchdog and watchdog.why_end()
-        if (limit := fatal or (watchdog and watchdog.limit_reached())) and limit != told:
-            SupervisorMessage(limit=(told := limit)).send(control)
+        if watchdog is None:
+            return True
+        fatal = watchdog.why_end()
+        for limit in *watchdog.limits_reached(), fatal:
+            if limit and limit not in told:
+                told.add(limit)
+                SupervisorMessage(limit=limit).send(control)
         return not fatal
 
     def wait(seconds: float) -> bool:

@@ -10,6 +10,7 @@ import re
 import resource
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ecl_sidecar.claim.launch import ServerLimits
@@ -44,13 +45,14 @@ class Watchdog:
             return self._reached("memory_mib", "MiB of memory")
         return self._over_disk(self._used - self._used_at_start)
 
-    def limit_reached(self) -> str | None:
-        """One at which the kernel has stopped the server."""
+    def limits_reached(self) -> Iterator[str]:
+        """Those at which the kernel has stopped the server."""
         if self._group and cgroup.count_events(self._group, "memory", "oom_kill"):
-            return self._reached("memory_mib", "MiB of memory")
+            yield self._reached("memory_mib", "MiB of memory")
         if not ((temp := os.statvfs("/tmp")).f_bavail and temp.f_favail):
-            return self._reached("temp_mib", "MiB of temporary space")
-        return self._at_processes()
+            yield self._reached("temp_mib", "MiB of temporary space")
+        if limit := self._at_processes():
+            yield limit
 
     def _reached(self, key: str, unit: str) -> str:
         return f"It reached its limit of {getattr(self._limits, key)} {unit} (`limits.{key}`)."
