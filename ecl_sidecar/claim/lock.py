@@ -20,6 +20,8 @@ from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.keys import REVIEW, read_trust_policy, signer
 
 LOCK_TYPE = "application/vnd.ecl-sidecar.lock+json"
+UNPINNED = "(not pinned)"
+"""The version that mappings and records give for a server with `pin_version = false`."""
 
 Era = Literal["modern", "legacy"]
 

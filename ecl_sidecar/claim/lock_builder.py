@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ecl_sidecar.claim.builtin_tools import FETCH, FETCH_TOOL, OPERATOR_TOOLS
-from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
+from ecl_sidecar.claim.lock import UNPINNED, Launch, Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import Claim, Server, Tool
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.claim.register import mapping, register, server_uri
@@ -30,7 +30,8 @@ def builtin_survey(server: Server) -> Survey:
 
 
 def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
-    identity = record.Server(server_uri(launch.name), seen.name, seen.version)
+    version = seen.version if server.pin_version else UNPINNED
+    identity = record.Server(server_uri(launch.name), seen.name, version)
 
     def mapped(kind: str, name: str, definition: str, controls: Tool, builtin: bool) -> Mapped:
         declared = mapping(identity, kind, name, definition.encode(), controls)

@@ -73,6 +73,7 @@ class Limits(Table, frozen=True):
     start_seconds: Seconds = 25
     call_seconds: Seconds = 600
     tool_list_seconds: Pause = 10
+    remote_tool_list_seconds: Pause | None = None
     authorization_seconds: Seconds = 60
     release_guard_ms: Annotated[
         int, Meta(ge=1, le=60_000, description="a whole number from 1 to 60000")
@@ -86,6 +87,12 @@ class Limits(Table, frozen=True):
     pending_approvals: Count = 32
     approval_wait_seconds: Pause = 45
     approval_seconds: Seconds = 900
+
+    def remote_listing_seconds(self) -> int:
+        """How long a remote listing is reused. A claim that reuses no listing means these too."""
+        if self.remote_tool_list_seconds is None:
+            return 300 if self.tool_list_seconds else 0
+        return self.remote_tool_list_seconds
 
 
 class ReadBack(Table, frozen=True, kw_only=True):
@@ -149,6 +156,8 @@ class Server(Controls, frozen=True):
     headers: dict[Name, Word] = {}
     proxy: Uri | None = None
     """An HTTP proxy for the server and its sign-in. Its password is a secret, as `${VAR}`."""
+    pin_version: bool = True
+    """Without it, a remote server's version may change unreviewed, which departs from MG1-008."""
     oauth: bool = False
     oauth_client_id: Uri | None = None
     """A client registered beforehand. Its secret, if it has one, is `OAUTH_CLIENT_SECRET`."""

@@ -244,6 +244,8 @@ def _check_server(server: Server, key: Key) -> None:
             raise Mistake((*key, name), f"has no effect with `{kinds[0]}`", "Remove it.")
     if (server.url or server.scopes) and server.limits != ServerLimits():
         raise Mistake((*key, "limits"), f"has no effect with `{kinds[0]}`", "Remove it.")
+    if not (server.pin_version or server.url):
+        raise Mistake((*key, "pin_version"), "is only for a remote server", "Remove it.")
     if bool(server.hosts) != (server.network == "hosts"):
         raise Mistake((*key, "hosts"), 'goes with network = "hosts"', "Write both, or neither.")
     for variable in server.env.keys() & server.secrets:

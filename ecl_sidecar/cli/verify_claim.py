@@ -114,6 +114,10 @@ def _print(report: Assessment, verbose: bool) -> None:
         for each in report.controls:
             _say(f"{each.control}, for {'; '.join(each.used_by)}", 1)
             _say(f"Does not cover: {each.does_not_cover}", 2)
+    if report.departures:
+        _heading("Departures from the profile")
+        for departure in report.departures:
+            _say(departure, 1)
     _heading("Requirements")
     for row in report.rows:
         _print_row(row, verbose, alone)

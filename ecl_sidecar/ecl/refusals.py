@@ -50,15 +50,15 @@ class Refusal(Exception):
         self.advice = advice
         self.reason = reason or cause.reason
         self.detail = detail
+        sent = cause is Cause.FORWARD_FAILED
+        self.fate = "The call was sent and may have run." if sent else "The call was not sent."
 
     def response(self, identifier: Any, request_id: str | None) -> Json:
         """A model often sees only `message`, so that says whether the call was sent."""
-        sent = self.cause is Cause.FORWARD_FAILED
-        fate = "The call was sent and may have run." if sent else "The call was not sent."
         ecl = {"code": self.cause.label, "reason": self.reason, "request_id": request_id}
         error = {
             "code": self.cause.code,
-            "message": f"ecl-sidecar: {self.why} {fate} {self.advice}",
+            "message": f"ecl-sidecar: {self.why} {self.fate} {self.advice}",
             "data": {"ecl": {name: value for name, value in ecl.items() if value}},
         }
         return {"jsonrpc": "2.0", "id": identifier, "error": error}

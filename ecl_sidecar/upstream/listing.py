@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.lock import UNPINNED, LockedServer
 from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, canonical, content
 from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.upstream.session import Refused, ServerSession
@@ -39,8 +39,9 @@ def _recordable(value: Any) -> str:
     """Evidence holds 1 to 256 characters of restricted JSON. Anything else goes by digest."""
     if value is None or value == "":
         return UNREPORTED
-    if isinstance(value, str) and len(value) <= 256 and content(value).restricted:
-        return value
+    is_plain = isinstance(value, str) and len(value) <= 256 and value != UNPINNED
+    if is_plain and content(value).restricted:
+        return str(value)
     return f"sha256:{Digest.of(repr(value).encode()).value}"
 
 

@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Settings
-from ecl_sidecar.claim.lock import Era, Launch, LockedServer
+from ecl_sidecar.claim.lock import UNPINNED, Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.upstream.listing import Listing, contradicts, list_tools
@@ -34,6 +34,13 @@ async def start_session(
 def _has_stale_share(session: ServerSession) -> bool:
     """Such a server is replaced, so that the call works on the folder that has the path now."""
     return isinstance(session.transport, StdioTransport) and session.transport.has_stale_share()
+
+
+def _reuse_seconds(listing: Listing, server: LockedServer, limits: Limits) -> float:
+    """A remote listing costs a round trip and a rate-limited request, whatever its `ttlMs`."""
+    if server.launch.remote:
+        return limits.remote_listing_seconds()
+    return min(listing.ttl_ms / 1000, limits.tool_list_seconds)
 
 
 class _Refresh:
@@ -75,7 +82,7 @@ class Upstream:
         self._wanted: Json = {}
 
     def current(self, server: LockedServer) -> ListedServer | None:
-        """The last listing, while the server's own `ttlMs`, capped by the claim, still holds."""
+        """The last listing, if it is of this session and lock, and may still be reused."""
         session = self.session
         if (
             session
@@ -129,7 +136,7 @@ class Upstream:
             try:
                 # A server that takes one request at a time lists its tools after the call it is on.
                 seconds = limits.call_seconds if session.busy else limits.start_seconds
-                listed = await self._list(session, limits, seconds)
+                listed = await self._list(session, server, limits, seconds)
                 if not self._may_be_outdated(listed[1], server):
                     return listed
             except ServerFault:
@@ -180,17 +187,20 @@ class Upstream:
             await session.open()
             if self._wanted or server.launch.remote:
                 await session.listen(self._wanted)
-            return await self._list(session, limits, limits.start_seconds + 1)
+            return await self._list(session, server, limits, limits.start_seconds + 1)
         raise ServerFault(f"The server did not start within {limits.start_seconds} s.")
 
-    async def _list(self, session: ServerSession, limits: Limits, seconds: int) -> ListedServer:
+    async def _list(
+        self, session: ServerSession, server: LockedServer, limits: Limits, seconds: int
+    ) -> ListedServer:
         asked_at, changes = anyio.current_time(), session.tools_changed
         self._fresh_until = 0.0
         with anyio.move_on_after(seconds):
-            listing = self._listing = await list_tools(session, self._listing)
-            self._fresh_until = (
-                asked_at + min(listing.ttl_ms, limits.tool_list_seconds * 1000) / 1000
-            )
+            listing = await list_tools(session, self._listing)
+            if server.identity.version == UNPINNED:
+                listing = listing._replace(version=UNPINNED)
+            self._listing = listing
+            self._fresh_until = asked_at + _reuse_seconds(listing, server, limits)
             self._changes_seen = changes
             self._on_listing(listing)
             return session, listing

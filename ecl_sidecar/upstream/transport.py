@@ -27,6 +27,8 @@ class ServerFault(Problem):
 class Declined(ServerFault):
     """A remote server turned a request away before acting. The cause says what to do."""
 
+    AGENT_ADVICE = "It is safe to repeat. If the user must act first, tell them."
+
 
 class Transport(Protocol):
     """Pipes or HTTP, as a session uses them."""

@@ -75,6 +75,22 @@ def declarations(claim: Claim, lock: Lock | None) -> Json:
     }
 
 
+def departures(claim: Claim) -> list[str]:
+    """Where the claim chooses not to do what the profile requires."""
+    unpinned = ", ".join(name for name, each in claim.servers.items() if not each.pin_version)
+    why = f"MG1-008: A new version needs no review, by `pin_version = false`, for: {unpinned}."
+    return [why] if unpinned else []
+
+
+def _remote_listings(seconds: int) -> str:
+    if not seconds:
+        return "A remote server's tools are listed before each call."
+    return (
+        f"A remote server's tool list is reused for {seconds} s, or until it announces a change or"
+        " a session begins. An unannounced change can go unnoticed for that long."
+    )
+
+
 def _transport(endpoint: Endpoint | Server) -> str:
     # The rest of a URL can hold a key, and this is made to be handed on.
     origin = "/".join(str(endpoint.url).split("?")[0].split("/")[:3])
@@ -120,8 +136,10 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Des
         and f"The adapter runs in the launcher for: {remote}. The evidence of a call holds the"
         " adapter's answer, and the digests of the messages that were on the wire.",
         "reviewed-text": "Discovery and tool lists come from the lock, without the denied tools.",
-        "tool-lists": "A server's tools are listed before each call, unless its own `ttlMs` holds,"
-        f" up to {limits.tool_list_seconds} s.",
+        "tool-lists": "A local server's tools are listed before each call, unless its own `ttlMs`"
+        f" holds, up to {limits.tool_list_seconds} s.",
+        "remote-tool-lists": any(each.url for each in claim.servers.values())
+        and _remote_listings(limits.remote_listing_seconds()),
         "capabilities": "The claim, not the agent, chooses each server's capabilities and roots.",
         "decision-point": not claim.decision
         and "The decision point is embedded, with its own key. Rules can only tighten a grant.",

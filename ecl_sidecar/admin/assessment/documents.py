@@ -93,6 +93,7 @@ def _claim(
         else f"{row.requirement} was not checked in full: {row.title}."
         for row in report.rows
     ]
+    departed = [f"Departure from {each}" for each in report.departures]
     uncovered = [f"`{c.control}` does not cover: {c.does_not_cover}" for c in report.controls]
     return {
         "schema_version": "ecl_conformance_claim_v1",
@@ -142,6 +143,6 @@ def _claim(
             "digest": Digest.of_json(msgspec.to_builtins(report)),
         },
         "refreshed_at": report.assessed_at,
-        "limitations": [*_LIMITATIONS, *unshown, *uncovered],
+        "limitations": [*_LIMITATIONS, *departed, *unshown, *uncovered],
         "prohibited_overclaim_attestation": dict.fromkeys(_OVERCLAIMS, False),
     }

@@ -6,7 +6,12 @@ from typing import Literal
 import msgspec
 
 from ecl_sidecar.admin.assessment.controls import OUTPUT_CONTROLS, Control, controls_in_use
-from ecl_sidecar.admin.assessment.declarations import DesignDecision, decisions, declarations
+from ecl_sidecar.admin.assessment.declarations import (
+    DesignDecision,
+    decisions,
+    declarations,
+    departures,
+)
 from ecl_sidecar.admin.assessment.requirements import RequirementResult, check_requirements
 from ecl_sidecar.admin.assessment.target import NotCheckable, Target
 from ecl_sidecar.ecl.canonical import Json
@@ -25,6 +30,7 @@ class Assessment(msgspec.Struct, kw_only=True):
     declarations: Json = {}
     decisions: list[DesignDecision] = []
     controls: list[Control] = []
+    departures: list[str] = []
 
 
 def assess(target: Target) -> Assessment:
@@ -46,6 +52,7 @@ def assess(target: Target) -> Assessment:
         report.declarations, report.controls = declarations(claim, lock), controls_in_use(claim)
         if target.deployed and target.deployed.same_account:  # which confines no server
             report.controls = [c for c in report.controls if not c.control.startswith("egress")]
+        report.departures = departures(claim)
         controlled = any(each.control in OUTPUT_CONTROLS for each in report.controls)
         report.decisions = list(decisions(claim, lock, controlled))
     return report

@@ -23,9 +23,9 @@ from ecl_sidecar.gateway.context import Gateway, Task
 from ecl_sidecar.gateway.pipeline.exchange import Exchange
 from ecl_sidecar.gateway.request import RECORDED_METHODS, TASK_METHODS, Request
 from ecl_sidecar.text import brief
-from ecl_sidecar.upstream.listing import UNREPORTED, Listing
+from ecl_sidecar.upstream.listing import UNREPORTED, Listing, differences
 from ecl_sidecar.upstream.session import ServerSession
-from ecl_sidecar.upstream.transport import ServerFault
+from ecl_sidecar.upstream.transport import Declined, ServerFault
 from ecl_sidecar.wire import rpc
 
 _MEMBERS = {"jsonrpc", "id", "method", "params"}
@@ -221,6 +221,10 @@ async def compare_with_review(
     except ServerFault as fault:
         exchange.record_tool_definition(None)
         why = f"The server's tools could not be compared with their review. {fault.cause}"
+        if isinstance(fault, Declined):  # a review would be turned away too
+            return Refusal(Cause.UNREVIEWED_CHANGE, why, Declined.AGENT_ADVICE)
+        if bound.server.launch.remote and not (fault.fix or fault.detail):
+            return Refusal(Cause.UNREVIEWED_CHANGE, why, "Tell the user.")
         fix = fault.fix or f"`{gateway.instance.command('review', connection.server)}` shows more."
         return Refusal(Cause.UNREVIEWED_CHANGE, why, f"Tell the user. {fix}")
     exchange.record_server(Server(bound.server.identity.id, listing.name, listing.version))
@@ -228,6 +232,14 @@ async def compare_with_review(
     if change := _change(bound, listing):
         review = gateway.instance.command("review", connection.server)
         advice = f"Ask the user to run `{review}`, which shows what changed."
+        upstream.expire_listing()
+        as_reviewed = listing._replace(version=bound.server.identity.version)
+        if bound.server.launch.remote and not differences(as_reviewed, bound.server):
+            change = "Only the server's version has changed since it was reviewed."
+            advice += (
+                f" If that happens with each deploy, they can first put `pin_version = false`"
+                f" under `[servers.{connection.server}]` in the claim. Its tools stay pinned."
+            )
         return Refusal(Cause.UNREVIEWED_CHANGE, change, advice)
     return callee
 

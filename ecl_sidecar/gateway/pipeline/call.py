@@ -38,7 +38,8 @@ async def handle_call(
     # 5. Record. The call was written, so whatever happens now it gets a terminal event (MG1-010).
     recorder = Recorder(gateway, exchange, bound, decision, sent)
     if (response := await recorder.wait_for_answer(callee)) is None:
-        return await recorder.record_unknown(sent.reply.failure)
+        record = recorder.record_declined if sent.reply.declined else recorder.record_unknown
+        return await record(sent.reply.failure)
     try:
         remark = ""
         if contract := bound.mapped.controls.read_back:

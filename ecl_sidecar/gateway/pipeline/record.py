@@ -19,6 +19,7 @@ from ecl_sidecar.gateway.pipeline.release import Sent
 from ecl_sidecar.gateway.request import RECORDED_METHODS, STOPPED
 from ecl_sidecar.output import stage as output
 from ecl_sidecar.text import brief
+from ecl_sidecar.upstream.transport import Declined
 from ecl_sidecar.wire import rpc
 
 
@@ -91,6 +92,16 @@ class Recorder:
         # A client that cancels knows that it did. Otherwise a person should look.
         if call.method in RECORDED_METHODS and call.withdrawn in ("", STOPPED):
             self._exchange.flag_unknown_outcome()
+        return await self._exchange.finish_with_error(error)
+
+    async def record_declined(self, why: str) -> Json:
+        """-31009 for a call that the server turned away, so its repeat needs no person.
+
+        The record format has only the state `unknown` for a sent call without an MCP answer.
+        """
+        error = Refusal(Cause.FORWARD_FAILED, why, Declined.AGENT_ADVICE)
+        error.fate = "The server turned the call away without running it."
+        self._end("unknown", brief(f"turned away: {why}", 400), f"{why} {error.fate}", error.reason)
         return await self._exchange.finish_with_error(error)
 
     def _end(

@@ -63,7 +63,7 @@ def gateway(started, deploy_for_module, authority):
         url = f"{started.origin}/{name}"
         return remote(url, authority.ca_file, name, f'grant = "allow"\n{more}')
 
-    limits = f"[limits]\nmessage_bytes = {LIMIT}\ntool_list_seconds = 60\n"
+    limits = f"[limits]\nmessage_bytes = {LIMIT}\n"
     return deploy_for_module(limits + table("p") + table("old") + table("slow", "call_seconds = 1"))
 
 
@@ -79,8 +79,6 @@ FAULTS = {
     "hang-up": (lambda it: it.raw(b""), "before it had answered"),
     "redirect": (lambda it: it.answer(307, location=f"{it.server.origin}/p"), "no redirect"),
     "busy": (lambda it: it.answer(503, retry_after=0), "HTTP 503"),
-    "rate": (lambda it: it.answer(429, retry_after=0), "HTTP 429"),
-    "credential": (lambda it: it.answer(401), "HTTP 401"),
     "page": (lambda it: it.answer(200, b"<p>", content_type="text/html"), "no MCP answer"),
     "accepted": (lambda it: it.answer(202), "no MCP answer"),
     "other id": (lambda it: it.answer(200, {"id": "x", "result": {}}), "no answer to the call"),
@@ -99,6 +97,7 @@ def test_a_call_without_an_answer_is_reported_as_uncertain(gateway, server, kind
     failed = client.call("echo", text=f"fault: {kind}")
     assert code_of(failed) == -31009
     assert cause in failed["error"]["message"]
+    assert "may have run" in failed["error"]["message"]
     assert text_of(client.call("echo", text="next")) == "next"
     assert len(calls(server)) == 2
     assert {verb for verb, *_ in server.seen} == {"POST"}
@@ -150,13 +149,15 @@ def test_an_older_servers_cut_stream_is_resumed_without_a_second_call(gateway, s
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_nothing_is_sent_under_a_certificate_that_changed(gateway, server, tmp_path, listed):
-    client, trusted = gateway.client("p" if listed else "old"), server.context
-    client.call("echo", text="first")  # if the listing's ttlMs holds, the next call has no other
+    client, trusted = gateway.client(), server.context
+    if listed:
+        client.call("echo", text="first")
     server.context = Authority(tmp_path).server_context()
     server.drop_connections()
     refused = client.call("echo", text="unsent")
     assert code_of(refused) == (-31006 if listed else -31008)
     assert "not trusted" in refused["error"]["message"]
+    assert "shows more" not in refused["error"]["message"]
     assert "forwarded" not in gateway.last_call()["record"]
     server.context = trusted
     assert text_of(client.call("echo", text="again")) == "again"

@@ -108,10 +108,12 @@ def test_a_rejected_token_is_refreshed_once_for_all_connections(gateway, authori
     clients = [gateway.client() for _ in range(3)]
     assert all(map(works, clients))
     authorizer.access.clear()
-    waiting = [(client, client.start("echo", text="together")) for client in clients]
-    assert [text_of(client.answer(each)) for client, each in waiting] == ["together"] * 3
+    waiting = [(client, client.start("echo", text="hi")) for client in clients]
+    refused = [client for client, each in waiting if "Try again" in str(client.answer(each))]
+    assert refused  # a connection that sees the new token before it writes is spared
+    assert all(map(works, refused))
     assert [grant["resource"] for grant in authorizer.grants("refresh_token")] == [server.url]
-    assert len(server.got()) == 6
+    assert len(server.got()) == 6 + len(refused)
 
 
 def test_a_token_is_refreshed_before_it_expires_and_outlasts_a_restart(gateway, authorizer):
@@ -149,13 +151,14 @@ def test_an_ended_sign_in_names_the_command_that_mends_it(gateway, authorizer, s
     client = gateway.client()
     assert works(client)
     authorizer.revoke_all()
+    assert "Try again" in client.call("echo", text="hi")["error"]["message"]
     for each in (client, gateway.client()):
         refused = each.call("echo", text="hi")
         assert code_of(refused) == -31008
         assert re.search(
             r"sign-in to the server has ended.*sign-in p`", refused["error"]["message"]
         )
-    assert len(server.got()) == 1
+    assert len(server.got()) == 2
     status, said = operator(gateway, "sign-in", "p", paste=True)
     assert (status, said.count("That is not the address")) == (0, 1)
     assert works(client)
@@ -163,10 +166,12 @@ def test_an_ended_sign_in_names_the_command_that_mends_it(gateway, authorizer, s
 
 def test_a_call_refused_for_its_scope_widens_the_next_sign_in(gateway, server, operator):
     server.intercept = lambda it: NARROW if b"widen" in it.body else None
-    refused = gateway.client().call("echo", text="widen")
-    assert "wider scope" in refused["error"]["message"]
+    refused = (client := gateway.client()).call("echo", text="widen")
+    assert re.search(r"wider scope.*sign-in p`.*without running it", refused["error"]["message"])
     assert len(server.got()) == 1
     assert "It asks for: notes write." in operator(gateway, "sign-in", "p")[1]
+    server.intercept = lambda _: None
+    assert text_of(client.call("echo", text="widen")) == "widen"
 
 
 @pytest.mark.parametrize(

@@ -131,8 +131,9 @@ def test_a_session_is_used_replaced_when_it_expires_and_ended(gateway, servers):
     assert first["mcp-protocol-version"] == "2025-11-25"
     expired = {first["mcp-session-id"]: Response(status_code=404)}
     server.intercept = lambda it: expired.get(it.headers.get("mcp-session-id"))
+    assert "ended the session. Try again" in client.call("echo", text="second")["error"]["message"]
     assert text_of(client.call("echo", text="second")) == "second"
-    _, second = (each.headers["mcp-session-id"] for each in server.got())
+    *_, second = (each.headers["mcp-session-id"] for each in server.got())
     assert second not in expired
     client.close()
     eventually(
@@ -140,15 +141,6 @@ def test_a_session_is_used_replaced_when_it_expires_and_ended(gateway, servers):
             ("DELETE", second) in [(s.verb, s.headers.get("mcp-session-id")) for s in server.seen]
         )
     )
-
-
-def test_a_call_that_meets_an_expired_session_is_not_sent_again(gateway, servers):
-    server, client = servers["legacy"], gateway.client("legacy")
-    server.intercept = lambda it: Response(status_code=404) if b"too late" in it.body else None
-    refused = client.call("echo", text="too late")
-    assert (code_of(refused), len(server.got())) == (-31009, 1)
-    assert "ended the session" in refused["error"]["message"]
-    assert text_of(client.call("echo", text="next")) == "next"
 
 
 @eras
@@ -176,21 +168,21 @@ def test_a_replaced_token_is_used_without_a_restart(gateway, servers):
     client.call("echo", text="before")
     servers["modern"].intercept = wanting("replaced-88d0c2")
     refused = client.call("echo", text="stale")
-    assert code_of(refused) == -31008
+    assert code_of(refused) == -31009
     assert "secret set modern TOKEN" in refused["error"]["message"]
     gateway.run("secret", "set", "modern", "TOKEN", stdin="replaced-88d0c2")
     try:
-        assert text_of(client.call("echo", text="after")) == "after"
+        assert text_of(client.call("echo", text="stale")) == "stale"
     finally:
         gateway.run("secret", "set", "modern", "TOKEN", stdin=TOKEN)
-    assert len(servers["modern"].got()) == 2
+    assert len(servers["modern"].got()) == 3
 
 
 def test_the_token_shows_nowhere_even_if_the_server_repeats_it(gateway, servers, places_holding):
     client = gateway.client("modern")
     assert '"Bearer [secret TOKEN][masked-' in text_of(client.call("blab"))
     servers["modern"].intercept = lambda it: Response(it.headers["authorization"], 500)
-    assert code_of(client.call("echo", text="x")) == -31008
+    assert [code_of(client.call("echo", text=text)) for text in "xy"] == [-31009, -31008]
     review = gateway.run("review", "modern", "--yes", check=False)
     assert "Bearer [secret TOKEN]" in review.stderr
     assert places_holding(gateway, [TOKEN]) == []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ecl_sidecar.admin.assessment.checks.claim import endpoints
 from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
-from ecl_sidecar.claim.lock import LockedServer
+from ecl_sidecar.claim.lock import UNPINNED, LockedServer
 from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
@@ -30,9 +30,10 @@ def _surveyed(target: Target) -> Iterator[tuple[str, LockedServer, Survey]]:
 def match_their_pins(target: Target) -> Faults:
     for name, locked, seen in _surveyed(target):
         pinned = {tool: each.definition for tool, each in locked.tools.items() if not each.builtin}
+        version = locked.identity.version
         pairs = {
             "its name": (locked.identity.name, seen.name),
-            "its version": (locked.identity.version, seen.version),
+            "its version": (version, UNPINNED if version == UNPINNED else seen.version),
             "its protocol revision": (locked.era, seen.era),
             "its instructions": (locked.instructions, seen.instructions),
         } | {
@@ -45,6 +46,8 @@ def match_their_pins(target: Target) -> Faults:
                 f"{name} differs from its review in {', '.join(changed[:_MAX_LISTED])}{more}.",
                 target.fix_by_running("review", name),
             )
+    if any(each.identity.version == UNPINNED for each in target.lock.servers.values()):
+        raise NotCheckable("A version that is not pinned. See the departures from the profile.")
 
 
 def offer_what_is_mapped(target: Target) -> Faults:
