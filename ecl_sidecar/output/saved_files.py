@@ -42,18 +42,19 @@ def with_saved_file_note(
         """A server can write nowhere else, so any other path is on another machine."""
         return not trial and _is_below(path, (*_SCRATCH, home)) and not _is_below(path, shares)
 
-    makes_files = _MAKES_FILES.match(str(rpc.member(call, "params", "name"))[:128])
+    makes_files = _MAKES_FILES.match(tool := str(rpc.member(call, "params", "name"))[:128])
     given = _full_paths(rpc.member(call, "params", "arguments"))
     if not (makes_files or any(map(is_private, given))):
         return response
     advice, notes = "", []
+    # Playwright's paths start from its first root. Any other server's start from its home.
+    start = launch.roots[0] if launch.roots and tool.startswith("browser_") else home
     for path in dict.fromkeys(_saved_paths(blocks, given)):
-        # A server that was given a root saves relative to that, and so names a path that works.
-        full = os.path.normpath(os.path.join(launch.roots[0] if launch.roots else home, path))
+        full = os.path.normpath(os.path.join(start, path))
         if is_private(full) and (makes_files or path in given):
-            advice = _advice([folder for folder, read_only in shares.items() if not read_only])
+            advice = _advice([e for e, read_only in shares.items() if not read_only], launch.roots)
             notes.append(f"{brief(path, 200)} is in the server's own files, not in yours.")
-        elif makes_files and not (os.path.isabs(path) or launch.roots):
+        elif makes_files and not os.path.isabs(path):
             notes.append(f"{brief(path, 200)} is at {brief(full, 400)}.")
     if not notes:
         return response
@@ -66,9 +67,11 @@ def _is_below(path: str, folders: Iterable[str]) -> bool:
     return os.path.normpath(path).startswith(tuple(f"{each}/" for each in folders))
 
 
-def _advice(writable: list[str]) -> str:
+def _advice(writable: list[str], roots: tuple[str, ...]) -> str:
     if writable:
-        return f"You cannot read it. Save it again with a full path in {' or '.join(writable[:3])}."
+        folders = " or ".join(([each for each in writable if each in roots] or writable)[:3])
+        refused = "" if roots else " If that is refused, ask the user to add it to its `roots`."
+        return f"You cannot read it. Save it again with a full path in {folders}.{refused}"
     return (
         "You cannot read it. Have the tool return the content, or ask the user to give this server"
         " a folder (`share` in the claim) and save with a full path in that."

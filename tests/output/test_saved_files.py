@@ -37,7 +37,7 @@ def note(tool, arguments, text, share=("/home/me/app", "/srv/docs:ro"), trial=Fa
 )
 def test_a_file_outside_the_shares_gets_a_note(tool, arguments, text, path):
     said = note(tool, arguments, text.format(path))
-    assert f"{path} is in the server's own files" in said and said.endswith("in /home/me/app.")
+    assert f"{path} is in the server's own files" in said and "path in /home/me/app." in said
     assert "ask the user" in note(tool, arguments, text.format(path), share=())
 
 
@@ -62,4 +62,5 @@ def test_a_file_that_is_readable_under_another_path_is_located():
     assert note("browser_take_screenshot", {}, text).endswith("is at /home/me/app/s.png.")
     text = LINK.format("./s.png")
     assert note("browser_take_screenshot", {}, text, trial=True).endswith(f"at {HOME}/s.png.")
-    assert note("browser_take_screenshot", {}, text, roots=("/home/me/app",)) is None
+    said = note("browser_take_screenshot", {}, text, roots=("/home/me/app",))
+    assert said.endswith("is at /home/me/app/s.png.")

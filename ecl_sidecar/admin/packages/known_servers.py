@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.model import Server
 
 
@@ -27,6 +28,8 @@ class KnownServer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     env: dict[str, str] = {}
     """Defaults that it needs because its own files are read-only. `{home}` is its own home."""
     data: list[DataPlace] = []
+    saves_in_roots: bool = False
+    """It saves files only below the roots that its client gives it."""
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -64,3 +67,9 @@ def npm_folder(server: Server) -> str | None:
 def default_env(server: Server, home: Path) -> dict[str, str]:
     env = known.env if (known := known_server(server)) else {}
     return {variable: text.format(home=home) for variable, text in env.items()}
+
+
+def default_roots(server: Server) -> tuple[str, ...]:
+    known = known_server(server) or KnownServer()
+    shares = map(split_share, server.share if known.saves_in_roots else ())
+    return tuple(folder for folder, read_only in shares if not read_only)

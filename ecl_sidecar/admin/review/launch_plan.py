@@ -11,7 +11,7 @@ from msgspec import UNSET
 from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.admin.accounts import server_account
 from ecl_sidecar.admin.packages.installer import install_package
-from ecl_sidecar.admin.packages.known_servers import default_env, npm_folder
+from ecl_sidecar.admin.packages.known_servers import default_env, default_roots, npm_folder
 from ecl_sidecar.admin.packages.loaded_code import loaded_by
 from ecl_sidecar.admin.packages.programs import (
     SCRIPTS,
@@ -84,7 +84,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         hosts=server.hosts,
         package=package,
         limits=msgspec.UNSET if server.limits == ServerLimits() else server.limits,
-        roots=server.roots,
+        roots=server.roots or default_roots(server),
         sampling=server.sampling,
     )
     if server.secrets and not instance.same_account:

@@ -62,7 +62,9 @@ class Rollback:
         if name in self._returned or not home.is_dir() or all(map(is_git_copy, home.iterdir())):
             return []
         cwd = Path(rewrite.cwd) if rewrite.cwd else project_of(Path(rewrite.path), rewrite.client)
-        links = find_data(self._user, server, cwd, instance.same_account) if server else []
+        links = []
+        with contextlib.suppress(Problem):  # an earlier release wrapped what is now refused
+            links = find_data(self._user, server, cwd, instance.same_account) if server else []
         notes = [n for each in links for n in DataMover(instance, self._user, name).copy_out(each)]
         self._returned.add(name)
         return notes or [

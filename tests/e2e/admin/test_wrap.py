@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -243,6 +244,28 @@ def test_a_link_gets_nothing_written_that_the_user_could_not_write(root, desk):
     config.symlink_to(roots)
     assert "Permission denied" in desk.run("unwrap", "--yes", status=1)
     assert roots.read_text() == wrapped and list(desk.claim()["servers"]) == ["a"]
+
+
+NOTING_WHO_PARSES = """
+import os, sys
+from ecl_sidecar.admin.wrap import documents, env_files, convert
+def noted(parse):
+    return lambda *a: (os.write(2, b"parsed as %d\\n" % os.geteuid()), parse(*a))[1]
+documents.Document.__init__ = noted(documents.Document.__init__)
+convert.assignments = env_files.assignments = noted(env_files.assignments)
+from ecl_sidecar.cli.main import main
+main()
+"""
+
+
+def test_root_parses_none_of_the_agents_files(root, desk):
+    with_env_file(desk, "a")
+    desk.write(".claude.json", f'{{\n// {TOKEN}\n"projects": {{}}}}')
+    program = [sys.executable, "-c", NOTING_WHO_PARSES, *desk.gateway.command[1:]]
+    for words in ["wrap", "--yes"], ["verify-claim"], ["unwrap", "--yes"]:
+        said = desk.start(*words, program=program).communicate()[0]
+        assert set(re.findall(r"parsed as (\d+)", said)) == {str(desk.gateway.agent.uid)}, said
+    assert not desk.changed()
 
 
 KILLED_AT_A_WRITE = """
