@@ -234,16 +234,11 @@ def unwrap(
     paths = set(map(os.path.abspath, files))
     with Review.opened(instance) as review:
         rollback = Rollback(review, AgentUser(instance.agent))
-        chosen = {
-            each.title: each
-            for each in reversed(rollback.undo_log.entries)
-            if (not paths or each.path in paths)
-            and (not only or {each.key[-1], each.server} & {*only})
-        }
+        chosen = rollback.select(paths, set(only))
         everything = not (paths or only)
         if chosen:
             click.echo("These will run outside the gateway, and the agent will have their secrets:")
-            click.echo("\n".join(f"  {title}" for title in reversed(chosen)))
+            click.echo("\n".join(f"  {each.title}" for each in chosen))
         elif unused := rollback.unused_servers(everything):  # an earlier run was cut short
             click.echo(f"No entry uses these, which `wrap` added: {', '.join(unused)}.")
         else:
@@ -252,7 +247,7 @@ def unwrap(
         if dry_run:
             return
         _confirm("Undo the wrapping?", yes)
-        restored = [_restore(rollback, title, each) for title, each in chosen.items()]
+        restored = [_restore(rollback, each) for each in reversed(chosen)]
         rollback.restore_scrubbed()
         unused = rollback.unused_servers(everything)
         if keep_servers:
@@ -263,15 +258,15 @@ def unwrap(
     sys.exit(0 if all(restored) else 1)
 
 
-def _restore(rollback: Rollback, title: str, rewrite: WrappedEntry) -> bool:
+def _restore(rollback: Rollback, entry: WrappedEntry) -> bool:
     try:
-        for note in rollback.return_data(rewrite):
+        for note in rollback.return_data(entry):
             click.echo(visible(note))
-        if rollback.restore(rewrite):
-            click.echo(f"Restored {title}.")
+        if rollback.restore(entry):
+            click.echo(f"Restored {entry.title}.")
         else:
-            warn(f"{title} is gone or has changed. `remove {rewrite.server}` drops its server.")
+            warn(f"{entry.title} is gone or changed. `remove {entry.server}` drops its server.")
     except Problem as problem:
-        click.echo(f"Not restored: {title}\n  {visible(str(problem))}", err=True)
+        click.echo(f"Not restored: {entry.title}\n  {visible(str(problem))}", err=True)
         return False
     return True

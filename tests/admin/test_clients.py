@@ -152,7 +152,7 @@ def test_a_named_file_has_a_client_only_if_its_name_says_which(tmp_path, name, c
         ({"settings": {"github_personal_access_token": TOKEN}}, ["github_personal_access_token"]),
         ({"command": "docker", "args": ["-e", "TOKEN", f"a@sha256:{'3f9a' * 16}"]}, []),
         ({"url": "https://a.test", "headers": {"Authorization": "Bearer ${env:T}"}}, []),
-        ({"command": "a", "args": ["--no-auth", "--stdio"], "env": {"STAGE": "production"}}, []),
+        ({"command": "a", "args": ["--no-auth", "serve"], "env": {"STAGE": "production"}}, []),
     ],
 )
 def test_a_plain_credential_is_told_from_a_reference_and_a_setting(user, entry, names):

@@ -39,7 +39,7 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
 
 
 _TABLE = msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=_Table)
-_IN_NODE_MODULES = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
+IN_NODE_MODULES = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
 
 
 def known_server(server: Server) -> KnownServer | None:
@@ -60,7 +60,7 @@ def package_name(spec: str) -> str:
 
 def npm_folder(server: Server) -> str | None:
     """The folder of the npm package that the server's command runs, if it runs one."""
-    found = (_IN_NODE_MODULES.match(os.path.realpath(word)) for word in server.command[:2])
+    found = (IN_NODE_MODULES.match(os.path.realpath(word)) for word in server.command[:2])
     return next((each[0] for each in found if each), None)
 
 

@@ -75,9 +75,8 @@ class Definition(msgspec.Struct):
             earlier = getattr(found, field)
             try:
                 value = _as_texts(value, type(earlier))
-                setattr(
-                    found, field, earlier | value if isinstance(value, dict) else value or earlier
-                )
+                merged = earlier | value if isinstance(value, dict) else value or earlier
+                setattr(found, field, merged)
             except ValueError as error:
                 found.defect = f"`{name}` {error}."
         if len(repr(found)) > MAX_ENTRY_BYTES:
@@ -143,11 +142,7 @@ class ServerEntry(msgspec.Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        scope = (
-            f", project {brief(self.key[1], 200)}"
-            if self.key[2:] and self.key[0] == "projects"
-            else ""
-        )
+        scope = f", project {brief(self.key[1], 200)}" if self.key[:-2][:1] == ("projects",) else ""
         return visible(f"{brief(self.name)} ({self.client.name}, {self.path}{scope})")
 
 
@@ -174,7 +169,7 @@ def _plain_credentials(members: dict[str, Any], entry: Definition, client: Clien
     named = [
         (name, value)
         for name, value in pairwise(words)
-        if re.fullmatch(r"--?[\w-]+|[A-Z_]+", name) and is_credential_name(name)
+        if re.fullmatch(r"--?(?!-?no-)[\w-]+|[A-Z_]+", name) and is_credential_name(name)
         if not value.startswith("-") and (name.startswith("-") or name not in entry.args)
     ]
     named += [("url", entry.url), ("bearer_token", entry.bearer_token), *pairs(members)]

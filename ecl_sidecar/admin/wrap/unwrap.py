@@ -30,6 +30,10 @@ class Rollback:
         self._returned: set[str] = set()
         self._files = self.undo_log.configs()
 
+    def select(self, paths: set[str], names: set[str]) -> list[undo.WrappedEntry]:
+        entries = (each for each in self.undo_log.entries if not paths or each.path in paths)
+        return [each for each in entries if not names or {each.key[-1], each.server} & names]
+
     def restore(self, rewrite: undo.WrappedEntry) -> bool:
         """Returns False if the entry is gone, or no longer connects to its server."""
         path = Path(rewrite.path)

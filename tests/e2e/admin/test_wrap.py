@@ -163,6 +163,23 @@ def test_all_six_clients_there_and_back(deploy, private_machine, separate):
     assert "Nothing to unwrap" in desk.run("unwrap", "--yes")
 
 
+def test_clients_with_their_own_words_for_an_entry_there_and_back(desk):
+    entry = {"type": "local", "command": [PYTHON, *json.loads(ARGS)], "environment": {"T": TOKEN}}
+    opencode = desk.write(".config/opencode/opencode.json", json.dumps({"mcp": {"a": entry}}))
+    goose = desk.write(
+        ".config/goose/config.yaml",
+        f"extensions:\n  a:\n    type: stdio\n    cmd: {PYTHON}\n    args: {ARGS}\n"
+        f"    envs:\n      T: {TOKEN}\n",
+    )
+    desk.run("wrap", "--yes")
+    assert list(desk.claim()["servers"]) == ["a"]
+    entry = json.loads(opencode.read_text())["mcp"]["a"]
+    assert entry == {"type": "local", "command": [*entry["command"][:-2], "connect", "a"]}
+    assert TOKEN not in goose.read_text() and '"connect", "a"]' in goose.read_text()
+    desk.run("unwrap", "--yes")
+    assert not desk.changed()
+
+
 def test_a_failing_server_is_left_and_unwrap_survives_edits(desk):
     real = desk.write(
         "dotfiles/mcp.json",

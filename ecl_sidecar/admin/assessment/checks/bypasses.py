@@ -12,7 +12,7 @@ import psutil
 from ecl_sidecar.admin.assessment.checks.claim import disclosed, to_disclose
 from ecl_sidecar.admin.assessment.checks.privileges import processes_of
 from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
-from ecl_sidecar.admin.packages.known_servers import package_name
+from ecl_sidecar.admin.packages.known_servers import IN_NODE_MODULES, package_name
 from ecl_sidecar.admin.packages.loaded_code import RUNNER
 from ecl_sidecar.admin.wrap.configs import Configs, find_configs, known_projects, scan_configs
 from ecl_sidecar.admin.wrap.entries import Definition, ServerEntry
@@ -28,7 +28,6 @@ from ecl_sidecar.text import brief
 _MAX_LISTED = 50
 _RUNNER = re.compile(rf"{RUNNER}|-.*|\w+=.*")
 _GENERIC_NAME = re.compile(r"(index|main|__main__|server|cli|app)(\.\w+)?")
-_PACKAGE = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
 
 
 def direct_path(name: str) -> str:
@@ -126,7 +125,7 @@ def program_of(command: Sequence[str], folder: str = "/") -> str | None:
         return None
     if not os.path.isfile(path := os.path.realpath(os.path.join(folder, word))):
         return package_name(os.path.basename(word) if word.startswith("/") else word)
-    if package := _PACKAGE.match(path):
+    if package := IN_NODE_MODULES.match(path):
         return package_name(package[1])
     return path if _GENERIC_NAME.fullmatch(name := os.path.basename(path)) else package_name(name)
 
