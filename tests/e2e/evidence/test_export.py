@@ -180,7 +180,7 @@ def test_a_late_answer_is_reported_among_timely_ones(out, monkeypatch):
     late = file_of(out, "records", 4).stem
     monkeypatch.setattr(
         "ecl_sidecar.ecl.bundle.verifier.completed_after_window",
-        lambda terminal, response: late in terminal["object_id"],
+        lambda terminal, response: late in terminal.object_id,
     )
     found = verify(out)
     assert (found.status, found.json["completion_after_window"]) == (0, True)
