@@ -20,10 +20,12 @@ class Settings(msgspec.Struct, frozen=True):
     """It speaks a revision that begins with `initialize`."""
     roots: list[dict[str, str]] = []
     """The answer to a legacy server's `roots/list`."""
+    numbers: bool = False
+    """Its tools take fractions or large integers."""
 
     @property
     def needs_adapter(self) -> bool:
-        return self.legacy
+        return self.legacy or self.numbers
 
 
 class ToGateway(NamedTuple):

@@ -136,4 +136,4 @@ class Pump:
             if isinstance(item, bytes):
                 self._gateway.queue(item)
             elif isinstance(item, Oversize):  # padded, so that it is over the gateway's limit too
-                self._gateway.queue(item.head.ljust(self._max_bytes + 1))
+                self._gateway.queue(item.head.ljust(self._max_bytes + 1) + item.tail)

@@ -73,6 +73,11 @@ def parse(text: bytes, max_depth: int = MAX_DEPTH, max_values: int = MAX_VALUES)
     return value
 
 
+def read_number(digits: str) -> Any:
+    """As `parse` reads a number."""
+    return parse(digits.encode())
+
+
 def _diagnose(text: bytes, problem: str, max_depth: int) -> Unreadable:
     too_deep = OverLimit(f"it nests deeper than {max_depth} levels")
     if problem.startswith("recursion limit"):

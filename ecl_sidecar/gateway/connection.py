@@ -269,5 +269,6 @@ class Connection:
         if after is None or (before and before.launch != after.launch):
             self._upstream.release_server()
         if before != after:
+            self._tasks.start_soon(self._send, rpc.notification(mcp.TOOLS_REVIEWED, {}))
             for notice in self._subscriptions.list_changed("notifications/tools/list_changed"):
                 self._tasks.start_soon(self._send, notice)

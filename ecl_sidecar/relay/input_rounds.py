@@ -1,8 +1,9 @@
-"""InputRounds of input. An older client is asked by requests, and knows nothing of the retry."""
+"""Rounds of input. An older client is asked by requests, and knows nothing of the retry."""
 
 import json
 
 from ecl_sidecar.relay import legacy
+from ecl_sidecar.relay.conversion import encoded_answers
 from ecl_sidecar.relay.pending import Output, PendingRequests, Request, cancellation, get
 from ecl_sidecar.wire import mcp
 from ecl_sidecar.wire.json_edit import Members, joined
@@ -105,7 +106,10 @@ class InputRounds:
         if request.unanswered:
             return
         if request.responses:
-            request.members["inputResponses"] = joined(request.responses)
+            answers = joined(request.responses)
+            request.members["inputResponses"] = (
+                encoded_answers(answers) if request.encodes_numbers else answers
+            )
         identifier = self._pending.own_id()
         line = Members(request.line).with_members({"id": f'"{identifier}"'})
         params = Members(line, within=("params",)).inner

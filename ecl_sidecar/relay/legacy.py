@@ -3,7 +3,7 @@
 import json
 import re
 
-from ecl_sidecar.wire.json_edit import Members, joined
+from ecl_sidecar.wire.json_edit import Members, dumps, joined, loads
 
 _BARE_DATA = re.compile(r'"structuredContent":[^{]')
 
@@ -26,10 +26,10 @@ def response(method: object, line: str) -> str:
             wrapped = joined({"result": result.raw("structuredContent")})
             return result.with_members({"structuredContent": wrapped})
     elif method == "tools/list" and '"outputSchema"' in line:
-        message = json.loads(line)
+        message = loads(line)
         for tool in message.get("result", {}).get("tools", ()):
             schema = tool.get("outputSchema")
             if not (isinstance(schema, dict) and schema.get("type") == "object"):
                 tool.pop("outputSchema", None)
-        return json.dumps(message, separators=(",", ":")) + "\n"
+        return dumps(message) + "\n"
     return line

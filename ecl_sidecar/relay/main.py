@@ -33,9 +33,10 @@ class _Relay:
         self._layout, self._name = layout, name
         self._translator = Translator()
         self._link: socket.socket | None = None
-        self._state, self._printing, self._sending, self._linked = (
-            _thread.allocate_lock() for _ in range(4)
+        self._state, self._printing, self._sending, self._linked, self._resumed = (
+            _thread.allocate_lock() for _ in range(5)
         )
+        self._resumed.acquire()
         self._failed = False
 
     def run(self) -> int:
@@ -56,6 +57,8 @@ class _Relay:
         self._print(out.to_agent)
         if link and out.to_gateway:
             self._send(link, out.to_gateway)
+        if link and out.pause:
+            self._resumed.acquire()
 
     def _connect(self, out: Output) -> socket.socket | None:
         try:
@@ -82,7 +85,7 @@ class _Relay:
                         out = self._translator.from_gateway(_text(line))
                     self._print(out.to_agent)
                     if out.to_gateway:  # in a new thread, since this one must keep reading
-                        _thread.start_new_thread(self._send, (link, out.to_gateway))
+                        _thread.start_new_thread(self._send, (link, out.to_gateway, out.resume))
         finally:
             with self._state:
                 self._link = None
@@ -91,10 +94,14 @@ class _Relay:
             with self._sending:
                 link.close()
             self._linked.release()
+            if out.resume:
+                self._resumed.release()
 
-    def _send(self, link: socket.socket, lines: list[str]) -> None:
+    def _send(self, link: socket.socket, lines: list[str], resume: bool = False) -> None:
         with self._sending, contextlib.suppress(OSError):  # the reader then answers what is open
             link.sendall(_data(lines))
+        if resume:
+            self._resumed.release()
 
     def _print(self, lines: list[str]) -> None:
         rest = memoryview(_data(lines))

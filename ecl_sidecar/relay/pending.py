@@ -32,6 +32,10 @@ class Output:
     def __init__(self) -> None:
         self.to_agent: list[str] = []
         self.to_gateway: list[str] = []
+        self.pause = False
+        """A call is held back. The agent's next line must wait, so that it cannot overtake it."""
+        self.resume = False
+        """The call that was held back is among these lines, or has been answered."""
 
     def fail(self, identifier: object, why: str, code: int = mcp.INTERNAL_ERROR) -> None:
         error = {"code": code, "message": f"ecl-sidecar: {why}"}
@@ -47,6 +51,7 @@ class Request:
         """Kept for an older client, whose request is made again with each round of input."""
         self.answers_due = 0
         """More than one if the client has reused the id, for which it gets an error."""
+        self.encodes_numbers = False
         self.rounds = 0
         self.unanswered: dict[str, tuple[str, object]] = {}
         self.members: dict[str, str] = {}

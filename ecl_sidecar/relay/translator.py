@@ -1,8 +1,10 @@
 """The protocol logic of `connect`, without I/O. It holds no secret and no authority (MG1-001)."""
 
 import json
+import re
 
 from ecl_sidecar.relay import legacy
+from ecl_sidecar.relay.conversion import Conversions
 from ecl_sidecar.relay.input_rounds import MAY_HAVE_RUN, InputRounds
 from ecl_sidecar.relay.pending import (
     OWN_ID_PREFIX,
@@ -20,15 +22,19 @@ if TYPE_CHECKING:
     from typing import Any
 
 _WITHIN = ("params", "_meta")
+_LEADING_RESULT_TYPE = re.compile(
+    r'\{"jsonrpc":"2.0","id":(\d+|"[^"\\]*"),"result":\{"resultType":'
+)
+_OWN_META = {mcp.PROTOCOL_VERSION: f'"{mcp.REVISION}"', mcp.CLIENT_CAPABILITIES: "{}"}
 
 
 def _key(identifier: object) -> object:
     return identifier if type(identifier) in (str, int) else None
 
 
-def _with_result_type(method: object, line: str) -> str:
+def _with_result_type(line: str) -> str:
     """Some servers leave `resultType` out, and most clients would then reject the result."""
-    if method != "tasks/get" and '"resultType":"complete"' in line:  # a task holds another result
+    if _LEADING_RESULT_TYPE.match(line):  # where the gateway puts it, so that the rest goes unread
         return line
     result = Members(line, within=("result",)).inner
     if result and "resultType" not in result.spans:
@@ -48,6 +54,9 @@ class Translator:
         self._uris: set[str] = set()
         self._subscribing: list[object] = []
         self._refusal = ""
+        self._conversions = Conversions()
+        self._held: tuple[Request, Members] | None = None
+        """A request for the tools' definitions, and the call that waits for them."""
 
     def from_agent(self, line: str) -> Output:
         out = Output()
@@ -66,12 +75,27 @@ class Translator:
             out.to_gateway.append(line)
         elif method == "initialize" or (method == "ping" and not self._meta):
             self._handshake(message, out)
-        elif self._meta and not get(values, "params", "_meta", mcp.PROTOCOL_VERSION):
+        else:
+            self._request(message, out)
+        return out
+
+    def _request(self, message: Members, out: Output) -> None:
+        identifier, method = message.values["id"], message.values["method"]
+        is_older = self._meta and not get(message.values, "params", "_meta", mcp.PROTOCOL_VERSION)
+        if method == "tools/call" and (params := message.inner):
+            may_be_asked = '"elicitation"' in self._meta.get(mcp.CLIENT_CAPABILITIES, "")
+            if self._conversions.must_list(params, may_be_asked):
+                listing, out.pause = Request(identifier, "tools/list"), True
+                self._held = listing, message
+                self._own_request(listing, "tools/list", {"_meta": joined(_OWN_META)}, out)
+                return
+            if line := self._conversions.call(params):
+                message = Members(line, within=_WITHIN)
+        if is_older:
             self._older_request(message, out)
         else:
             self._pending.expect(Request(identifier, method))
             out.to_gateway.append(self._rounds.with_granted_roots(message))
-        return out
 
     def _handshake(self, message: Members, out: Output) -> None:
         identifier, params = message.values["id"], message.values.get("params")
@@ -142,7 +166,10 @@ class Translator:
             line = message.with_members({"params": joined({"_meta": joined(self._meta)})})
         else:
             line = message.text
-        self._pending.expect(Request(identifier, method, line))
+        request = Request(identifier, method, line)
+        if method == "tools/call" and params:
+            request.encodes_numbers = self._conversions.encodes_numbers(params)
+        self._pending.expect(request)
         return out.to_gateway.append(line)
 
     def _listen(self, out: Output) -> None:
@@ -178,6 +205,13 @@ class Translator:
             if "error" in head and not str(identifier).startswith(OWN_ID_PREFIX):
                 out.to_agent.append(line)
             return out
+        if self._held and request is self._held[0]:
+            self._conversions.learn(line)  # after an error, the gateway refuses the call too
+            (_, call), self._held, out.resume = self._held, None, True
+            self._request(call, out)
+            return out
+        if request.method == "tools/list" and "result" in head:
+            line = self._conversions.learn(line)
         if self._rounds.begin(request, line, out):
             return out
         if request.rounds and "error" in head:
@@ -185,7 +219,7 @@ class Translator:
         if request.line:
             line = legacy.response(request.method, line)
         elif "result" in head:
-            line = _with_result_type(request.method, line)
+            line = _with_result_type(line)
         if request.id is None:  # the subscription was refused
             self._subscription_settled(out, json.loads(line).get("error"))
         elif request.on_result and "result" in (answer := json.loads(line)):
@@ -201,6 +235,8 @@ class Translator:
     def _notice(self, method: object, line: str, out: Output) -> None:
         if method == mcp.TURNED_AWAY:
             self._refusal = json.loads(line)["params"]["why"]
+        elif method == mcp.TOOLS_REVIEWED:
+            self._conversions.tools = None
         elif method == "notifications/subscriptions/acknowledged" and OWN_ID_PREFIX in line:
             if f'"{self._listening}"' in line:
                 self._subscription_settled(out, None)
@@ -217,14 +253,17 @@ class Translator:
         out = Output()
         if self._refusal:
             why, sent, self._refusal = self._refusal, False, ""
-        fate = "The call may have run." if sent else "The call was not sent."
         for request in self._pending.open.values():
+            may_have_run = sent and not (self._held and request is self._held[0])
+            fate = "The call may have run." if may_have_run else "The call was not sent."
             if request.id is not None:
                 out.fail(
                     request.id, f"{why} {MAY_HAVE_RUN if request.rounds and not sent else fate}"
                 )
         self._subscription_settled(out, {"code": mcp.INTERNAL_ERROR, "message": why})
         self._pending.open.clear()
+        out.resume = self._held is not None
+        self._held = self._conversions.tools = None
         return out
 
     def gateway_found(self) -> Output:

@@ -9,7 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Adapter, Output, Superseded
-from ecl_sidecar.ecl.canonical import Content, Json
+from ecl_sidecar.ecl.canonical import Content, Json, read_number
 from ecl_sidecar.ecl.models.common import Digest, Extension
 from ecl_sidecar.upstream.transport import LastCheck, Transport
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
@@ -32,7 +32,7 @@ class Wire:
 
 
 def _parsed(line: bytes) -> Json:
-    message: Json = json.loads(line.decode(errors="replace"))
+    message: Json = json.loads(line.decode(errors="replace"), parse_float=read_number)
     return message
 
 

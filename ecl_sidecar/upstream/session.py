@@ -342,7 +342,9 @@ class ServerSession:
             self._fail(identifier, "The server's answer is not a JSON-RPC response.")
         elif reply := self.pending.pop(identifier, None):
             reply.masked, reply.withheld = masked.note, masked.withheld
-            # The same JSON value. With the id in front, `connect` need not read past it.
+            # The same JSON value. With the id and type in front, `connect` need read no further.
+            if "resultType" in response.get("result", ()):
+                response = response | {"result": {"resultType": None} | response["result"]}
             reply.settle({"jsonrpc": "2.0", "id": None} | response | {"id": reply.id})
             self._close_if_retired()
 

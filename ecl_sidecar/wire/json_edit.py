@@ -2,8 +2,20 @@
 
 import json
 import re
+from collections.abc import Callable
 
-_decode = json.JSONDecoder(parse_float=str).raw_decode
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Digits(str):
+    """A number, as it was written."""
+
+
+_decoder = json.JSONDecoder(parse_float=Digits)
+_decode, loads = _decoder.raw_decode, _decoder.decode
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _quoted = json.encoder.encode_basestring_ascii
 _NAME = re.compile(r'\s*[{,]\s*"((?:[^"\\]|\\.)*)"\s*:\s*')
 _SPACE = " \t\r\n"
@@ -60,6 +72,11 @@ class Members:
         comma = "," if added != "{}" and self.spans else ""
         return text[: self.start] + added[1:-1] + comma + text[self.start :]
 
+    def with_values(self, values: dict[str, object]) -> str:
+        """The whole text, with each member rewritten whose value is another object here."""
+        changed = (name for name, value in values.items() if value is not self.values[name])
+        return self.with_members({name: dumps(values[name]) for name in changed})
+
     def without(self, name: str) -> str:
         """The whole text, with this member of this object left out."""
         rest = joined({each: self.raw(each) for each in self.spans if each != name})
@@ -69,6 +86,30 @@ class Members:
 def joined(members: dict[str, str]) -> str:
     """An object, from names and pieces of JSON."""
     return "{" + ",".join([f"{_quoted(name)}:{value}" for name, value in members.items()]) + "}"
+
+
+def dumps(value: object) -> str:
+    """The text of a value that `loads` or `Members` gave."""
+    if isinstance(value, dict):
+        return "{" + ",".join([f"{dumps(n)}:{dumps(item)}" for n, item in value.items()]) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(dumps, value))}]"
+    if type(value) is not str:
+        return value if isinstance(value, Digits) else json.dumps(value)
+    is_escaped = value.isascii() or _SURROGATE.search(value)
+    return _quoted(value) if is_escaped else json.encoder.encode_basestring(value)
+
+
+def converted(value: "Any", convert: Callable[["Any", "Any"], object]) -> "Any":
+    """With `convert(name or index, item)` for each item. The same object if none has changed."""
+    if type(value) not in (dict, list):
+        return value
+    result = value
+    for step, item in value.items() if type(value) is dict else enumerate(value):
+        if (new := convert(step, item)) is not item:
+            result = value.copy() if result is value else result
+            result[step] = new
+    return result
 
 
 def heading(line: str) -> dict[str, object]:

@@ -38,7 +38,8 @@ def mirrored_headers(request: Json, tool: Json | None) -> dict[str, str]:
 
 
 def _encoded(value: Any) -> str:
-    text = value if isinstance(value, str) else canonical(value).decode()
+    # RFC 8785 would round a 64-bit integer.
+    text = str(value) if type(value) in (str, int) else canonical(value).decode()
     if not text or _PLAIN.fullmatch(text):
         return text
     return f"=?base64?{base64.b64encode(text.encode()).decode()}?="

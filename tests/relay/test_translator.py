@@ -36,7 +36,10 @@ class Relay:
         offer = {"protocolVersion": "2025-06-18", "capabilities": {"elicitation": {}}}
         _, [discover] = self.agent(rpc.request(0, "initialize", offer))
         found = {"capabilities": {}, "_meta": {mcp.SERVER_INFO: {"name": "s"}}}
-        return self.gateway(rpc.result(discover["id"], found))[0][0]["result"]
+        hello = self.gateway(rpc.result(discover["id"], found))[0][0]["result"]
+        self.agent(rpc.request("tools", "tools/list", {}))
+        self.gateway(rpc.result("tools", {"tools": []}))
+        return hello
 
 
 @pytest.fixture(params=[dict, backwards])
@@ -51,6 +54,7 @@ def relay(request):
         {"resultType": "complete"},
         {"resultType": "task"},
         {"structuredContent": {"resultType": "vector"}},
+        {"structuredContent": {"resultType": "complete"}},
     ],
 )
 def test_a_current_client_always_gets_a_result_type(relay, result):
@@ -90,3 +94,64 @@ def test_a_connection_that_is_turned_away_says_why(relay):
 
 def test_a_result_after_the_id_is_not_read():
     assert heading('{"id": 1, "result": not even JSON') == {"id": 1, "result": None}
+
+
+def listing(**properties):
+    schema = {"type": "object", "properties": properties}
+    return {"tools": [{"name": "t", "inputSchema": schema}]}
+
+
+def call(identifier, **arguments):
+    params = {"name": "t", "arguments": arguments, "_meta": META}
+    return rpc.request(identifier, "tools/call", params)
+
+
+INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "given", "sent"),
+    [
+        (INTEGER, "1", 1),
+        (INTEGER, "-20", -20),
+        ({"type": "boolean"}, "true", True),
+        ({"anyOf": [INTEGER, {"type": "null"}]}, "null", None),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"type": "object"}, '{"a": "1"}', {"a": "1"}),
+        ({"type": "array", "items": INTEGER}, '["1", 2]', [1, 2]),
+        ({"type": "array", "prefixItems": [TEXT, INTEGER]}, ["1", "1"], ["1", 1]),
+        ({"additionalProperties": {"$ref": "#/properties/n"}}, {"a": "1"}, {"a": 1}),
+        *((INTEGER, each, each) for each in ("1.5", "01", "1x", "true", "", "NaN", "-Infinity")),
+        ({"type": "boolean"}, "1", "1"),
+        (TEXT, "1", "1"),
+        ({}, "1", "1"),
+        ({"type": ["integer", "string"]}, "1", "1"),
+        ({"type": "double"}, "1", "1"),
+        ({"enum": [1, "1"]}, "1", "1"),
+        ({"oneOf": [INTEGER, {"$ref": "#/nowhere"}]}, "1", "1"),
+        ({"anyOf": [INTEGER, {"$ref": "#/properties/x"}]}, "1", "1"),
+        ({"anyOf": [{"properties": {"a": INTEGER}}, {"type": "object"}]}, {"a": "1"}, {"a": "1"}),
+        ({"patternProperties": {"a": TEXT}, "additionalProperties": INTEGER}, *[{"a": "1"}] * 2),
+    ],
+)
+def test_a_string_becomes_what_it_spells_only_where_no_string_is_wanted(relay, schema, given, sent):
+    relay.agent(rpc.request(1, "tools/list", {"_meta": META}))
+    relay.gateway(rpc.result(1, listing(x=schema, n=INTEGER)))
+    assert json.dumps(relay.agent(call(2, x=given))) == json.dumps([[], [call(2, x=sent)]])
+
+
+def test_the_tools_are_listed_for_a_call_that_may_need_them_and_again_after_a_review(relay):
+    assert relay.agent(call(1, x="one")) == ([], [call(1, x="one")])
+    for identifier, schema, sent in (2, INTEGER, 1), (4, TEXT, "1"):
+        _, [asked] = relay.agent(call(identifier, x="1"))
+        answer = rpc.result(asked["id"], listing(x=schema))
+        assert relay.gateway(answer) == ([], [call(identifier, x=sent)])
+        assert relay.agent(call(identifier + 1, x="1")) == ([], [call(identifier + 1, x=sent)])
+        assert relay.gateway(rpc.notification(mcp.TOOLS_REVIEWED, {})) == ([], [])
+
+
+def test_a_call_that_waits_for_the_tools_is_not_sent_if_the_gateway_goes(relay):
+    assert relay.translator.from_agent(json.dumps(call(1, x=0.5))).pause
+    out = relay.translator.gateway_lost("Gone.", sent=True)
+    [answer] = map(json.loads, out.to_agent)
+    assert out.resume and answer["id"] == 1 and "was not sent" in answer["error"]["message"]

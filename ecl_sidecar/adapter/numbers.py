@@ -1,0 +1,97 @@
+"""The adapter that gives a server the fractions and large integers that crossed as strings.
+
+It declares the conversion in each tool that needs it, as the tools are listed. The gateway holds a
+listing to the review before it sends a call, so calls are decoded by the reviewed declaration.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import msgspec
+
+from ecl_sidecar.adapter import translate
+from ecl_sidecar.adapter.interface import Adapter, Output, Prepared
+from ecl_sidecar.adapter.positions import decimal_positions
+from ecl_sidecar.wire import numbers, rpc
+from ecl_sidecar.wire.json_edit import Members, dumps
+from ecl_sidecar.wire.numbers import Positions
+from ecl_sidecar.wire.rpc import Lost, Oversize
+
+
+class _Result(msgspec.Struct):
+    tools: msgspec.Raw
+    cursor: object = msgspec.field(name="nextCursor", default=None)
+
+
+class _Answer(msgspec.Struct):
+    result: _Result
+
+
+class _Page(NamedTuple):
+    """The tools of one answer to `tools/list`, with their declarations added."""
+
+    text: bytes
+    positions: dict[str, Positions]
+
+
+class NumberAdapter:
+    """An `Adapter` around the one that speaks the server's revision."""
+
+    def __init__(self, inner: Adapter) -> None:
+        self._inner = inner
+        self._listing: str | int | None = None
+        """The id of the open `tools/list`. The gateway makes one at a time."""
+        self._pages: dict[bytes, _Page] = {}
+        """The last whole listing, by the server's text, which seldom changes."""
+        self._arriving: dict[bytes, _Page] = {}
+        self._positions: dict[str, Positions] = {}
+
+    def from_gateway(self, line: bytes) -> Prepared:
+        message = translate.read(line, "params")
+        method, params = message.values.get("method"), message.inner
+        if params and method == "tools/list":
+            self._listing = translate.id_of(message)
+            if "cursor" not in params.spans:
+                self._arriving = {}
+        elif params and method == "tools/call":
+            positions = self._positions.get(str(params.values.get("name")))
+            decoded = numbers.in_params(params.values, positions, numbers.decode)
+            if decoded is not params.values:
+                line = translate.to_bytes(params.with_values(decoded))
+        return self._inner.from_gateway(line)
+
+    def from_server(self, item: bytes | Oversize | Lost) -> Output:
+        out = self._inner.from_server(item)
+        for at, each in enumerate(out.to_gateway if self._listing is not None else ()):
+            if each.answers == self._listing and isinstance(each.item, bytes):
+                # A list that cannot be read goes on as it is, and so does not match its review.
+                with contextlib.suppress(ValueError, RecursionError):
+                    out.to_gateway[at] = each._replace(item=self._declared(each.item))
+                self._listing = None
+                break
+        return out
+
+    def cancel(self, identifier: object, reason: str) -> Output:
+        return self._inner.cancel(identifier, reason)
+
+    def _declared(self, answer: bytes) -> bytes:
+        result = msgspec.json.decode(answer, type=_Answer).result
+        tools = bytes(result.tools)
+        page = self._arriving[tools] = self._pages.get(tools) or _page(tools)
+        if not result.cursor:
+            self._pages, self._positions = self._arriving, {}
+            for each in self._pages.values():
+                self._positions |= each.positions
+        return answer.replace(tools, page.text) if page.positions else answer
+
+
+def _page(tools: bytes) -> _Page:
+    texts, found = [], {}
+    for raw in msgspec.json.decode(tools, type=list[msgspec.Raw]):
+        tool = Members(bytes(raw).decode(), within=("inputSchema",))
+        text, name = tool.text, str(rpc.member(tool.values, "name"))
+        if tool.inner and (places := decimal_positions(tool.inner.values, len(text))) is not None:
+            found[name] = places
+            text = tool.inner.with_members({numbers.KEYWORD: dumps(numbers.declaration(places))})
+        texts.append(text)
+    return _Page(f"[{','.join(texts)}]".encode(), found)
