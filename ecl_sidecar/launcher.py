@@ -23,7 +23,7 @@ from ecl_sidecar.evidence.ballast import Ballast
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.store import BLANKS, Store
 from ecl_sidecar.evidence.summary import control_summary
-from ecl_sidecar.gateway.context import Gateway
+from ecl_sidecar.gateway.context import Backends, Gateway
 from ecl_sidecar.gateway.listener import AgentListener
 from ecl_sidecar.gateway.pruner import prune_forever
 from ecl_sidecar.instance import Instance
@@ -94,12 +94,11 @@ async def open_gateway(
 
     def reached(server: str, limit: str) -> None:
         log.warning("%s: %s", server, limit)
-        gateway.limits_reached[server] = limit, clock.wall()
+        backends.limits_reached[server] = limit, clock.wall()
 
     known = KnownSecrets(instance, spawner, lambda: policies.latest.lock.launches())
-    connect = connector(instance, spawner, known, refused, reached)
-    gateway = Gateway(instance, policies, store, clock, connect, secrets, known)
-    return gateway
+    backends = Backends(connector(instance, spawner, known, refused, reached), secrets)
+    return Gateway(instance, policies, store, clock, backends, known)
 
 
 class _Service:

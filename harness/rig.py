@@ -43,6 +43,7 @@ from ecl_sidecar.evidence.entries import RECORD_VERSION, History
 from ecl_sidecar.evidence.queries import Stored
 from ecl_sidecar.files import lock_folder
 from ecl_sidecar.gateway.connection import Connection
+from ecl_sidecar.gateway.context import Backends
 from ecl_sidecar.gateway.pipeline.call import handle_call
 from ecl_sidecar.gateway.request import read_message
 from ecl_sidecar.keystore.keys import read_trust_policy
@@ -232,7 +233,7 @@ class Rig:
             gateway = await launcher.open_gateway(
                 self.instance, lock, spawner, self.disk, self.clock, blanks=16
             )
-        gateway.connect, gateway._fetch_secrets, self.gateway = connect, fetch_secrets, gateway
+        gateway.backends, self.gateway = Backends(connect, fetch_secrets), gateway
         ours, theirs = socket.socketpair()
         channel = Channel(ours.fileno(), ours.detach(), 1 << 20)
         async with anyio.create_task_group() as tasks:

@@ -69,13 +69,13 @@ def _server_status(gateway: Gateway, name: str, server: LockedServer) -> api.Ser
     limits = msgspec.structs.asdict(launch.limits or ServerLimits()) if launch.command else {}
     if gateway.instance.same_account:  # there is no sandbox
         limits = {key: size for key, size in limits.items() if key == "output_mib_per_second"}
-    reached, at = gateway.limits_reached.get(name, (None, 0))
+    reached, at = gateway.backends.limits_reached.get(name, (None, 0))
     return api.ServerStatus(
         name=name,
         account=launch.account.name if launch.account else None,
         grants=[tool.controls.grant for tool in server.tools.values()],
         connections=sum(each.server == name for each in gateway.connections),
-        problem=gateway.server_problems.get(name) or None,
+        problem=gateway.backends.problems.get(name) or None,
         limits=limits,
         limit_reached=reached,
         limit_reached_at=timestamp(at) if reached else None,

@@ -61,7 +61,11 @@ class Connection:
         self._gateway, self._channel, self._name, self._tasks = gateway, channel, name, tasks
         self._budgets = gateway.budgets
         self._upstream = Upstream(
-            gateway.connect, tasks, self._on_server_notification, self._on_listing, self._pace
+            gateway.backends.connect,
+            tasks,
+            self._on_server_notification,
+            self._on_listing,
+            self._pace,
         )
         self._subscriptions = Subscriptions()
         self._policy = gateway.policies.current()
@@ -257,10 +261,10 @@ class Connection:
             problem, self._compared = differences(listing, server), listing
         else:
             return
-        if problem and self._gateway.server_problems.get(self._name) != problem:
+        if problem and self._gateway.backends.problems.get(self._name) != problem:
             logged = listing if isinstance(listing, ServerFault) else problem  # without its stderr
             log.warning("server %s: %s", self._name, logged)
-        self._gateway.server_problems[self._name] = problem
+        self._gateway.backends.problems[self._name] = problem
 
     def _policy_changed(self, policy: Policy) -> None:
         before, after = (each.lock.servers.get(self._name) for each in (self._policy, policy))

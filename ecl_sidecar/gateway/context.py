@@ -60,6 +60,23 @@ class ConnectionState:
                 del self.tasks[next(iter(self.tasks))]
 
 
+@dataclass(eq=False)
+class Backends:
+    """The way to servers and outside services, and what `status` reports of each server."""
+
+    connect: Connect
+    fetch_secrets: FetchSecrets
+    problems: dict[str, str] = field(default_factory=dict)
+    """Why it last failed to start, or how it differs from its review."""
+    limits_reached: dict[str, tuple[str, int]] = field(default_factory=dict)
+    """The last limit that it reached, and when."""
+    _services: dict[str, ServiceClient] = field(default_factory=dict)
+
+    def service(self, launch: Launch) -> ServiceClient:
+        """The client of a decision service, or of a source of proofs."""
+        return client_for(self._services, launch, self.fetch_secrets)
+
+
 class Gateway:
     """The launcher's long-lived parts. Each kind of state has one owner, which is named here."""
 
@@ -69,11 +86,10 @@ class Gateway:
         policies: Policies,
         store: Store,
         clock: Clock,
-        connect: Connect,
-        fetch_secrets: FetchSecrets,
+        backends: Backends,
         known_secrets: KnownSecrets,
     ) -> None:
-        self.instance, self.clock, self.connect = instance, clock, connect
+        self.instance, self.clock, self.backends = instance, clock, backends
         self.policies = policies  # the lock and the trust policy
         self.store = store  # the evidence; halts, timed approvals, unknown outcomes and quarantine
         self.known_secrets = known_secrets  # MG1-009
@@ -81,35 +97,26 @@ class Gateway:
         self.budgets = Budgets(clock)  # limits on rates and memory
         self.uses, self.used_proofs = UseCounter(), ReplayCache()  # MG1-005, MG1-013
         self.connections: set[ConnectionState] = set()
-        self.server_problems: dict[str, str] = {}  # a failed start, or a change since the review
-        self.limits_reached: dict[str, tuple[str, int]] = {}  # by server: the latest, and when
         self.policy_changed = anyio.Event()
-        self._fetch_secrets, self._stopping = fetch_secrets, False
-        self._services: dict[str, ServiceClient] = {}
         policies.on_change = self._adopt
         self._adopt(policies.current())
-
-    def service(self, launch: Launch) -> ServiceClient:
-        """The client of a decision service, or of a source of proofs."""
-        return client_for(self._services, launch, self._fetch_secrets)
 
     def stop_verdict(self) -> Verdict | None:
         """The denial that every new call gets while the gateway is halted or stopping."""
         if halt := self.store.state.halt:
             return deny(HALTED, f"{halt.by} halted the gateway")
-        return deny(STOPPING, "the gateway is stopping") if self._stopping else None
+        return deny(STOPPING, "the gateway is stopping") if self.budgets.closed else None
 
     def begin_stop(self) -> None:
         """Calls in flight may finish. New ones are denied, and none goes on waiting."""
-        self._stopping = True
-        self.budgets.close()
+        self.budgets.close()  # which is also what `stop_verdict` reads
         for pending in self.approvals.waiting(self.clock.wall()):
             self.approvals.withdraw(pending)
 
     def _adopt(self, policy: Policy) -> None:
         self.store.signer = policy.signer
-        self.server_problems.clear()
-        self.limits_reached.clear()
+        self.backends.problems.clear()
+        self.backends.limits_reached.clear()
         self.policy_changed.set()
         self.policy_changed = anyio.Event()
         trust, lock = policy.trust.document, policy.lock

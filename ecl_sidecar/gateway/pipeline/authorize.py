@@ -154,7 +154,7 @@ async def ask_service(
 ) -> Json:
     """The envelope from a service of the lock. Raises `NoAnswer` or `Invalid`."""
     with exchange.call.waiting(seconds):
-        return await gateway.service(exchange.policy.lock.services[name]).ask(question)
+        return await gateway.backends.service(exchange.policy.lock.services[name]).ask(question)
     withdrawn = exchange.call.withdrawn
     raise NoAnswer("was not waited for" if withdrawn else f"gave no answer in {seconds} s")
 
