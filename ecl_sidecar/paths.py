@@ -36,16 +36,16 @@ class Layout:
         return os.path.exists(os.path.join(self.config, IDENTITY_FILE))
 
 
-def own_name() -> str:
+def current_user() -> str:
     try:
         return pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:
         return str(os.geteuid())
 
 
-def person() -> str:
+def invoking_user() -> str:
     """Who is running a command, looking through `sudo`."""
-    return (os.geteuid() == 0 and os.environ.get("SUDO_USER")) or own_name()
+    return (os.geteuid() == 0 and os.environ.get("SUDO_USER")) or current_user()
 
 
 def locate(home: str | None, agent: str) -> Layout:

@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from ecl_sidecar.claim.launch import Network as Network
-from ecl_sidecar.claim.launch import ServerLimits
-from ecl_sidecar.claim.launch import split_share as split_share
+from ecl_sidecar.claim.launch import Network, ServerLimits
 from ecl_sidecar.wire.mcp import SERVER_NAME
 
 MIB = 1 << 20

@@ -13,7 +13,7 @@ import msgspec
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import CONFIG_ROOT, Layout, locate, person
+from ecl_sidecar.paths import CONFIG_ROOT, Layout, invoking_user, locate
 from ecl_sidecar.text import visible
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -31,7 +31,7 @@ def chosen_home(home: str | None) -> str | None:
 def chosen_instance(home: str | None) -> Instance:
     """Without options: the caller's own, or else the only one on this machine."""
     home, user = chosen_home(home), click.get_current_context().find_root().params["user"]
-    layout = Layout.of_system(user) if user and not home else locate(home, person())
+    layout = Layout.of_system(user) if user and not home else locate(home, invoking_user())
     if not (home or user or layout.exists()) and os.path.isdir(CONFIG_ROOT):
         users = [name for name in os.listdir(CONFIG_ROOT) if Layout.of_system(name).exists()]
         if len(users) > 1:

@@ -14,7 +14,7 @@ from ecl_sidecar.admin.wrap.undo import UndoLog
 from ecl_sidecar.cli.common import chosen_home, chosen_instance, home_option, on_instance, warn
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import CONFIG_ROOT, IDENTITY_FILE, Layout, person
+from ecl_sidecar.paths import CONFIG_ROOT, IDENTITY_FILE, Layout, invoking_user
 
 _WITH_THIS_PATH = "import sys; sys.path[:] = {!r}; from ecl_sidecar.__main__ import main; main()"
 
@@ -45,8 +45,8 @@ def install(agent: str | None, operators: str | None, home: str | None) -> None:
         click.echo("Its code was up to date.")
     if str(units.PROGRAM.parent) not in os.get_exec_path():
         warn(f"sudo does not look in {units.PROGRAM.parent} here: type `sudo {units.PROGRAM}`.")
-    if not agent and person() not in ("root", instance.agent.name):
-        click.echo(f"For a gateway of your own: sudo ecl-sidecar install --agent {person()}")
+    if not agent and invoking_user() not in ("root", instance.agent.name):
+        click.echo(f"For a gateway of your own: sudo ecl-sidecar install --agent {invoking_user()}")
     elif not any(instance.server_homes.iterdir()):
         click.echo(f"Next: {instance.command('add', 'NAME', '--', 'COMMAND')}")
 
@@ -64,7 +64,7 @@ def _again_as_root(options: dict[str, str | None]) -> NoReturn:
 
 def _existing_or_new(agent: str | None, operators: str | None, home: str | None) -> Instance:
     """Without options, a gateway is made only if it is the first on this machine."""
-    name = agent or person()
+    name = agent or invoking_user()
     layout = Layout.under(home) if home else Layout.of_system(name)
     if layout.exists():
         instance = Instance.open(layout)

@@ -16,7 +16,7 @@ from ecl_sidecar.admin.assessment.target import NotCheckable, Target
 from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.paths import person
+from ecl_sidecar.paths import invoking_user
 from ecl_sidecar.private_folder import PrivateFolder
 from ecl_sidecar.text import visible
 
@@ -63,7 +63,7 @@ def verify_claim(
 
 def _write(path: Path, target: Target, report: Assessment) -> None:
     try:
-        files = documents(target.instance, target.lock, report, person())
+        files = documents(target.instance, target.lock, report, invoking_user())
     except NotCheckable as why:
         raise Problem(f"Nothing was written. {why}", target.fix_by_running("review")) from None
     with PrivateFolder.opened(path) as folder:

@@ -13,7 +13,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.queries import FIRST, PAGE_ROWS, Ends, Filter, Stored
 from ecl_sidecar.evidence.summary import LogRow
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress, person
+from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress, invoking_user
 from ecl_sidecar.spawner.main import evidence_mutex, serve_one_operator
 
 
@@ -32,7 +32,7 @@ class Client:
         """Raises the `Problem` that the launcher replies with."""
         try:
             tag, *arguments = msgspec.to_builtins(request)
-            line = msgspec.json.encode(api.RequestLine(tag, arguments, person()))
+            line = msgspec.json.encode(api.RequestLine(tag, arguments, invoking_user()))
             self._connection.sendall(line + b"\n")
             reply = msgspec.json.decode(self._replies.readline(), type=api.ReplyLine)
         except (OSError, msgspec.DecodeError):

@@ -8,7 +8,7 @@ import socket
 import sys
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.paths import Layout, locate, own_name
+from ecl_sidecar.paths import Layout, current_user, locate
 from ecl_sidecar.relay.dial import dial
 from ecl_sidecar.relay.pending import Output
 from ecl_sidecar.relay.translator import Translator
@@ -117,4 +117,4 @@ def connect(name: str, home: str | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     for descriptor in (0, 1):
         os.set_blocking(descriptor, True)
-    os._exit(_Relay(locate(home, own_name()), name).run())
+    os._exit(_Relay(locate(home, current_user()), name).run())

@@ -6,8 +6,8 @@ import msgspec
 import orjson
 
 from ecl_sidecar.admin.assessment.report import Assessment
+from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.lock import Lock
-from ecl_sidecar.claim.model import split_share
 from ecl_sidecar.claim.register import annex, operator_uri
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.models.common import Digest

@@ -20,7 +20,7 @@ from ecl_sidecar.files import make_folder, replace_file
 from ecl_sidecar.instance import Account, Identity, Instance
 from ecl_sidecar.keystore import keys
 from ecl_sidecar.keystore.secrets import make_store
-from ecl_sidecar.paths import IDENTITY_FILE, Layout, own_name, person
+from ecl_sidecar.paths import IDENTITY_FILE, Layout, current_user, invoking_user
 from ecl_sidecar.text import brief
 
 _CLOCK_ALLOWANCE = 86_400 * SECOND
@@ -35,7 +35,7 @@ def create_instance(layout: Layout, agent_name: str | None, operators: str | Non
         raise Problem(f"{layout.state} holds an earlier gateway's evidence.", "Move it away first.")
     identifier = secrets.token_hex(8)
     if agent_name is None:
-        agent = gateway = Account(own_name(), os.geteuid(), os.getegid())
+        agent = gateway = Account(current_user(), os.geteuid(), os.getegid())
     else:
         agent = _agent(agent_name, operators)
         _check_folders(layout, agent)
@@ -56,7 +56,7 @@ def create_instance(layout: Layout, agent_name: str | None, operators: str | Non
         instance=instance.urn,
         version=1,
         reviewed_at=timestamp(now),
-        reviewed_by=person(),
+        reviewed_by=invoking_user(),
         claim=Claim(),
     )
     write_lock(instance, empty)

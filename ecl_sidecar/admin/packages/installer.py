@@ -23,7 +23,7 @@ from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import make_folder
 from ecl_sidecar.instance import Account, Instance
-from ecl_sidecar.paths import person
+from ecl_sidecar.paths import invoking_user
 from ecl_sidecar.spawner.integrity import STAMP, altered, is_intact, measure
 from ecl_sidecar.spawner.sandbox import hidden_paths
 from ecl_sidecar.spawner.supervisor import PATH
@@ -120,7 +120,7 @@ def _find_node() -> tuple[Path, Path]:
     folders = f"{os.environ.get('PATH', '')}:{PATH}".split(":")
     candidates = [Path(folder, "node") for folder in folders if os.path.isabs(folder)]
     with contextlib.suppress(KeyError):
-        home = Path(pwd.getpwnam(person()).pw_dir)
+        home = Path(pwd.getpwnam(invoking_user()).pw_dir)
         managed = (node for pattern in _NODE_MANAGERS for node in home.glob(pattern))
         candidates += sorted(managed, key=lambda node: _version(node.relative_to(home)))[::-1]
     for node in candidates:

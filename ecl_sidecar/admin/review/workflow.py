@@ -24,7 +24,7 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import file_lock
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.keys import read_trust_policy
-from ecl_sidecar.paths import person
+from ecl_sidecar.paths import invoking_user
 from ecl_sidecar.text import brief
 
 
@@ -105,9 +105,8 @@ class Review:
         check_parties(self.instance, claim)
         services = plan_services(claim)
         rules = pinned_rules(self.instance, claim, servers, self.draft.claim.servers)
-        return next_lock(
-            self.instance, self.before, claim, servers, services, rules, person(), Clock().wall()
-        )
+        by, now = invoking_user(), Clock().wall()
+        return next_lock(self.instance, self.before, claim, servers, services, rules, by, now)
 
     def differs(self, lock: Lock) -> bool:
         content = attrgetter("claim", "servers", "services", "rules")
@@ -120,7 +119,7 @@ class Review:
         if old := self.before:
             servers = {other: each for other, each in old.servers.items() if other != name}
             rest = old.claim, servers, old.services, old.rules
-            self.before = next_lock(self.instance, old, *rest, person(), Clock().wall())
+            self.before = next_lock(self.instance, old, *rest, invoking_user(), Clock().wall())
             self.accept(self.before)
         self.draft.save()
 

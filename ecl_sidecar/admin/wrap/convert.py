@@ -22,7 +22,8 @@ from ecl_sidecar.admin.wrap.folders import PathResolver
 from ecl_sidecar.admin.wrap.runners import parse_download
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
-from ecl_sidecar.claim.model import Grant, Network, Server
+from ecl_sidecar.claim.launch import Network
+from ecl_sidecar.claim.model import Grant, Server
 from ecl_sidecar.claim.parser import parse_claim
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
