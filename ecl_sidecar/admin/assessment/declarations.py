@@ -1,6 +1,7 @@
 """What the profile has a claim declare, and the gateway's own decisions that apply to it."""
 
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -99,7 +100,10 @@ def _transport(endpoint: Endpoint | Server) -> str:
 
 def _server(server: Server, locked: LockedServer | None) -> Json:
     local = "built in" if server.scopes else "stdio"
-    about: Json = {"transport": f"Streamable HTTP to {_transport(server)}" if server.url else local}
+    remote = f"Streamable HTTP, or else HTTP+SSE, to {_transport(server)}"
+    about: Json = {"transport": remote if server.url else local}
+    if server.proxy:
+        about["proxy"] = urlsplit(server.proxy).netloc.rpartition("@")[2]
     if locked:
         about |= msgspec.structs.asdict(locked.identity)
         about["adapter"] = locked.era == "legacy"

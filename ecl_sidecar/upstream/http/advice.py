@@ -6,8 +6,8 @@ from ecl_sidecar.wire import https
 def network_advice(failure: https.Failure) -> str:
     if isinstance(failure, https.UnknownAuthority):
         return (
-            "If it has a private authority, put that certificate in the file that --ca-file, or"
-            " `ca_file` in the claim, names."
+            "If it has a private authority, give that certificate as --ca-file, or set `ca_file` in"
+            " the claim and run `review`."
         )
     if isinstance(failure, https.UntrustedCertificate):
         return "Check its URL and this machine's clock. Otherwise its operator must replace it."
@@ -17,4 +17,7 @@ def network_advice(failure: https.Failure) -> str:
                 "Give a valid user and password in `proxy`, as in 'http://USER:${VAR}@HOST:PORT'."
             )
         return "Check the `proxy` setting, and that the proxy lets this host through."
-    return "Check its URL and the network. To use a proxy, give --proxy, or `proxy` in the claim."
+    return (
+        "Check its URL and the network. If it needs a proxy, give --proxy, or set `proxy` in the"
+        " claim and run `review`."
+    )

@@ -153,6 +153,8 @@ class Credentials:
                 return new
         except protocol.GrantRefused:
             await store.write(kept := replace(kept, refresh_token=""))
+        except protocol.Unreachable as failure:
+            fault = failure
         except ServerFault as failure:
             fix = f"If that lasts, run `{self._instance.command('sign-in', self._launch.name)}`."
             fault = ServerFault(failure.cause, fix, failure.detail)

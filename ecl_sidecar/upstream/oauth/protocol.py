@@ -119,6 +119,10 @@ class _ErrorResponse(msgspec.Struct):
     error_description: str | None = None
 
 
+class Unreachable(ServerFault):
+    """A host of the sign-in gave no answer, which signing in again would not change."""
+
+
 class GrantRefused(ServerFault):
     """The authorization server refused a code or refresh token for good."""
 
@@ -175,7 +179,7 @@ async def fetch(
         why, fix = str(failure), network_advice(failure)
     finally:
         client.close()
-    raise ServerFault(f"A host of the sign-in {why}.", fix, urlsplit(url).netloc)
+    raise Unreachable(f"A host of the sign-in {why}.", fix, urlsplit(url).netloc)
 
 
 def _decode(response: https.Response, kind: type[Document]) -> Document | None:

@@ -276,6 +276,14 @@ def test_sign_in_refresh_and_calls_go_through_the_proxy(gateway, sites, add, pla
         assert sites[0].grants("refresh_token")
         direct = [each for site in sites for each in site.seen if each.port not in proxy.sources]
         assert [each.path for each in direct] == ["/authorize"]  # that is the browser
+        ports, proxy.ports = proxy.ports, {int(sites[1].origin.rpartition(":")[2])}
+        sites[0].access.clear()
+        client.call("echo", text="hi")
+        message = client.call("echo", text="hi")["error"]["message"]
+        assert "proxy answered HTTP 403" in message
+        assert "`sudo" not in message  # no command mends a proxy's rules
+        proxy.ports = ports
+        assert works(client)
     assert places_holding(gateway, ["first p@ss", "second-pass"]) == []
 
 
