@@ -35,6 +35,12 @@ class Mapped(msgspec.Struct, frozen=True):
     controls: Tool
     builtin: bool = False
     """The gateway answers it itself."""
+    listed: str | msgspec.UnsetType = msgspec.UNSET
+    """The definition with its server's own order and digits, if those differ."""
+
+    @property
+    def as_listed(self) -> str:
+        return self.listed or self.definition
 
 
 class LockedServer(msgspec.Struct, frozen=True, kw_only=True):

@@ -29,7 +29,9 @@ def builtin_survey(server: Server) -> Survey:
     return Survey(era="modern", name="ecl-sidecar", version="1", tools=tools)
 
 
-def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
+def lock_server(
+    server: Server, launch: Launch, seen: Survey, before: LockedServer | None = None
+) -> LockedServer:
     version = seen.version if server.pin_version else UNPINNED
     identity = record.Server(server_uri(launch.name), seen.name, version)
 
@@ -45,10 +47,15 @@ def lock_server(server: Server, launch: Launch, seen: Survey) -> LockedServer:
         )
         return replace(controls, grant="deny") if invalid else controls
 
-    tools = {
-        name: mapped("tool", name, text, controls_of(name, text), bool(server.scopes))
-        for name, text in seen.tools.items()
-    }
+    def tool(name: str, definition: str) -> Mapped:
+        """A new order alone is no change, so the reviewed one stays."""
+        known = before.tools.get(name) if before else None
+        kept = known.listed if known and known.definition == definition else None
+        listed = kept or seen.listed.get(name, definition)
+        new = mapped("tool", name, definition, controls_of(name, definition), bool(server.scopes))
+        return new if listed == definition else replace(new, listed=listed)
+
+    tools = {name: tool(name, text) for name, text in seen.tools.items()}
     offered = [method for feature, method in METHODS_OF_FEATURE.items() if feature in seen.features]
     methods = {
         name: mapped(

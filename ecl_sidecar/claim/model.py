@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ecl_sidecar.claim.launch import Network, ServerLimits
 from ecl_sidecar.wire.mcp import SERVER_NAME
+from ecl_sidecar.wire.numbers import FORM
 
 MIB = 1 << 20
 
@@ -34,7 +35,6 @@ Folder = Annotated[
 ]
 Seconds = Annotated[int, Meta(ge=1, le=86_400, description="a whole number from 1 to 86400")]
 Pause = Annotated[int, Meta(ge=0, le=3600, description="a whole number from 0 to 3600")]
-Choice = Annotated[str | int | bool, Meta(description="text, a whole number, true or false")]
 Pointer = Annotated[
     str, Meta(pattern=r"^(/.*)?\Z", description="a JSON pointer such as /arguments/path")
 ]
@@ -59,6 +59,15 @@ Name = Annotated[str, Meta(min_length=1, max_length=128, description="a name in 
 
 class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A TOML table that has no keys but those listed."""
+
+
+class Number(Table, frozen=True, rename={"digits": FORM}):
+    """A fraction or a large integer, in a form that the lock's signature covers exactly."""
+
+    digits: str
+
+
+Choice = Annotated[str | int | bool | Number, Meta(description="text, a number, true or false")]
 
 
 class Limits(Table, frozen=True):

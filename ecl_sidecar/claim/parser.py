@@ -14,11 +14,12 @@ import msgspec
 
 from ecl_sidecar.claim import headers
 from ecl_sidecar.claim.launch import ServerLimits
-from ecl_sidecar.claim.model import Claim, Endpoint, Grant, Obligation, Server, Tool
+from ecl_sidecar.claim.model import Choice, Claim, Endpoint, Grant, Number, Obligation, Server, Tool
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.models import is_uri
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
+from ecl_sidecar.wire.numbers import is_decimal, needs_encoding
 
 MAX_BYTES = 4 << 20
 
@@ -96,6 +97,12 @@ def _read(value: Any, kind: Any, key: Key) -> Any:
         kind = get_args(kind)[0]
     if kind is Tool and isinstance(value, str):
         return Tool(grant=_read(value, Grant, key))
+    if (
+        kind is Choice
+        and (type(value) is float or needs_encoding(value))
+        and is_decimal(str(value))
+    ):
+        return Number(digits=str(value))
     is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
     if (is_struct or get_origin(kind) is dict) and not isinstance(value, dict):
         raise Mistake(key, "must be a table", f"Write it as [{_dotted(key)}] with keys below.")

@@ -13,6 +13,8 @@ class Survey(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     features: tuple[str, ...] = ()
     tools: dict[str, str]
     """Each definition in its RFC 8785 form."""
+    listed: dict[str, str] = {}
+    """And with the server's own order and digits."""
 
 
 class Failure(msgspec.Struct, frozen=True, tag=True):

@@ -16,9 +16,10 @@ from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.claim.register import annex, annex_has_expired
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.canonical import parse, verbatim
+from ecl_sidecar.ecl.canonical import parse, read_number, verbatim
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import visible, visible_lines
+from ecl_sidecar.wire import numbers
 
 _GRANT_COLOURS = {"allow": "green", "ask": "yellow", "deny": "red"}
 
@@ -42,7 +43,15 @@ def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
             notes = launch_cautions(instance, server.launch)
             lines += [*section, *(click.style(f"    {visible(n)}", fg="yellow") for n in notes)]
         lines += _tools(name, _by_name(was), _by_name(server))
+        if was and _is_reordered(was, server):
+            lines.append(f"Server {name}: its tools get the server's own order and digits")
     return lines
+
+
+def _is_reordered(before: LockedServer, after: LockedServer) -> bool:
+    """A lock of an earlier release holds only the RFC 8785 form."""
+    listed = {each.definition: each.listed for each in before.tools.values()}
+    return any(listed.get(e.definition, e.listed) != e.listed for e in after.tools.values())
 
 
 def _section(title: str, old: list[str], new: list[str]) -> list[str]:
@@ -135,7 +144,10 @@ def _tool_lines(mapped: Mapped) -> list[str]:
     for name, value in definition.items():
         lines += _member(name, value, "")
     defaults = msgspec.to_builtins(Tool(output="pass"))
-    return [*lines, *_non_default(msgspec.to_builtins(mapped.controls), defaults)]
+    controls = msgspec.to_builtins(mapped.controls)
+    for name, choices in controls["one_of"].items():
+        controls["one_of"][name] = numbers.decode(list(choices), False, read_number)
+    return [*lines, *_non_default(controls, defaults)]
 
 
 def _member(name: str, value: Any, indent: str) -> Iterator[str]:

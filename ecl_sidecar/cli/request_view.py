@@ -5,10 +5,9 @@ import sys
 from collections.abc import Iterator
 
 import click
-import msgspec
 
 from ecl_sidecar.control.messages import PendingView
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.canonical import Json, parse, verbatim
 from ecl_sidecar.text import visible
 
 _INDENT = "    "
@@ -28,7 +27,7 @@ def show_request(request: PendingView) -> None:
     click.echo(f"\n{_INDENT}".join([title, *rows]))
     if len(rows) > room:
         click.secho(f"That is {len(rows):,} rows: scroll up for them all. In short:", fg="yellow")
-        outline = _outline(msgspec.json.decode(request.params), width, room)
+        outline = _outline(parse(bytes(request.params)), width, room)
         click.echo("\n".join(_INDENT + row for row in outline))
     return None
 
@@ -48,7 +47,7 @@ def _outline(params: Json, width: int, room: int) -> Iterator[str]:
     members = list(arguments.items()) if isinstance(arguments, dict) else []
     members += (each for each in params.items() if each[0] not in ("name", "arguments"))
     for name, value in members[:room]:
-        whole = f"{msgspec.json.encode(name).decode()}: {msgspec.json.encode(value).decode()}"
+        whole = f"{verbatim(name).decode()}: {verbatim(value).decode()}"
         row = next(_wrapped(shown := visible(whole[: width + 1]), width))
         if row != shown:
             size = f"… {len(whole):,} characters"

@@ -5,6 +5,7 @@ import base64
 import click
 import msgspec
 
+from ecl_sidecar.claim.adaptation import decoded
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json
 from ecl_sidecar.cli.log import outcome_of
 from ecl_sidecar.control import messages as api
@@ -15,6 +16,7 @@ from ecl_sidecar.evidence.entries import History
 from ecl_sidecar.evidence.summary import Summary, read_summary
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import json_for_terminal, visible
+from ecl_sidecar.wire.numbers import positions_of
 
 _BRIEF = 2000
 
@@ -56,6 +58,8 @@ def _show_call(summary: Summary, history: History, full: bool) -> None:
     params = _content(record.call).get("params")
     if params is not None:
         params.pop("_meta", None)
+        if summary.method == "tools/call" and record.tool_definition:
+            params = decoded(params, positions_of(_content(record.tool_definition)))
         simple = summary.method == "tools/call" and params.keys() <= {"name", "arguments"}
         _block("Asked", verbatim(params.get("arguments", {}) if simple else params), full)
     signed = history.signed("decision_response")

@@ -5,10 +5,14 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+import msgspec
+
 from ecl_sidecar.claim.model import Tool
+from ecl_sidecar.decision.numbers import by_value
 from ecl_sidecar.decision.verdict import POLICY, Verdict, deny
-from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.canonical import Json, content, verbatim
 from ecl_sidecar.text import brief
+from ecl_sidecar.wire.numbers import decode
 
 # Also as a server would see it that trims a path, decodes it, or takes a backslash for a slash.
 _SLASH, _TRIMMED = r"[/\\]|%2f|%5c", r"[\s\"']*+"
@@ -24,9 +28,9 @@ def out_of_bounds(controls: Tool, arguments: Json, declared: Collection[str]) ->
         ):
             return deny(POLICY, f"`inside` holds `{brief(name)}` to {brief(folder, 200)}")
     for name, choices in controls.one_of.items():
-        allowed = set(map(canonical, choices))
+        allowed = set(map(_identity, decode(msgspec.to_builtins(list(choices)), False, by_value)))
         if name not in arguments or not allowed.issuperset(
-            map(canonical, _values(arguments[name]))
+            map(_identity, _values(arguments[name]))
         ):
             return deny(POLICY, f"`one_of` holds `{brief(name)}` to its list")
     return deny_lookalike({*controls.inside, *controls.one_of}, arguments, declared)
@@ -48,6 +52,12 @@ def deny_lookalike(guarded: set[str], arguments: Json, declared: Collection[str]
         ):
             return deny(POLICY, f"an argument is `{brief(meant)}` in other case or spelling")
     return None
+
+
+def _identity(value: Any) -> bytes:
+    """Equal only for equal values. RFC 8785 alone would round a long number."""
+    held = content(value)
+    return held.canonical if held.exact else verbatim(value)
 
 
 def _values(value: Any) -> list[Any]:

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from ecl_sidecar.claim import adaptation
 from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
 from ecl_sidecar.claim.register import ARGUMENTS, RULES
 from ecl_sidecar.decision.bounds import out_of_bounds
+from ecl_sidecar.decision.numbers import readings
 from ecl_sidecar.decision.schemas import SchemaChecker
 from ecl_sidecar.decision.verdict import POLICY, SCHEMA_INVALID, Verdict, deny
-from ecl_sidecar.ecl.canonical import Json, canonical, parse
+from ecl_sidecar.ecl.canonical import Json, parse, verbatim
 from ecl_sidecar.wire import rpc
 
 LOCAL = "local"
@@ -42,9 +44,18 @@ class Restrictions:
             self._rules = Rules(lock.rules)
 
     async def check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
+        """`arguments` are as they cross the gateway. A denial outranks a challenge."""
+        strictest = None
+        for reading in readings(arguments, adaptation.positions(entry.mapped)):
+            strictest = await self._check(entry, reading, desktop, at) or strictest
+            if strictest and strictest.outcome == "deny":
+                break
+        return strictest
+
+    async def _check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
         server, tool = entry.server.launch.name, entry.mapped.mapping.tool
         if entry.schema and (
-            why := await self.checkers[server].mismatch(entry.schema, canonical(arguments))
+            why := await self.checkers[server].mismatch(entry.schema, verbatim(arguments))
         ):
             return Verdict("deny", SCHEMA_INVALID, why, ARGUMENTS)
         if verdict := out_of_bounds(entry.mapped.controls, arguments, entry.declared):
@@ -78,7 +89,7 @@ class Restrictions:
 def _checks_of(server: LockedServer, mapped: Mapped) -> Checks:
     if not server.is_tool(mapped):
         return Checks(server, mapped, None, frozenset())
-    schema = parse(mapped.definition.encode()).get("inputSchema", {})
+    schema = parse(mapped.as_listed.encode()).get("inputSchema", {})
     members = rpc.member(schema, "properties")
     declared = frozenset(members if isinstance(members, dict) else ())
-    return Checks(server, mapped, canonical(schema), declared)
+    return Checks(server, mapped, verbatim(schema), declared)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+import jiter
 import jsonschema_rs
 import orjson
 
@@ -33,7 +34,7 @@ class SchemaChecker:
         self._worker = Worker(find_mismatch)
 
     async def mismatch(self, schema: bytes, value: bytes) -> str | None:
-        """Both are canonical JSON. None means that the value is valid."""
+        """Both are compact JSON. None means that the value is valid."""
         if is_plain(schema) and len(schema) * len(value) < _PLAIN_WORK:
             return find_mismatch(schema, value)
         try:
@@ -53,7 +54,7 @@ def is_plain(schema: bytes) -> bool:
 
 def find_mismatch(schema: bytes, value: bytes) -> str | None:
     """Where the value departs from the schema, with no limit on the time that this takes."""
-    instance = orjson.loads(value)
+    instance = jiter.from_json(value, float_mode="decimal")
     try:
         validator = _validator(schema) or compile_schema(normalize(orjson.loads(schema)), instance)
         if not validator.is_valid(instance):

@@ -41,7 +41,7 @@ def unattended(mapped: Mapped) -> Mapped:
 
 def listed(mapped: Mapped) -> Json:
     """A tool's definition, with an `outputSchema` only where the answer will keep to it."""
-    definition: Json = parse(mapped.definition.encode())
+    definition: Json = parse(mapped.as_listed.encode())
     controls = mapped.controls
     if controls.output == "strict_data":
         definition["outputSchema"] = parse(strict_schema(mapped))

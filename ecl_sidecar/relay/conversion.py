@@ -30,7 +30,7 @@ class Conversions:
         self.tools = {tool["name"]: tool for tool in tools}
         if numbers.KEYWORD not in answer:
             return answer
-        message["result"]["tools"] = [_without_declaration(tool) for tool in tools]
+        message["result"]["tools"] = list(map(numbers.without_declaration, tools))
         return dumps(message) + "\n"
 
     def must_list(self, params: Members, may_be_retried: bool) -> bool:
@@ -66,13 +66,6 @@ def encoded_answers(text: str) -> str:
         return answers.with_values(numbers.encode(answers.values, False))
     except RecursionError:
         return text
-
-
-def _without_declaration(tool: "Any") -> object:
-    if numbers.positions_of(tool) is None:
-        return tool
-    schema = {name: each for name, each in tool["inputSchema"].items() if name != numbers.KEYWORD}
-    return tool | {"inputSchema": schema}
 
 
 def _convert(

@@ -38,6 +38,14 @@ def positions_of(tool: "Any") -> Positions | None:
     return tool if isinstance(tool, dict) else None
 
 
+def without_declaration(tool: "Any") -> "Any":
+    """The definition as its server wrote it."""
+    if positions_of(tool) is None:
+        return tool
+    schema = {name: each for name, each in tool["inputSchema"].items() if name != KEYWORD}
+    return tool | {"inputSchema": schema}
+
+
 def is_decimal(text: object) -> bool:
     """Whether it is a string that holds a JSON number within the range of a double."""
     return type(text) is str and bool(_DECIMAL.fullmatch(text)) and float(text) * 0 == 0

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from ecl_sidecar.admin.review.validation import cautions
+from ecl_sidecar.claim.adaptation import adapted_tools
 from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.claim.register import annex
@@ -98,6 +98,10 @@ def _transport(endpoint: Endpoint | Server) -> str:
     return f"{origin}, trusting {endpoint.ca_file or 'the system certificates'}"
 
 
+def _has_adapter(server: LockedServer) -> bool:
+    return server.era == "legacy" or bool(adapted_tools(server))
+
+
 def _server(server: Server, locked: LockedServer | None) -> Json:
     local = "built in" if server.scopes else "stdio"
     remote = f"Streamable HTTP, or else HTTP+SSE, to {_transport(server)}"
@@ -106,7 +110,8 @@ def _server(server: Server, locked: LockedServer | None) -> Json:
         about["proxy"] = urlsplit(server.proxy).netloc.rpartition("@")[2]
     if locked:
         about |= msgspec.structs.asdict(locked.identity)
-        about["adapter"] = locked.era == "legacy"
+        about["adapter"] = _has_adapter(locked)
+        about["tools_with_numbers_as_strings"] = adapted_tools(locked)
         about["tools"] = len(locked.tools)
         about["decided_methods"] = list(locked.methods)
         if locked.launch.account:
@@ -124,14 +129,11 @@ class DesignDecision(msgspec.Struct):
 def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[DesignDecision]:
     """Where the profile is silent. `controlled` is whether any output control is in use."""
     servers = lock.servers if lock else {}
-    older = {name: each.launch.remote for name, each in servers.items() if each.era == "legacy"}
-    legacy, remote = ", ".join(older), ", ".join(filter(older.get, older))
-    fractional = ", ".join(
-        f"{name} / {tool}"
-        for name, server in servers.items()
-        for tool, mapped in server.tools.items()
-        if mapped.controls.grant != "deny" and any("fractions" in each for each in cautions(mapped))
+    legacy = ", ".join(name for name, each in servers.items() if each.era == "legacy")
+    remote = ", ".join(
+        n for n, each in servers.items() if each.launch.remote and _has_adapter(each)
     )
+    adapted = ", ".join(name for name, each in servers.items() if adapted_tools(each))
     limits = claim.limits
     texts = {
         "revision": f"Only MCP {mcp.REVISION} is spoken. `connect` upgrades an older client"
@@ -154,8 +156,9 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Des
         "rates": "Each call spends rate budget, even a refused one.",
         "record-format": "Methods and sizes that the published record cannot hold get the same"
         " decision, journal and bundle, with a record in the gateway's own format.",
-        "fractions": "Fractional arguments are refused"
-        + (f". These tools take some: {fractional}." if fractional else "."),
+        "fractions": "A fraction, or an integer beyond 2^53 - 1, is refused unless the tool's"
+        " reviewed definition declares that it crosses the gateway as a string."
+        + (f" `connect` and the adapter convert them for: {adapted}." if adapted else ""),
         "sizes": f"A message over {limits.message_bytes:,} bytes, or a decision request over"
         f" {limits.decision_bytes:,}, fails that one call.",
         "local-transport": any(not (each.url or each.scopes) for each in claim.servers.values())

@@ -124,14 +124,6 @@ def _free_text_in(schema: Any, place: str) -> Iterator[str]:
 
 def cautions(mapped: Mapped) -> Iterator[str]:
     """What the reviewer should know about a tool."""
-    fractional = [
-        name
-        for name, schema in (_arguments(mapped) or {}).items()
-        if b'"number"' in orjson.dumps(schema)
-    ]
-    if fractional:
-        names = ", ".join(f"`{brief(name)}`" for name in fractional)
-        yield f"Only whole numbers can be passed for {names}: a signed decision holds no fractions."
     definition = orjson.loads(mapped.definition)
     if mapped.controls.grant == "deny" and (fault := mcp_headers.flaw(definition)):
         yield f"Over HTTP it is denied whatever the claim says: an x-mcp-header in it {fault}."

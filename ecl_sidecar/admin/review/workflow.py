@@ -96,7 +96,8 @@ class Review:
         claim, servers, declared = self.draft.claim, {}, {}
         for name, server in claim.servers.items():
             if name in self.seen:
-                servers[name], declared[name] = lock_server(server, *self.seen[name]), server
+                servers[name] = lock_server(server, *self.seen[name], self._reviewed.get(name))
+                declared[name] = server
                 vet(servers[name])
             elif self.before and name in self._reviewed:
                 servers[name] = self._reviewed[name]

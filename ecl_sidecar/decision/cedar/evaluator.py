@@ -4,18 +4,22 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from decimal import Decimal
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 import cedarpy
+import jiter
 import orjson
 import re2  # type: ignore[import-untyped]
 
 from ecl_sidecar.decision.bounds import deny_lookalike
+from ecl_sidecar.decision.cedar.numbers import OPERATIONS, cedar_number, worked_out
 from ecl_sidecar.decision.cedar.parser import Rule, read_rules
 from ecl_sidecar.decision.verdict import POLICY, Verdict, deny
 from ecl_sidecar.decision.worker import CheckAborted, Worker
-from ecl_sidecar.ecl.canonical import Json, canonical
+from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 
 _IN_PLACE_BYTES = 2048
@@ -36,13 +40,28 @@ class _Batch:
 
     def __init__(self, rules: list[Rule], argument: str | None) -> None:
         self.rules, self._argument = rules, argument
-        self.policies = cedarpy.PolicySet.from_str("\n".join(rule.text for rule in rules))
+        self._text = "\n".join(rule.text for rule in rules)
+        self._policies = cedarpy.PolicySet.from_str(self._text)
         sought = (rule.needs[1][:_SOUGHT_CHARACTERS].encode() for rule in rules if rule.needs)
         self._sought = re2.compile(b"|".join(map(re2.escape, sought)))
 
     def may_match(self, arguments: Json) -> bool:
         value = arguments.get(self._argument) if self._argument else None
         return not isinstance(value, str) or self._sought.search(value.encode()) is not None
+
+    def policies(self, exact: Json | None) -> cedarpy.PolicySet:
+        """`exact` is the context, if it holds a number that Cedar cannot."""
+        if exact is None or self._computing is None:
+            return self._policies
+        return cedarpy.PolicySet.from_json_str(
+            orjson.dumps(worked_out(self._computing, exact)).decode()
+        )
+
+    @cached_property
+    def _computing(self) -> Json | None:
+        """The rules in Cedar's JSON form, unless none of them could compute or compare."""
+        text = cedarpy.policies_to_json_str(self._text)
+        return orjson.loads(text) if any(f'"{name}":' in text for name in OPERATIONS) else None
 
     def rule(self, policy_id: str) -> Rule:
         return self.rules[int(policy_id.removeprefix("policy"))]
@@ -105,7 +124,7 @@ class Rules:
         if verdict := deny_lookalike(selection.named, arguments, declared):
             return verdict
         about = orjson.dumps([desktop, server, tool, _times(at)])
-        needed = canonical(selection.needed(arguments))
+        needed = verbatim(selection.needed(arguments))
         try:
             if len(needed) <= _IN_PLACE_BYTES:
                 found = self._evaluate(about, needed)
@@ -129,8 +148,10 @@ class Rules:
         """An outcome and its detail. Cedar's own errors quote values, so none is passed on."""
         desktop, server, tool, context = orjson.loads(about)
         selection = self._select(server, tool)
+        exact = context | {"arguments": jiter.from_json(arguments, float_mode="decimal")}
+        stand_ins: list[object] = []
         try:
-            context["arguments"] = _for_cedar(orjson.loads(arguments), selection.inner, 0)
+            context["arguments"] = _for_cedar(exact["arguments"], selection.inner, 0, stand_ins)
         except _Unsupported as error:
             return "deny", f"an argument that the rules read {error}"
         batches = [each for each in selection.batches if each.may_match(context["arguments"])]
@@ -142,7 +163,7 @@ class Rules:
             "resource": {"type": "Server", "id": server},
             "context": orjson.dumps(context).decode(),
         }
-        return _outcome(request, batches)
+        return _outcome(request, batches, exact if stand_ins else None)
 
     def retire(self) -> None:
         """Newer rules are in force, so each worker ends once it has answered."""
@@ -156,12 +177,12 @@ class Rules:
             worker.close()
 
 
-def _outcome(request: Json, batches: list[_Batch]) -> tuple[str, str] | None:
+def _outcome(request: Json, batches: list[_Batch], exact: Json | None) -> tuple[str, str] | None:
     """With no `permit` Cedar's decision is always Deny. What counts is what matched or failed."""
     matched: list[Rule] = []
     failed: list[Rule] = []
     for batch in batches:
-        result = cedarpy.is_authorized(request, batch.policies, _NO_ENTITIES)
+        result = cedarpy.is_authorized(request, batch.policies(exact), _NO_ENTITIES)
         errors = [_FAILED.match(error) for error in result.diagnostics.errors]
         if result.decision is not cedarpy.Decision.Deny or not all(errors):
             return "deny", "the rules could not be evaluated"
@@ -186,20 +207,26 @@ def _times(at: int) -> Json:
     }
 
 
-def _for_cedar(value: Any, inner: set[str], depth: int) -> Any:
-    """A member that is null counts as left out."""
+def _for_cedar(value: Any, inner: set[str], depth: int, stand_ins: list[object]) -> Any:
+    """A member that is null counts as left out. `stand_ins` gathers what is no `Long`."""
     if value is None:
         raise _Unsupported("has a null in a list")
+    if type(value) is Decimal or (type(value) is int and value.bit_length() > 63):
+        if isinstance(value := cedar_number(value), dict):
+            stand_ins.append(value)
+        return value
     if not isinstance(value, dict | list):
         return value
     if depth == _MOST_DEPTH:
         raise _Unsupported(f"nests deeper than {_MOST_DEPTH} levels")
     if isinstance(value, list):
-        return [_for_cedar(item, inner, depth + 1) for item in value]
+        return [_for_cedar(item, inner, depth + 1, stand_ins) for item in value]
     if not _ESCAPES.isdisjoint(value):
         raise _Unsupported("has a member whose name Cedar reserves")
     if depth and deny_lookalike(inner, value, ()):
         raise _Unsupported("has a member that a rule names, in other case or spelling")
     return {
-        name: _for_cedar(item, inner, depth + 1) for name, item in value.items() if item is not None
+        name: _for_cedar(item, inner, depth + 1, stand_ins)
+        for name, item in value.items()
+        if item is not None
     }

@@ -125,7 +125,7 @@ def _scope(constraint: Json) -> frozenset[str] | None:
     return None
 
 
-def _path(node: Any) -> Path | None:
+def context_path(node: Any) -> Path | None:
     """The names by which an expression reaches into the context, if that is all it does."""
     names: list[str] = []
     while isinstance(node, dict) and len(node) == 1:
@@ -156,7 +156,7 @@ def _needs(conditions: list[Json]) -> tuple[str, str] | None:
 
 
 def _argument(node: Json, operator: str) -> str | None:
-    path = _path(node) if operator in node else None
+    path = context_path(node) if operator in node else None
     return path[1] if path and len(path) == 2 and path[0] == "arguments" else None
 
 
@@ -170,7 +170,7 @@ def _references(policy: Json) -> tuple[set[Path], set[Path], set[tuple[str, str]
         node = waiting.pop()
         if isinstance(node, list):
             waiting += node
-        elif (path := _path(node)) is not None:
+        elif (path := context_path(node)) is not None:
             (tested if "has" in node else read).add(path)
         elif isinstance(node, dict):
             if node.keys() == {"type", "id"} and isinstance(node["id"], str):

@@ -2,6 +2,7 @@
 
 import anyio
 
+from ecl_sidecar.claim import adaptation
 from ecl_sidecar.claim.register import APPROVAL
 from ecl_sidecar.ecl.extensions import DECISION_BASIS
 from ecl_sidecar.ecl.refusals import Cause, Refusal
@@ -86,6 +87,8 @@ def new_pending(
 ) -> Pending:
     call, tool, grant = exchange.call, bound.mapped.mapping.tool, bound.mapped.controls.grant
     params = {name: value for name, value in call.params.items() if name != "_meta"}
+    if call.is_tool_call:
+        params = adaptation.decoded(params, adaptation.positions(bound.mapped))
     question = Question(exchange.connection.server, call.method, tool, grant, params, why)
     messages = decision.attempt.request, decision.response
     return Pending(exchange.id, bound.fingerprint, question, *messages, deadline, call.weight())

@@ -83,7 +83,7 @@ async def decide(
     known = Circumstances(
         caller=exchange.connection.caller,
         stop=gateway.stop_verdict() or over_limit,
-        unknown_outcome=bound.fingerprint in state.unknown_outcomes,
+        unknown_outcome=bound.effect in state.unknown_outcomes,
         timed_approval=timed
         if timed and is_in_force(timed, bound.server, bound.mapped, now)
         else None,

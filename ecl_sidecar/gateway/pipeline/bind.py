@@ -1,16 +1,17 @@
 """Steps 1 and 2: from a call to the action that is decided, and the check against the review."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec import UNSET, structs
 
+from ecl_sidecar.claim.adaptation import positions
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.register import server_uri
 from ecl_sidecar.decision.bounds import fold_name
-from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, parse, verbatim
+from ecl_sidecar.decision.numbers import in_one_spelling
+from ecl_sidecar.ecl.canonical import Content, Json, content, parse, verbatim
 from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING
 from ecl_sidecar.ecl.models import is_uri
 from ecl_sidecar.ecl.models.common import Digest, Extension, Resource
@@ -49,6 +50,8 @@ class BoundCall(NamedTuple):
     constraints: Json
     fingerprint: str
     """The same for a repeat of the call, whose `_meta` may differ."""
+    effect: str
+    """A fingerprint that is also the same however the call's numbers are spelt."""
 
 
 def bind_call(gateway: Gateway, exchange: Exchange) -> BoundCall:
@@ -69,7 +72,7 @@ def bind_call(gateway: Gateway, exchange: Exchange) -> BoundCall:
     mapped = _find_mapping(gateway, call, name, server, task)
     exchange.record_mapping(mapped.mapping, task)
     bound = _bind(call, exchange.content, server, mapped, task)
-    exchange.record_fingerprint(bound.fingerprint)
+    exchange.record_fingerprint(bound.effect)
     return bound
 
 
@@ -139,10 +142,18 @@ def _bind(
         required_evidence_profile=mapping.evidence_profile,
     )
     roots = _roots(params["inputResponses"]) if "inputResponses" in params else None
-    same = canonical([mapping.mapping_id, call.method, rest, action.parameters_digest])
-    fingerprint, constraints = hashlib.sha256(same).hexdigest(), {"roots": roots} if roots else {}
+    constraints = {"roots": roots} if roots else {}
+
+    def fingerprint_of(others: Json, digest: Digest) -> str:
+        return Digest.of_json([mapping.mapping_id, call.method, others, digest]).value
+
+    fingerprint = effect = fingerprint_of(rest, action.parameters_digest)
+    given = rest | {"arguments": arguments.value}
+    if call.is_tool_call and (same := in_one_spelling(given, positions(mapped))) is not given:
+        digest = Digest.of_json(same.pop("arguments"))
+        effect = fingerprint_of(same, digest)
     binding = _binding(call, mapping)
-    return BoundCall(server, mapped, arguments, action, binding, constraints, fingerprint)
+    return BoundCall(server, mapped, arguments, action, binding, constraints, fingerprint, effect)
 
 
 def _binding(call: Request, mapping: Mapping) -> Extension:
@@ -174,7 +185,8 @@ def _check_arguments(arguments: Content, whole: Content) -> None:
         raise _not_mapped(
             f"The argument `{brief(name)}` holds a fraction, a number beyond 2^53 - 1 or a"
             " Unicode noncharacter, which a signed decision cannot carry.",
-            "Use whole numbers in that range, or a string where the tool takes one.",
+            "Use whole numbers in that range, or a string where the tool takes one. If its schema"
+            " takes such a number, ask the user to review the server again.",
         )
     if not whole.exact:
         why = "The request's id or params hold a number that RFC 8785 would round."

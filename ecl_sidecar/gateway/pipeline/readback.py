@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any, Literal
 
+from ecl_sidecar.claim.adaptation import decoded, encoded, positions
 from ecl_sidecar.claim.model import ReadBack
 from ecl_sidecar.ecl.attempt import Attempt
 from ecl_sidecar.ecl.builders import event_record, workflow_after
@@ -36,12 +37,15 @@ class ReadBackCheck:
         self._expected: Json = {}
         self.read: Request | None = None
         if exchange.call.is_tool_call and terminal_state(response) == "succeeded":
-            arguments = exchange.call.params.get("arguments", {})
+            tools = exchange.policy.lock.servers[exchange.connection.server].tools
+            params = decoded(exchange.call.params, positions(tools[str(exchange.call.name)]))
+            arguments = params.get("arguments", {})
             write = {"arguments": arguments, "result": response["result"]}
             with contextlib.suppress(LookupError):
                 self._expected = {key: resolve(write, at) for key, at in contract.match.items()}
                 arguments = {name: resolve(write, at) for name, at in contract.arguments.items()}
-                self.read = _read(exchange.id, contract.tool, arguments)
+                params = {"name": contract.tool, "arguments": arguments}
+                self.read = _read(exchange.id, encoded(params, positions(tools[contract.tool])))
 
     def record(self, attempt: Attempt, answer: Json | None) -> str:
         """Adds the signed comparison to the write's exchange. Returns what to tell the agent."""
@@ -70,10 +74,9 @@ class ReadBackCheck:
         return remark
 
 
-def _read(write: str, tool: str, arguments: Json) -> Request:
+def _read(write: str, params: Json) -> Request:
     meta = {mcp.PROTOCOL_VERSION: mcp.REVISION, mcp.CLIENT_CAPABILITIES: {}}
-    params = {"name": tool, "arguments": arguments, "_meta": meta}
-    message = rpc.request(f"ecl-sidecar-read-back-{write}", "tools/call", params)
+    message = rpc.request(f"ecl-sidecar-read-back-{write}", "tools/call", params | {"_meta": meta})
     return Request(message, verbatim(message))
 
 

@@ -47,8 +47,8 @@ class Recorder:
         if reply.arrived:  # MG1-015
             self._completed_at = timestamp(self._gateway.clock.wall())
         self._exchange.record_forward(timestamp(self._sent.forwarded_at), self._completed_at)
-        if self._bound.fingerprint in self._gateway.store.state.unknown_outcomes:
-            self._exchange.clear_unknown_outcome(self._bound.fingerprint)
+        if self._bound.effect in self._gateway.store.state.unknown_outcomes:
+            self._exchange.clear_unknown_outcome(self._bound.effect)
         return reply.response
 
     async def apply_output_controls(self, response: Json, remark: str) -> Content:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ecl_sidecar.admin.assessment.checks.claim import endpoints
 from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
+from ecl_sidecar.claim.adaptation import adapted_tools, without_declaration
 from ecl_sidecar.claim.lock import UNPINNED, LockedServer
 from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.errors import Problem
@@ -31,14 +32,17 @@ def match_their_pins(target: Target) -> Faults:
     for name, locked, seen in _surveyed(target):
         pinned = {tool: each.definition for tool, each in locked.tools.items() if not each.builtin}
         version = locked.identity.version
+        tools = seen.tools
+        if not adapted_tools(locked):  # as a lock of an earlier release has them
+            tools = {tool: without_declaration(text) for tool, text in tools.items()}
         pairs = {
             "its name": (locked.identity.name, seen.name),
             "its version": (version, UNPINNED if version == UNPINNED else seen.version),
             "its protocol revision": (locked.era, seen.era),
             "its instructions": (locked.instructions, seen.instructions),
         } | {
-            f"the tool `{brief(tool)}`": (pinned.get(tool), seen.tools.get(tool))
-            for tool in pinned | seen.tools
+            f"the tool `{brief(tool)}`": (pinned.get(tool), tools.get(tool))
+            for tool in pinned | tools
         }
         if changed := [what for what, (then, now) in pairs.items() if then != now]:
             more = f" and {len(changed) - _MAX_LISTED} more" if changed[_MAX_LISTED:] else ""
