@@ -39,13 +39,13 @@ def _building(folder):
     unfinished.rename(folder)
 
 
-def prepare():
+def prepare(release):
     """The cached tools and root filesystem, which the first run makes in a few minutes."""
     CACHE.mkdir(0o700, exist_ok=True)
     if CACHE.lstat().st_uid != 0:
         raise SystemExit(f"{CACHE} is not root's. Set ECL_CONTAINER_CACHE to another folder.")
     tools = CACHE / "tools"
-    image = CACHE / f"root-{hashlib.sha256(_PACKAGES.encode()).hexdigest()[:8]}"
+    image = CACHE / f"{release}-{hashlib.sha256(_PACKAGES.encode()).hexdigest()[:8]}"
     if not tools.exists():
         # Unpacked only: installing them would upgrade this machine's systemd.
         with _building(tools) as folder:
@@ -54,7 +54,6 @@ def prepare():
                 _output("dpkg", "-x", package, folder)
                 package.unlink()
     if not image.exists():
-        release = _output("sh", "-c", '. /etc/os-release; echo "$VERSION_CODENAME"').strip()
         debootstrap = [tools / "usr/sbin/debootstrap", "--variant=minbase"]
         with _building(image) as folder:
             _output(
@@ -71,9 +70,9 @@ def prepare():
 class Container:
     """Its services have no network. Commands can borrow this machine's, to install packages."""
 
-    def __init__(self, binds=()):
-        """`binds` are read-only, each `PATH` or `PATH:PATH-INSIDE`."""
-        tools, image = prepare()
+    def __init__(self, release, binds=()):
+        """`release` is a Debian codename. `binds` are read-only: `PATH` or `PATH:PATH-INSIDE`."""
+        tools, image = prepare(release)
         self._stack = contextlib.ExitStack()
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=CACHE)))

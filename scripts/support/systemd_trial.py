@@ -1,8 +1,10 @@
 """What `scripts/systemd-test` does. Each step builds on those before it."""
 
+import argparse
 import contextlib
 import json
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -17,7 +19,7 @@ from harness.manual import documented_steps
 from harness.tls import Authority
 from scripts.support.container import Container
 
-PASSWORD, STORED, CREDENTIAL = "open-sesame", "a-stored-secret", "a-systemd-credential"
+PASSWORD, STORED, CREDENTIAL = "open-sesame", "st0red9Xq2Lm7Vb4Tz", "g1ven8Kp3Rw6Yd5Hs"
 SERVICE = "ecl-sidecar@alice.service"
 ANSWERS = {r"password for \w+: $": PASSWORD, r"\[(y/N|Y/n)\]: $": "y"}
 PUPPET = "/usr/bin/python3 /usr/local/lib/puppet.py"
@@ -82,6 +84,12 @@ def evaluate(client, expression):
     return text_of(client.call("run", code=f"result = text({expression})"))
 
 
+def approve_next(desktop):
+    pending = "ecl-sidecar --for alice pending --json"
+    eventually(lambda: json.loads(desktop.run(pending).stdout))
+    desktop.type(f"sudo ecl-sidecar approve {json.loads(desktop.run(pending).stdout)[0]['id']}")
+
+
 def set_up(desktop):
     listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "-z"]
     names = os.fsdecode(subprocess.check_output(listing, cwd=CHECKOUT)).split("\0")
@@ -109,6 +117,26 @@ def the_documented_steps_work(desktop):
         assert "notes" in text_of(client.call("git_status", repo_path="/home/alice/project"))
     desktop.runs_nothing_from_a_home()
     assert not desktop.run("find /home/alice ! -user alice").stdout
+
+
+@step
+def a_commit_is_the_same_as_a_direct_one(desktop):
+    identity = "[user]\nname = Alice Example\nemail = alice@example.org\n"
+    desktop.run("cat > .gitconfig", "alice", stdin=identity)
+    desktop.run("mkdir -p .config/git; echo .env > .config/git/ignore", "alice")
+    desktop.run("echo KEY=private > project/.env; cp -a project twin", "alice")
+    desktop.type("pipx install -q mcp-server-git")
+    direct = Client(desktop.command("exec .local/bin/mcp-server-git", "alice"))
+    with contextlib.closing(direct), desktop.client("git") as through:
+        for tool, arguments in ("git_add", {"files": ["."]}), ("git_commit", {"message": "First"}):
+            text_of(direct.call(tool, repo_path="/home/alice/twin", **arguments))
+            call = through.start(tool, repo_path="/home/alice/project", **arguments)
+            approve_next(desktop)
+            text_of(through.answer(call))
+    show = "show --name-only --format='%an <%ae>, %cn <%ce>, %T'"
+    ours, theirs = (desktop.run(f"git -C {each} {show}", "alice") for each in ("project", "twin"))
+    assert ours.stdout == theirs.stdout, (ours.stdout, theirs.stdout)
+    assert ours.stdout.startswith("Alice Example") and ours.stdout.endswith("\n\nnotes\n")
 
 
 @step
@@ -184,9 +212,7 @@ def an_operator_approves_and_releases(desktop):
     desktop.type(f"sudo ecl-sidecar add held --grant ask --output quarantine --yes -- {PUPPET}")
     with desktop.client("held") as client:
         call = client.start("echo", text="from the server")
-        pending = "ecl-sidecar --for alice pending --json"
-        eventually(lambda: json.loads(desktop.run(pending).stdout))
-        desktop.type(f"sudo ecl-sidecar approve {json.loads(desktop.run(pending).stdout)[0]['id']}")
+        approve_next(desktop)
         held = json.loads(text_of(client.answer(call)))["quarantine_id"]
         desktop.type(f"sudo ecl-sidecar quarantine release {held}")
         assert text_of(client.call("ecl_fetch_released", quarantine_id=held)) == "from the server"
@@ -410,6 +436,29 @@ def uninstall_keeps_the_evidence(desktop):
     desktop.echoes()
 
 
+def upgrade_from(commit):
+    """The step that deploys an earlier commit, and upgrades it while a client is connected."""
+
+    def an_earlier_release_is_upgraded(desktop):
+        (earlier := desktop.root / "opt/earlier").mkdir()
+        archive = subprocess.check_output(["git", "archive", commit], cwd=CHECKOUT)
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        desktop.type(
+            "cp -r /opt/earlier ~; pipx install ~/earlier; ~/.local/bin/ecl-sidecar install"
+        )
+        options = "--pypi mcp-server-git --share ~/project --grant allow --yes"
+        desktop.type(f"sudo ecl-sidecar add git {options}")
+        before = desktop.release()
+        with desktop.client("git") as client:
+            assert "notes" in text_of(client.call("git_status", repo_path="/home/alice/project"))
+            desktop.type("pipx install --force .; ~/.local/bin/ecl-sidecar install")
+            assert "notes" in text_of(client.call("git_status", repo_path="/home/alice/project"))
+        assert desktop.release() != before
+        desktop.type("sudo ecl-sidecar verify; sudo ecl-sidecar verify-claim")
+
+    return an_earlier_release_is_upgraded
+
+
 def lent_python():
     """This machine's interpreter, if it is one in root's home, as pyenv's or uv's would be."""
     return sys.base_prefix if sys.base_prefix.startswith("/root/") else None
@@ -423,14 +472,19 @@ def lent_node():
 
 
 def main():
+    parser = argparse.ArgumentParser(prog="scripts/systemd-test")
+    own = platform.freedesktop_os_release().get("VERSION_CODENAME")
+    parser.add_argument("--debian", default=own, help="a codename; this machine's by default")
+    parser.add_argument("--upgrade-from", metavar="COMMIT", help="test only that upgrade")
+    options = parser.parse_args()
     if os.geteuid() != 0:
         sys.exit("Only root can boot a container. Run it again with sudo.")
     os.umask(0o022)
-    with Desktop([*filter(None, [lent_python()]), *lent_node()]) as desktop:
+    with Desktop(options.debian, [*filter(None, [lent_python()]), *lent_node()]) as desktop:
         if lent_node():
             desktop.run("ln -s ../lib/node_modules/npm/bin/npm-cli.js /usr/bin/npm")
         set_up(desktop)
-        for each in STEPS:
+        for each in [upgrade_from(options.upgrade_from)] if options.upgrade_from else STEPS:
             name, started = each.__name__.replace("_", " "), time.monotonic()
             try:
                 skipped = each(desktop)
