@@ -1,8 +1,8 @@
 """What `claim.toml` may say. Each `description` completes the words "must be" in an error."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 from ecl_sidecar.claim.launch import Network, ServerLimits
@@ -12,6 +12,7 @@ from ecl_sidecar.wire.numbers import FORM
 MIB = 1 << 20
 
 Grant = Literal["allow", "ask", "deny"]
+Bound = Literal["inside", "one_of", "url_host", "mail_domain", "link_hosts", "range"]
 Output = Literal["pass", "quarantine", "metadata_only", "strict_data"]
 Method = Literal["resources/read", "prompts/get", "completion/complete"]
 Scope = Literal["session", "exchange", "evidence", "budget"]
@@ -45,6 +46,17 @@ Host = Annotated[
         description="a host such as example.com, *.example.com or example.com:8443",
     ),
 ]
+Recipient = Annotated[
+    str,
+    Meta(
+        pattern=r"^(\*\.|[A-Za-z0-9_][A-Za-z0-9_.+'=-]*@)?[A-Za-z0-9.-]{1,253}\Z",
+        description="a domain such as example.com or *.example.com, or one whole address",
+    ),
+]
+Digits = Annotated[
+    str, Meta(pattern=r"^-?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]{1,3})?\Z", description="a number")
+]
+"""Kept as its digits, because a signed lock holds no fractions."""
 Count = Annotated[int, Meta(ge=1, le=10**9, description="a whole number, 1 or more")]
 RegistryId = Annotated[
     str,
@@ -111,6 +123,13 @@ class ReadBack(Table, frozen=True, kw_only=True):
     """Places in the read's result, and what each must equal."""
 
 
+class Range(Table, frozen=True):
+    """Both ends are included."""
+
+    min: Digits | None = None
+    max: Digits | None = None
+
+
 class Controls(Table, frozen=True):
     """The settings that a server can have as a whole, and each of its tools can override."""
 
@@ -139,6 +158,20 @@ class Tool(Controls, frozen=True):
     risk_class: RegistryId = "ecl.risk.high.v1"
     target_argument: Name | None = None
     target_uri: Uri | None = None
+    # The members below are left out of a lock unless set, which keeps the digests of older locks.
+    url_host: dict[Name, tuple[Host, ...]] | UnsetType = UNSET
+    mail_domain: dict[Name, tuple[Recipient, ...]] | UnsetType = UNSET
+    link_hosts: dict[Name, tuple[Host, ...]] | UnsetType = UNSET
+    range: dict[Name, Range] | UnsetType = UNSET
+    optional: tuple[Name, ...] | UnsetType = UNSET
+    """The bounded arguments that may be left out or empty."""
+    otherwise: Literal["deny", "ask"] | UnsetType = UNSET
+    """What a call outside the bounds gets. Unset, it is denied."""
+
+    def bounds(self) -> list[tuple[Bound, str, Any]]:
+        """Each bound, with its argument and what it holds that to."""
+        tables = ((bound, getattr(self, bound) or {}) for bound in get_args(Bound))
+        return [(bound, *entry) for bound, table in tables for entry in table.items()]
 
 
 class Endpoint(Table, frozen=True):

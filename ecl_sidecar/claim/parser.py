@@ -6,6 +6,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Iterable
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
@@ -14,7 +15,17 @@ import msgspec
 
 from ecl_sidecar.claim import headers
 from ecl_sidecar.claim.launch import ServerLimits
-from ecl_sidecar.claim.model import Choice, Claim, Endpoint, Grant, Number, Obligation, Server, Tool
+from ecl_sidecar.claim.model import (
+    Choice,
+    Claim,
+    Digits,
+    Endpoint,
+    Grant,
+    Number,
+    Obligation,
+    Server,
+    Tool,
+)
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.models import is_uri
 from ecl_sidecar.errors import Problem
@@ -93,8 +104,10 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
 
 def _read(value: Any, kind: Any, key: Key) -> Any:
     """msgspec would do this in one call, but its errors leave out the names of table keys."""
-    if type(None) in get_args(kind):
+    if type(None) in get_args(kind) or msgspec.UnsetType in get_args(kind):
         kind = get_args(kind)[0]
+    if kind == Digits and type(value) in (int, float):
+        value = str(value)
     if kind is Tool and isinstance(value, str):
         return Tool(grant=_read(value, Grant, key))
     if (
@@ -259,7 +272,22 @@ def _check_server(server: Server, key: Key) -> None:
         raise Mistake((*key, "env", variable), "is also a secret", "Remove it from `env`.")
 
 
+def _check_bounds(tool: Tool, key: Key) -> None:
+    bounded = [argument for _, argument, _ in tool.bounds()]
+    if tool.otherwise and not bounded:
+        raise Mistake(
+            (*key, "otherwise"), "has no effect without a bound", "Add one, such as `one_of`."
+        )
+    for name in set(tool.optional or ()).difference(bounded):
+        fix = suggestion(name, bounded) or "Remove it."
+        raise Mistake((*key, "optional"), f"names `{brief(name)}`, which has no bound", fix)
+    for name, ends in (tool.range or {}).items():
+        if ends.min and ends.max and Decimal(ends.min) > Decimal(ends.max):
+            raise Mistake((*key, "range", name), "has a `min` above its `max`", "Swap them.")
+
+
 def _check_tool(tool: Tool, key: Key) -> None:
+    _check_bounds(tool, key)
     if tool.target_uri and tool.target_argument:
         raise Mistake((*key, "target_uri"), "cannot go with `target_argument`", "Keep one of them.")
     for name in ("target_uri", "witness", "approver"):

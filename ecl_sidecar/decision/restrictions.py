@@ -45,12 +45,17 @@ class Restrictions:
 
     async def check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
         """`arguments` are as they cross the gateway. A denial outranks a challenge."""
-        strictest = None
+        challenge = None
         for reading in readings(arguments, adaptation.positions(entry.mapped)):
-            strictest = await self._check(entry, reading, desktop, at) or strictest
-            if strictest and strictest.outcome == "deny":
-                break
-        return strictest
+            if (verdict := await self._check(entry, reading, desktop, at)) is None:
+                continue
+            if verdict.outcome == "deny":
+                return verdict
+            earlier = challenge or verdict
+            unlisted = tuple(dict.fromkeys(earlier.unlisted + verdict.unlisted))
+            first = verdict if verdict.restricted_by is RULES else earlier
+            challenge = first._replace(unlisted=unlisted)
+        return challenge
 
     async def _check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
         server, tool = entry.server.launch.name, entry.mapped.mapping.tool
@@ -58,12 +63,13 @@ class Restrictions:
             why := await self.checkers[server].mismatch(entry.schema, verbatim(arguments))
         ):
             return Verdict("deny", SCHEMA_INVALID, why, ARGUMENTS)
-        if verdict := out_of_bounds(entry.mapped.controls, arguments, entry.declared):
-            return verdict._replace(restricted_by=ARGUMENTS)
-        if self._rules is None:
-            return None
-        verdict = await self._rules.check(desktop, server, tool, arguments, entry.declared, at)
-        return verdict and verdict._replace(restricted_by=RULES)
+        bounded = out_of_bounds(entry.mapped.controls, arguments, entry.declared)
+        if self._rules and not (bounded and bounded.outcome == "deny"):
+            ruled = await self._rules.check(desktop, server, tool, arguments, entry.declared, at)
+            if ruled:  # it outranks a bound's `ask`, which an earlier answer could meet
+                unlisted = bounded.unlisted if bounded else ()
+                return ruled._replace(restricted_by=RULES, unlisted=unlisted)
+        return bounded and bounded._replace(restricted_by=ARGUMENTS)
 
     def forbidden(self, entry: Checks) -> Verdict | None:
         """What the lock denies whatever the arguments."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ecl_sidecar.claim.model import Bound
 from ecl_sidecar.claim.register import DecisionInput
 from ecl_sidecar.ecl.models.common import Outcome
 
@@ -17,6 +18,17 @@ REPEAT_OF_UNKNOWN = "ecl.error.replay-detected.v1"
 GRANT_ASKS = "the grant is `ask`"
 
 
+class Unlisted(NamedTuple):
+    """A value that one bound does not cover."""
+
+    bound: Bound
+    argument: str
+    value: str
+    """A host or an address, or else the value as JSON. Empty if the argument was left out."""
+    obstacle: str = ""
+    """Why an answer about it cannot be remembered."""
+
+
 class Verdict(NamedTuple):
     """An outcome and its cause. `detail` is signed and logged, so it holds no argument's value."""
 
@@ -26,6 +38,8 @@ class Verdict(NamedTuple):
     restricted_by: DecisionInput | None = None
     verifiable_outcome: Outcome | None = None
     """The outcome from verifiable inputs alone, if what the agent supplied made it stricter."""
+    unlisted: tuple[Unlisted, ...] = ()
+    """The values that made a bound ask."""
 
 
 def deny(reason: str, detail: str) -> Verdict:

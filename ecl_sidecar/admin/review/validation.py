@@ -54,7 +54,8 @@ def _arguments(mapped: Mapped) -> dict[str, Any] | None:
 
 def _mistakes(server: LockedServer, mapped: Mapped) -> Iterator[tuple[str, str]]:
     controls, arguments = mapped.controls, _arguments(mapped)
-    for name in (*controls.inside, *controls.one_of, *filter(None, [controls.target_argument])):
+    bounded = (argument for _, argument, _ in controls.bounds())
+    for name in (*bounded, *filter(None, [controls.target_argument])):
         if arguments is not None and name not in arguments:
             yield f"it has no argument `{brief(name)}`", suggestion(name, arguments)
     for text in controls.redact_patterns:
