@@ -9,7 +9,7 @@ import msgspec
 from ecl_sidecar.audit import chain_verifier
 from ecl_sidecar.audit.export_format import BUNDLES, OTHER_RECORDS, RECORDS, files_of
 from ecl_sidecar.claim.register import server_uri
-from ecl_sidecar.ecl.bundle import verify_bundle
+from ecl_sidecar.ecl.bundle import verify_bundle, verify_envelope
 from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING
 from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Finding, Invalid
 from ecl_sidecar.ecl.models import decode_text
@@ -19,7 +19,7 @@ from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, VerificationReport
 from ecl_sidecar.ecl.strict_json import MAX_BYTES
 from ecl_sidecar.ecl.trust import Trust
-from ecl_sidecar.ecl.verification import verify_exchange
+from ecl_sidecar.ecl.verification import check_message, verify_exchange
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.entries import OWN_RECORD_VERSION, RECORD_VERSION, Damaged, History
 from ecl_sidecar.evidence.summary import Summary
@@ -29,6 +29,8 @@ BODY_DIGEST = "chain-body-digest"
 
 class _Outline(msgspec.Struct):
     schema_version: Any = None
+    protocol: Any = None
+    envelope_version: Any = None
     envelopes: msgspec.Raw = msgspec.Raw()
 
 
@@ -88,7 +90,7 @@ class ChainedExchange(NamedTuple):
 
 
 class LooseFile(NamedTuple):
-    """A record or a bundle outside any chain. With `bundle`, a record and its bundle."""
+    """A record, bundle, envelope or message in no chain. With `bundle`, a record and its bundle."""
 
     path: Path
     bundle: Path | None
@@ -108,6 +110,10 @@ class LooseFile(NamedTuple):
             outline.envelopes and outline.schema_version != RECORD_VERSION
         ):
             return verify_bundle(data, self._require(trust))
+        if outline.envelope_version:
+            return verify_envelope(data, self._require(trust))
+        if outline.protocol:
+            return check_message(data)
         if outline.schema_version == OWN_RECORD_VERSION:
             raise Problem(
                 f"{self.path} can be checked only with its bundle.",
@@ -116,7 +122,9 @@ class LooseFile(NamedTuple):
         report = check_record(data)
         malformed = report.primary and report.primary.id == SCHEMA_INVALID
         if malformed and outline.schema_version != RECORD_VERSION:
-            detail = "The file is neither an exchange record nor an evidence bundle."
+            detail = (
+                "The file is neither an exchange record nor a bundle, an envelope or a message."
+            )
             return failed(Finding(SCHEMA_INVALID, detail))
         return report
 

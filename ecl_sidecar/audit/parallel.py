@@ -45,7 +45,7 @@ def _verify_batch(jobs: list[Job], whole: bool) -> list[VerificationReport]:
     def shared(report: VerificationReport) -> VerificationReport:
         levels = {str(n): level for n, level in enumerate(report.evidence_levels.values())}
         said = report.established, report.unchecked, report.notes, report.completion_after_window
-        nameless = replace(report, evidence_levels=levels, dependencies=())
+        nameless = replace(report, evidence_levels=levels, dependencies=(), object_sets={})
         return alike.setdefault((*said, *levels.values()), nameless)
 
     return [shared(each) if each.passed else each for each in reports]

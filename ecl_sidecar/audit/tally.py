@@ -12,8 +12,7 @@ from ecl_sidecar.audit.exchange_verifier import failed
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Finding
 from ecl_sidecar.ecl.models.common import PolicyReference
-from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES
-from ecl_sidecar.ecl.report import VerificationReport
+from ecl_sidecar.ecl.report import VerificationReport, coverage, split_reason
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.evidence.summary import Summary
@@ -58,7 +57,9 @@ class RunReport(Struct, kw_only=True):
     evidence_levels: dict[str, int]
     completion_after_window: bool
     established: dict[str, int]
+    coverage: dict[str, Json]
     unchecked: dict[str, int]
+    not_established: dict[str, int]
     notes: dict[str, int]
     limits: list[str]
     results: list[Json]
@@ -80,7 +81,7 @@ class Tally:
     late: int = 0
     """The results with a completion after the window (EBMP2-072)."""
     unsigned: int = 0
-    """The records that passed with no bundle."""
+    """The records and messages that passed with no signature."""
     listed: list[Result] = field(default_factory=list)
     unlisted: int = 0
     chain: ChainStatus | None = None
@@ -94,9 +95,7 @@ class Tally:
             self.profile = self.profile or report.profile
             self.levels.update(report.evidence_levels.values())
             self.late += report.completion_after_window
-            self.unsigned += (
-                RECORD_RULES in report.established and MATCHES_BUNDLE not in report.established
-            )
+            self.unsigned += report.passed and not report.profile
             if report.established or self.lists_all:
                 self.examined += 1
                 self.established.update(report.established)
@@ -132,8 +131,8 @@ def run_report(tally: Tally, trust: Trust | None, *, from_export: bool) -> RunRe
     chain, limits = tally.chain, []
     if tally.unsigned:
         limits.append(
-            f"Records checked without their bundle: {tally.unsigned:,}. Nothing signs those,"
-            " so anyone could have written them."
+            f"Records or messages checked without their bundle: {tally.unsigned:,}."
+            " Nothing signs those, so anyone could have written them."
         )
     if tally.late:
         limits.append(
@@ -162,6 +161,9 @@ def run_report(tally: Tally, trust: Trust | None, *, from_export: bool) -> RunRe
         for each in tally.listed
         if each.report
     ]
+    not_established: Counter[str] = Counter()
+    for item, count in tally.unchecked.items():
+        not_established[split_reason(item)[0]] += count
     return RunReport(
         verdict=tally.verdict,
         primary=next((r["primary"] for r in results if r["verdict"] == tally.verdict), None),
@@ -173,7 +175,9 @@ def run_report(tally: Tally, trust: Trust | None, *, from_export: bool) -> RunRe
         evidence_levels=dict(tally.levels),
         completion_after_window=bool(tally.late),
         established=dict(tally.established),
+        coverage=coverage(tally.established),
         unchecked=dict(tally.unchecked),
+        not_established=dict(not_established),
         notes=dict(tally.notes),
         limits=limits,
         results=results,

@@ -57,6 +57,9 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
     _ACCEPT, "accept", is_flag=True, help="Pass evidence whose key was later revoked or retired."
 )
 @click.option("--accept-partial", is_flag=True, help="Pass an export that was made with filters.")
+@click.option(
+    "--require-trusted-time", is_flag=True, help="Fail a signature that no time authority attests."
+)
 @json_option
 @home_option
 def verify(
@@ -67,10 +70,11 @@ def verify(
     kept: tuple[int, str] | None,
     accept: bool,
     accept_partial: bool,
+    require_trusted_time: bool,
     as_json: bool,
     home: str | None,
 ) -> None:
-    """Check records, bundles or an export's folder offline. With no FILE, check the archive."""
+    """Check files of evidence or an export's folder offline. With no FILE, check the archive."""
     export = next((path for path in paths if path.is_dir()), None)
     if export and len(paths) > 1:
         raise click.UsageError("Name one folder, or only files.")
@@ -82,7 +86,9 @@ def verify(
 
     def trust_in(path: Path, source: Path | None, trusted: Path | None) -> Trust:
         policy, earlier = verifying.policies(path, source, earlier_policies or trusted)
-        return Trust(policy, earlier, instant(at) if at else Clock().wall(), accept)
+        return Trust(
+            policy, earlier, instant(at) if at else Clock().wall(), accept, require_trusted_time
+        )
 
     trust: Trust | None
     if not paths:

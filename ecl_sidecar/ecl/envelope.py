@@ -1,6 +1,8 @@
 """Verifying an ECL-IE-1 envelope, in the steps of IE1-040."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.canonical import Json, canonical
@@ -19,15 +21,15 @@ from ecl_sidecar.ecl.findings import (
 from ecl_sidecar.ecl.keys import is_canonical_base64
 from ecl_sidecar.ecl.models import dcmp, ebmp, parse_as
 from ecl_sidecar.ecl.models.common import Digest, IntegrityPolicy, Payload
-from ecl_sidecar.ecl.models.integrity import Envelope, Signature
+from ecl_sidecar.ecl.models.integrity import Envelope, Signature, SignedPayload, TimeAttestation
 from ecl_sidecar.ecl.semantics import semantic_findings
 from ecl_sidecar.ecl.signing import PAYLOAD_TYPES, TIME_POLICIES, Signed, signing_input
 from ecl_sidecar.ecl.strict_json import MAX_VALUES, parse_canonical
 from ecl_sidecar.ecl.trust import Key, TrustPolicy, bad_signature
 
-_PROTOCOLS = {media_type: protocol for protocol, media_type in PAYLOAD_TYPES.items()}
+_PROTOCOLS = {PAYLOAD_TYPES[protocol]: protocol for protocol in ("DCMP-2", "EBMP-2")}
 _EVIDENCE = (purposes.EVIDENCE_EVENT, purposes.OBSERVATION)
-_PURPOSES = {  # IE1-039
+PURPOSES = {  # IE1-039
     "decision_request": (purposes.DECISION_REQUEST,),
     "challenge_response": (purposes.DECISION_REQUEST,),
     "decision_response": (purposes.DECISION_RESPONSE,),
@@ -35,8 +37,18 @@ _PURPOSES = {  # IE1-039
     "control": (purposes.CONTROL,),
     "event_record": _EVIDENCE,
     "bundle_manifest": _EVIDENCE,
+    "time_attestation": (purposes.TRUSTED_TIME,),
 }
 _KEY_PROBLEMS = (SIGNATURE_POLICY_INVALID, REVOKED, EXPIRED)
+
+
+class SignedAttestation(NamedTuple):
+    """What `Signed` is for a message or an event."""
+
+    id: str
+    payload: TimeAttestation
+    data: bytes
+    signatures: list[Signature]
 
 
 def open_envelope(
@@ -44,16 +56,11 @@ def open_envelope(
 ) -> Signed[Payload]:
     """The payload of a valid envelope, with the signatures that count. Raises `Invalid`.
 
-    Keys are judged at `at`, or else at the object's own time.
+    Keys are judged at `at`, or else at the object's own time. Countersignatures are neither relied
+    on nor kept.
     """
-    envelope = parse_as(received, Envelope, "envelope")  # Steps 1 and 2.
-    members = read_payload(envelope, received["payload"])
-    try:
-        payload = parse_payload(members)
-    except Invalid:
-        _check_policy_shape(members["integrity_policy"])
-        raise
-    signed = Signed(payload, envelope.payload, envelope.payload_digest, envelope.signatures)
+    envelope, signed = read_envelope(received)
+    payload = signed.payload
     keys = check_signers(signed, trust, purpose, payload.time if at is None else at)
     if found := semantic_findings(payload) + extension_findings(envelope):
         raise Invalid(*ranked(found)[0])
@@ -63,6 +70,26 @@ def open_envelope(
     counted = {(key.key_id, key.suite_id) for key in keys}
     kept = [one for one in signed.signatures if (one.key_id, one.suite_id) in counted]
     return replace(signed, signatures=kept)
+
+
+def read_envelope(received: Json) -> tuple[Envelope, Signed[Payload]]:
+    """Steps 1 to 3, and the payload's schema. Raises `Invalid`."""
+    envelope = parse_as(received, Envelope, "envelope")
+    members = read_payload(envelope, received["payload"])
+    try:
+        payload = parse_payload(members)
+    except Invalid:
+        _check_policy_shape(members["integrity_policy"])
+        raise
+    return envelope, Signed(payload, envelope.payload, envelope.payload_digest, envelope.signatures)
+
+
+def read_attestation(envelope: SignedPayload, base64: str) -> SignedAttestation:
+    """Step 3 and the schema, for the attestation of a countersignature. Raises `Invalid`."""
+    if envelope.payload_type != PAYLOAD_TYPES[TimeAttestation.protocol]:
+        raise Invalid(INTEGRITY_INVALID, "The payload is not of a time attestation's media type.")
+    payload = parse_as(_decode(envelope, base64, MAX_VALUES), TimeAttestation, "time attestation")
+    return SignedAttestation(payload.attestation_id, payload, envelope.payload, envelope.signatures)
 
 
 def restore_signed(members: object, signatures: object) -> Signed[Payload]:
@@ -86,6 +113,14 @@ def parse_payload(members: object) -> Payload:
 
 def read_payload(envelope: Envelope, base64: str, max_values: int = MAX_VALUES) -> Json:
     """Step 3. `base64` is the payload as received. Nobody is yet known to have signed it."""
+    payload = _decode(envelope, base64, max_values)
+    protocol = _PROTOCOLS.get(envelope.payload_type)
+    if protocol is None or payload.get("protocol") != protocol:
+        raise Invalid(INTEGRITY_INVALID, "The payload is not of the envelope's media type.")
+    return payload
+
+
+def _decode(envelope: SignedPayload, base64: str, max_values: int) -> Json:
     data = envelope.payload
     if not is_canonical_base64(base64, data):
         raise Invalid(INTEGRITY_INVALID, "The payload is not canonical base64.")
@@ -101,18 +136,22 @@ def read_payload(envelope: Envelope, base64: str, max_values: int = MAX_VALUES) 
         raise Invalid(INTEGRITY_INVALID, "The payload is not an object in its RFC 8785 form.")
     if not isinstance(payload.get("integrity_policy"), dict):
         raise Invalid(INTEGRITY_INVALID, "The payload has no integrity policy.")
-    protocol = _PROTOCOLS.get(envelope.payload_type)
-    if protocol is None or payload.get("protocol") != protocol:
-        raise Invalid(INTEGRITY_INVALID, "The payload is not of the envelope's media type.")
     return payload
 
 
 def check_signers(
-    signed: Signed[Payload], trust: TrustPolicy, purpose: str, at: int, *, every_key: bool = False
+    signed: Signed[Payload] | SignedAttestation,
+    trust: TrustPolicy,
+    purpose: str,
+    at: int,
+    *,
+    every_key: bool = False,
+    attested: Mapping[str, int] = {},
 ) -> list[Key]:
     """Steps 4 to 7. Returns the keys whose signatures count.
 
     With `every_key`, as in a bundle, a key must be acceptable even if the others would suffice.
+    A key is judged at `at`, unless `attested` has a time for its identifier (IE1-034).
     """
     payload = signed.payload
     policy = payload.integrity_policy
@@ -128,7 +167,7 @@ def check_signers(
         or policy.revocation_policy != trust.document.revocation_policy
     ):
         raise Invalid(SIGNATURE_POLICY_INVALID, "The payload has another time or revocation rule.")
-    if purpose not in _PURPOSES[payload.type_name]:
+    if purpose not in PURPOSES[payload.type_name]:
         raise Invalid(
             SIGNATURE_POLICY_INVALID, f"A {payload.type_name} is not signed as {purpose}."
         )
@@ -143,7 +182,8 @@ def check_signers(
     acceptable, refusals = [], []
     for entry in entries:
         try:
-            acceptable.append((_acceptable_key(entry, payload, trust, purpose, at), entry))
+            when = attested.get(entry.key_id, at)
+            acceptable.append((_acceptable_key(entry, payload, trust, purpose, when), entry))
         except Invalid as refusal:
             refusals.append(refusal.finding)
     if refusals and every_key:
@@ -162,7 +202,7 @@ def check_signers(
 
 
 def _acceptable_key(
-    entry: Signature, payload: Payload, trust: TrustPolicy, purpose: str, at: int
+    entry: Signature, payload: Payload | TimeAttestation, trust: TrustPolicy, purpose: str, at: int
 ) -> Key:
     key_id, suite_id, policy = entry.key_id, entry.suite_id, payload.integrity_policy
     eligible = policy.eligible_key_ids

@@ -20,6 +20,8 @@ SCOPE_MISMATCH = "ecl.error.scope-mismatch.v1"
 SEMANTIC_INVALID = "ecl.error.semantic-invalid.v1"
 SIGNATURE_POLICY_INVALID = "ecl.error.signature-policy-invalid.v1"
 THRESHOLD_NOT_MET = "ecl.error.threshold-not-met.v1"
+TRUSTED_TIME_INVALID = "ecl.error.trusted-time-invalid.v1"
+TRUSTED_TIME_REQUIRED = "ecl.error.trusted-time-required.v1"
 
 
 class Finding(NamedTuple):

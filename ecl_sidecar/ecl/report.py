@@ -1,5 +1,6 @@
 """The result of verifying a record, a bundle or both."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
@@ -15,6 +16,47 @@ NEVER_ESTABLISHED = (
     "deployment-assessed",
     "statements-true",
 )
+NEEDS_BUNDLE = ("bindings", "causal-completeness", *NEVER_ESTABLISHED)
+"""What one message or envelope cannot show."""
+
+# Items of our own, for what is not a bundle.
+MESSAGE_RULES = "message-rules"
+RECORD_RULES = "record-rules"
+MATCHES_BUNDLE = "record-matches-bundle"
+
+_SIGNERS = "historical-signers current-compromise-knowledge trusted-time-countersignatures"
+_CHECKS = {  # Each item's set of objects, and its checks, under their registered names.
+    "envelope-signatures": f"trust-dependencies envelope-integrity time-not-after-evaluation"
+    f" {_SIGNERS}",
+    "current-trust": "trust-dependencies current-status",
+    "trusted-time": f"object-signatures {_SIGNERS} trusted-time-coverage",
+    "object-rules": "bundle-objects object-schema object-semantics observation-kind"
+    " identifiers-unique decision-basis-one-way",
+    "decision-basis-recorded": "decision-responses decision-basis-present",
+    "bindings": "request-response-pairs pairing continuation-history response-binding"
+    " event-binding outcome-reasons",
+    "release-within-authority": "released-attempts release-window",
+    "causal-completeness": "bundle-objects identifiers-unique predecessors-resolved"
+    " predecessor-digests graph-acyclic causal-context sequence-monotonic state-transitions"
+    " terminal-per-request attempt-authority-consumed",
+    "prerelease-obligations-discharge-recorded": "released-attempts obligation-discharge",
+    "prerelease-obligations-proofs-verified": "discharge-entries obligation-proofs",
+    MESSAGE_RULES: "bundle-objects object-schema object-semantics",
+    RECORD_RULES: f"record-objects object-schema object-semantics {RECORD_RULES}",
+    MATCHES_BUNDLE: f"record-objects {MATCHES_BUNDLE}",
+}
+
+
+def coverage(established: Iterable[str]) -> dict[str, Json]:
+    """For each item, the checks that ran and the set of objects that they covered (EBMP2-076)."""
+    named = {item: _CHECKS[item].split() for item in established}
+    return {item: {"object_set": names[0], "checks": names[1:]} for item, names in named.items()}
+
+
+def split_reason(unchecked: str) -> tuple[str, str]:
+    """An entry of `unchecked` as its item, and the reason that follows in brackets if any does."""
+    item, _, reason = unchecked.partition(" (")
+    return item, reason.removesuffix(")")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +85,8 @@ class VerificationReport:
     unchecked: tuple[str, ...] = ()
     """What was not checked or did not hold. EBMP2-076 has it shown wherever the verdict is."""
     notes: tuple[str, ...] = ()
+    object_sets: dict[str, list[str]] = field(default_factory=dict)
+    """The identifiers in each set of objects that `coverage` names."""
     # The rest is known only of a bundle.
     profile: str | None = None
     evaluation_time: str | None = None
@@ -57,7 +101,15 @@ class VerificationReport:
         return self.verdict == "verified"
 
     def as_json(self) -> Json:
-        return asdict(self) | {
+        members, reasons = asdict(self), dict(map(split_reason, self.unchecked))
+        sets = members.pop("object_sets")
+        return members | {
+            "not_established": list(reasons),
+            "reasons": {item: reason for item, reason in reasons.items() if reason},
+            "coverage": {
+                item: ran | {"objects": sets[ran["object_set"]]}
+                for item, ran in coverage(self.established).items()
+            },
             "primary": self.primary._asdict() if self.primary else None,
             "secondary": [finding._asdict() for finding in self.secondary],
         }

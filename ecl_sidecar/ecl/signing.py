@@ -26,8 +26,13 @@ ED25519 = "ecl.sig.ed25519.v1"
 PAYLOAD_TYPES = {
     "DCMP-2": "application/vnd.ecl.dcmp+json",
     "EBMP-2": "application/vnd.ecl.ebmp+json",
+    "time-attestation": "application/vnd.ecl.time-attestation+json",
 }
-TIME_POLICIES = {"DCMP-2": "ecl.time.issued-at.v1", "EBMP-2": "ecl.time.observed-at.v1"}
+TIME_POLICIES = {
+    "DCMP-2": "ecl.time.issued-at.v1",
+    "EBMP-2": "ecl.time.observed-at.v1",
+    "time-attestation": "ecl.time.issued-at.v1",
+}
 
 
 def signing_input(payload_type: str, payload: bytes) -> bytes:

@@ -142,12 +142,14 @@ class Trust(NamedTuple):
     """What a verifier relies on: the current policy, its earlier versions, and the time now.
 
     `accept_failures` passes, with a note, what a key signed before it was revoked or retired.
+    `needs_trusted_time` fails a signature that no time authority attests (IE1-035).
     """
 
     policy: TrustPolicy
     earlier: Sequence[TrustPolicy]
     at: int
     accept_failures: bool = False
+    needs_trusted_time: bool = False
 
     @property
     def versions(self) -> tuple[TrustPolicy, ...]:

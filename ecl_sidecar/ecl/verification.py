@@ -1,17 +1,47 @@
-"""Verifying a record together with its bundle, which holds the only signatures."""
+"""Verifying a record with its bundle, which holds the only signatures, or a bare message."""
 
 from dataclasses import replace
 
 from ecl_sidecar.ecl.bundle import verifier
-from ecl_sidecar.ecl.extensions import METHOD_BINDING, unknown_note
-from ecl_sidecar.ecl.findings import Finding, Invalid
-from ecl_sidecar.ecl.record.checker import MATCHES_BUNDLE, RECORD_RULES, rule_findings
+from ecl_sidecar.ecl.envelope import parse_payload
+from ecl_sidecar.ecl.extensions import METHOD_BINDING, extension_notes, unknown_note
+from ecl_sidecar.ecl.findings import Finding, Invalid, ranked
+from ecl_sidecar.ecl.record.checker import rule_findings
 from ecl_sidecar.ecl.record.consistency import RecordComparison
 from ecl_sidecar.ecl.record.parser import Record, read_record
-from ecl_sidecar.ecl.report import VerificationReport
+from ecl_sidecar.ecl.report import (
+    MATCHES_BUNDLE,
+    MESSAGE_RULES,
+    NEEDS_BUNDLE,
+    RECORD_RULES,
+    VerificationReport,
+)
+from ecl_sidecar.ecl.semantics import semantic_findings
+from ecl_sidecar.ecl.strict_json import parse_strict
 from ecl_sidecar.ecl.trust import Trust
 
 _OWN_FORMAT = "The published record format cannot hold this exchange, so its rules do not apply."
+
+
+def check_message(data: bytes) -> VerificationReport:
+    """Whether a DCMP-2 message or an EBMP-2 record keeps its own rules. Nothing signs it."""
+    unchecked: tuple[str, ...] = ("envelope-signatures", "current-trust", "trusted-time")
+    unchecked += NEEDS_BUNDLE
+    try:
+        payload = parse_payload(parse_strict(data))
+        found = ranked(semantic_findings(payload))
+    except Invalid as invalid:
+        found = [invalid.finding]
+    if found:
+        unchecked = (MESSAGE_RULES, *unchecked)
+        return VerificationReport("invalid", found[0], tuple(found[1:]), unchecked=unchecked)
+    return VerificationReport(
+        "verified",
+        established=(MESSAGE_RULES,),
+        unchecked=unchecked,
+        notes=tuple(extension_notes(payload)),
+        object_sets={"bundle-objects": [payload.id]},
+    )
 
 
 def verify_exchange(record: bytes, bundle: bytes, trust: Trust) -> VerificationReport:
@@ -42,14 +72,14 @@ def _agreed(
 ) -> VerificationReport:
     notes = [note for note in report.notes if note != unknown_note(METHOD_BINDING.id)]
     notes += comparison.notes()
-    if not record.is_own:
-        established = (*report.established, RECORD_RULES, MATCHES_BUNDLE)
-        return replace(report, established=established, notes=tuple(notes))
+    established, unchecked = [*report.established], [*report.unchecked]
+    (unchecked if record.is_own else established).append(RECORD_RULES)
     return replace(
         report,
-        established=(*report.established, MATCHES_BUNDLE),
-        unchecked=(*report.unchecked, RECORD_RULES),
-        notes=(*notes, _OWN_FORMAT),
+        established=(*established, MATCHES_BUNDLE),
+        unchecked=tuple(unchecked),
+        notes=(*notes, _OWN_FORMAT) if record.is_own else tuple(notes),
+        object_sets=report.object_sets | {"record-objects": [one.id for one in record.objects]},
     )
 
 

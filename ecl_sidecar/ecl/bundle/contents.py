@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.findings import Finding
 from ecl_sidecar.ecl.models.common import Payload
 from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
@@ -16,11 +17,18 @@ from ecl_sidecar.ecl.trust import Key
 class BundleObject:
     """One signed object of a bundle, with its envelope."""
 
+    received: Json
     envelope: Envelope
     signed: Signed[Payload]
     is_observation: bool
     keys: list[Key] = field(default_factory=list)
     """Every key that signed it. Empty until it is known to be historically valid."""
+    attested: dict[str, int] = field(default_factory=dict)
+    """The trusted time of each signature that has one, by the identifier of its key."""
+
+    @property
+    def has_trusted_time(self) -> bool:
+        return len(self.attested) == len(self.signed.signatures)
 
 
 @dataclass(slots=True)

@@ -42,7 +42,8 @@ def read_envelopes(data: bytes) -> list[BundleObject]:
         try:
             payload = parse_payload(read_payload(envelope, received["payload"], remaining))
             signed = Signed(payload, envelope.payload, envelope.payload_digest, envelope.signatures)
-            held.append(BundleObject(envelope, signed, is_observation=position >= len(evidence)))
+            is_observation = position >= len(evidence)
+            held.append(BundleObject(received, envelope, signed, is_observation))
         except Invalid as invalid:
             if invalid.id == LIMIT_EXCEEDED:
                 raise

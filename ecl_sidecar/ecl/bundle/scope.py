@@ -34,10 +34,7 @@ def scope(contents: BundleContents, *, valid: bool, complete: bool) -> dict[str,
         if isinstance(one.signed.payload, DecisionResponse | Challenge | ChallengeResponse)
     )
     unreleased = " (no-release-recorded)" if (valid or histories) and not releases else ""
-    items = {
-        "envelope-signatures": not any(one.historical_status for one in contents.dependencies),
-        "current-trust": not contents.distrusted_now,
-        "trusted-time": False,
+    items = signature_items(contents) | {
         "object-rules": True,
         "decision-basis-recorded": True,
         "bindings": all_named_held,
@@ -54,6 +51,41 @@ def scope(contents: BundleContents, *, valid: bool, complete: bool) -> dict[str,
         items["post-release-obligations-met"] = False
     items |= dict.fromkeys(NEVER_ESTABLISHED, False)
     return items if valid else dict.fromkeys(items, False)
+
+
+def signature_items(contents: BundleContents) -> dict[str, bool]:
+    sound = not any(one.historical_status for one in contents.dependencies)
+    return {
+        "envelope-signatures": sound,
+        "current-trust": not contents.distrusted_now,
+        "trusted-time": sound and all(one.has_trusted_time for one in contents.objects),
+    }
+
+
+def object_sets(contents: BundleContents) -> dict[str, list[str]]:
+    """The identifiers in each set of objects that an item of the scope covers."""
+    signed = list(dict.fromkeys(one.object_id for one in contents.dependencies))
+    paired, released, proofs = [], [], []
+    for history in contents.histories.values():
+        pair = [one.id for one in (history.request, history.response) if one]
+        paired += [*continued_ids(history.request.payload), *pair]
+        paired += [one.object_id for one in history.events]
+        if releases := history.executions("execution_released"):
+            ends = history.executions("execution_terminal")
+            released += pair + [one.object_id for one in releases + ends]
+            proofs += [e.proof.reference for one in releases for e in obligations.entries_of(one)]
+    held = contents.by_id
+    return {
+        "bundle-objects": list(held),
+        "trust-dependencies": signed,
+        "object-signatures": signed,
+        "decision-responses": [
+            n for n, one in held.items() if one.signed.of_type(DecisionResponse)
+        ],
+        "request-response-pairs": list(dict.fromkeys(paired)),
+        "released-attempts": released,
+        "discharge-entries": proofs,
+    }
 
 
 def _proof_gap(
@@ -75,8 +107,8 @@ def notes(contents: BundleContents) -> list[str]:
     found: set[str] = set()
     for one in contents.by_id.values():
         found.update(extension_notes(one.signed.payload), extension_notes(one.envelope))
-        if one.envelope.countersignatures:
-            found.add("Countersignatures were not checked: keys are judged at each object's time.")
+        if one.envelope.verification_material or one.envelope.time_evidence:
+            found.add("The material that an envelope refers to was not fetched or relied on.")
         if len(one.signed.data) > PUBLISHED_BYTES:
             found.add(f"{one.signed.id} is larger than the published envelope schema allows.")
     return sorted(found)

@@ -1,14 +1,21 @@
 """The stages of EBMP2-068 in order, and the verdict of EBMP2-060."""
 
+from dataclasses import replace
+
 from ecl_sidecar.ecl.bundle import bindings, causality, objects, pairing, scope, signers
-from ecl_sidecar.ecl.bundle.contents import BundleContents, continued_ids
+from ecl_sidecar.ecl.bundle.contents import BundleContents, BundleObject, continued_ids
 from ecl_sidecar.ecl.ebmp import completed_after_window
-from ecl_sidecar.ecl.findings import CLOSURE_INCOMPLETE, Finding, Invalid
-from ecl_sidecar.ecl.report import Verdict, VerificationReport
+from ecl_sidecar.ecl.envelope import read_envelope
+from ecl_sidecar.ecl.extensions import extension_findings
+from ecl_sidecar.ecl.findings import CLOSURE_INCOMPLETE, Finding, Invalid, ranked
+from ecl_sidecar.ecl.report import MESSAGE_RULES, NEEDS_BUNDLE, Verdict, VerificationReport
+from ecl_sidecar.ecl.semantics import semantic_findings
+from ecl_sidecar.ecl.strict_json import parse_strict
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.ecl.trust import Trust
 
 PROFILE = "ecl.verification-profile.reference.v1"
+TRUSTED_TIME_PROFILE = "ecl.verification-profile.reference-trusted-time.v1"
 
 
 def verify_bundle(data: bytes, trust: Trust) -> VerificationReport:
@@ -34,15 +41,43 @@ def verify_contents(data: bytes, trust: Trust) -> tuple[VerificationReport, Bund
             or causality.causal_findings(contents)  # 8
             or bindings.reason_findings(contents)  # 9
         )
-    return _report(contents, found, trust), contents
-
-
-def _report(contents: BundleContents, found: list[Finding], trust: Trust) -> VerificationReport:
-    valid, notes = not found, scope.notes(contents)
-    absent = _absent(contents) if valid else []
+    absent = [] if found else _absent(contents)
     gap = _gap(contents, absent)
+    items = scope.scope(contents, valid=not found, complete=not gap)
+    return _report(contents, found, trust, items, gap, absent), contents
+
+
+def verify_envelope(data: bytes, trust: Trust) -> VerificationReport:
+    """An envelope on its own: its signers (IE1-040), and then its payload's rules."""
+    contents = BundleContents()
+    try:
+        signers.check_versions(trust)
+        received = parse_strict(data)
+        one = BundleObject(received, *read_envelope(received), is_observation=False)
+    except Invalid as invalid:
+        found = [invalid.finding]
+    else:
+        contents.objects, contents.by_id = [one], {one.signed.id: one}
+        found = signers.signer_findings(contents, trust, alone=True) or ranked(
+            semantic_findings(one.signed.payload) + extension_findings(one.envelope)
+        )
+    held = scope.signature_items(contents) | {MESSAGE_RULES: True}
+    items = {item: holds and not found for item, holds in held.items()}
+    report = _report(contents, found, trust, items | dict.fromkeys(NEEDS_BUNDLE, False), None, [])
+    return replace(report, evidence_levels={})
+
+
+def _report(
+    contents: BundleContents,
+    found: list[Finding],
+    trust: Trust,
+    items: dict[str, bool],
+    gap: str | None,
+    absent: list[str],
+) -> VerificationReport:
+    notes = scope.notes(contents)
     verdict: Verdict = "verified"
-    if not valid:
+    if found:
         verdict = "invalid"
     elif gap:
         verdict, found = "incomplete", [Finding(CLOSURE_INCOMPLETE, gap)]
@@ -50,7 +85,6 @@ def _report(contents: BundleContents, found: list[Finding], trust: Trust) -> Ver
         notes += [f"Accepted as asked: {finding.detail}" for finding in contents.distrusted_now]
     elif contents.distrusted_now:
         verdict, found = "current-trust-failed", contents.distrusted_now
-    items = scope.scope(contents, valid=valid, complete=not gap)
     sound = items["envelope-signatures"] and items["causal-completeness"]
     return VerificationReport(
         verdict,
@@ -59,7 +93,8 @@ def _report(contents: BundleContents, found: list[Finding], trust: Trust) -> Ver
         established=tuple(item for item, holds in items.items() if holds),
         unchecked=tuple(item for item, holds in items.items() if not holds),
         notes=tuple(notes),
-        profile=PROFILE,
+        object_sets=scope.object_sets(contents) if verdict != "invalid" else {},
+        profile=TRUSTED_TIME_PROFILE if trust.needs_trusted_time else PROFILE,
         evaluation_time=timestamp(trust.at),
         evidence_levels=scope.evidence_levels(contents, may_corroborate=sound),
         dependencies=tuple(contents.dependencies),

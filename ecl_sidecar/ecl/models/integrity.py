@@ -1,6 +1,6 @@
 """Envelopes, trust policies and bundles."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import UNSET, Meta
 
@@ -8,12 +8,15 @@ from ecl_sidecar.ecl.models.common import (
     Count,
     Digest,
     Extensions,
+    IntegrityPolicy,
     KeyTime,
     Maybe,
     MediaType,
     Model,
+    Principal,
     Registered,
     Resource,
+    Timestamp,
     Token,
     Uri,
     distinct,
@@ -48,6 +51,37 @@ class Countersignature(Model):
     counter_id: Uri
     claim: Registered
     attestation: SignedPayload
+
+
+class CoveredSignature(Model):
+    key_id: Uri
+    suite: Registered
+    signature_digest: Digest
+
+
+class Covered(Model):
+    media_type: MediaType
+    digest: Digest
+    signatures: Annotated[list[CoveredSignature], size(1, 32)]
+
+
+class TimeAttestation(Model):
+    """A time authority's word that a payload and its signatures existed by then (IE1-033)."""
+
+    protocol: ClassVar[str] = "time-attestation"
+    type_name: ClassVar[str] = "time_attestation"
+
+    schema_version: Literal["ecl_time_attestation_v1"]
+    attestation_id: Uri
+    claim: Literal["ecl.claim.trusted-time.v1"]
+    covered: Covered
+    issuer: Principal
+    issued_at: Timestamp
+    integrity_policy: IntegrityPolicy
+
+    @property
+    def author(self) -> str:
+        return self.issuer.id
 
 
 class Envelope(SignedPayload):

@@ -9,12 +9,14 @@ from ecl_sidecar.ecl.findings import Finding, Invalid, Rules, ranked, rule, viol
 from ecl_sidecar.ecl.models.common import Payload
 from ecl_sidecar.ecl.record import calls, responses
 from ecl_sidecar.ecl.record.parser import Record, read_record
-from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, VerificationReport
+from ecl_sidecar.ecl.report import (
+    MATCHES_BUNDLE,
+    NEVER_ESTABLISHED,
+    RECORD_RULES,
+    VerificationReport,
+)
 from ecl_sidecar.ecl.semantics import has_malformed, semantic_findings
 from ecl_sidecar.ecl.signing import Signed
-
-RECORD_RULES = "record-rules"
-MATCHES_BUNDLE = "record-matches-bundle"
 
 _UNCHECKED = (
     MATCHES_BUNDLE,
@@ -58,7 +60,11 @@ def check_record(data: bytes) -> VerificationReport:
             "invalid", found[0], tuple(found[1:]), unchecked=failed, notes=notes
         )
     return VerificationReport(
-        "verified", established=(RECORD_RULES,), unchecked=_UNCHECKED, notes=notes
+        "verified",
+        established=(RECORD_RULES,),
+        unchecked=_UNCHECKED,
+        notes=notes,
+        object_sets={"record-objects": [one.id for one in record.objects]},
     )
 
 
