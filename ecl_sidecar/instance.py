@@ -12,7 +12,7 @@ import msgspec
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
-from ecl_sidecar.paths import IDENTITY_FILE, Layout
+from ecl_sidecar.paths import IDENTITY_FILE, LOCK_FILE, Layout
 
 if TYPE_CHECKING:
     from ecl_sidecar.ecl.models.common import Principal
@@ -44,7 +44,7 @@ class Instance:
         self.config, self.state = Path(layout.config), Path(layout.state)
         self.run = Path(layout.run)
         self.claim_file = self.config / "claim.toml"
-        self.lock_file = self.config / "claim.lock"
+        self.lock_file = self.config / LOCK_FILE
         self.trust_policy_file = self.config / "trust-policy.json"
         self.earlier_policies = self.config / "earlier-policies"
         self.keys = self.config / "keys"

@@ -7,6 +7,7 @@ CONFIG_ROOT = "/etc/ecl-sidecar"
 STATE_ROOT = "/var/lib/ecl-sidecar"
 RUN_ROOT = "/run/ecl-sidecar"
 IDENTITY_FILE = "instance.json"
+LOCK_FILE = "claim.lock"
 AGENT_SOCKET = "agent.sock"
 OPERATOR_SOCKET = "operator.sock"
 

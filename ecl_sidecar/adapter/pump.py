@@ -4,13 +4,16 @@ import os
 import select
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
 
 from ecl_sidecar import linux
 from ecl_sidecar.adapter.factory import create_adapter
-from ecl_sidecar.adapter.interface import Output, Settings
+from ecl_sidecar.adapter.interface import NO_INPUT, Output, Settings
+from ecl_sidecar.adapter.translate import encode
+from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.lines import Lines, wide_pipe
 from ecl_sidecar.wire.rpc import Oversize
 
@@ -69,8 +72,9 @@ class _Side:
 class Pump:
     """Never blocks on a write, so a server that writes before it reads cannot deadlock it.
 
-    It stops reading a party while that party's last lines wait for the other one, which bounds its
-    memory. A pipe that one party closes is closed to the other too, as if they were joined.
+    While the server is not reading, the gateway's lines are held untranslated, so that a call can
+    still be cancelled. Past one message's worth it stops reading a party, which bounds its memory.
+    A pipe that one party closes is closed to the other too, as if they were joined.
     """
 
     def __init__(
@@ -79,6 +83,8 @@ class Pump:
         self._adapter, self._max_bytes = create_adapter(settings), settings.max_bytes
         self._gateway = _Side(stdin, stdout, sys.maxsize)  # the gateway has applied its own limit
         self._server = _Side(from_server, to_server, settings.max_bytes)
+        self._held: deque[bytes] = deque()
+        self._held_bytes = 0
         self._held_much = False
 
     def run(self) -> None:
@@ -89,7 +95,7 @@ class Pump:
                 self._step()
                 if server.writer < 0:
                     gateway.close_reader()
-                elif gateway.reader < 0 and not server.backlog:
+                elif gateway.reader < 0 and not (server.backlog or self._held):
                     server.close_writer()
         finally:
             for side in (gateway, server):
@@ -101,8 +107,8 @@ class Pump:
         # A backlog in the other direction stops reading only if it is more than one message, which
         # takes a flood of requests that the adapter answers itself.
         most = self._max_bytes + _SPARE_BYTES
-        for side, other in ((gateway, server), (server, gateway)):
-            if side.reader >= 0 and not other.backlog and len(side.backlog) <= most:
+        for side, is_full in ((gateway, self._held_bytes > most), (server, bool(gateway.backlog))):
+            if side.reader >= 0 and not is_full and len(side.backlog) <= most:
                 poll.register(side.reader, select.POLLIN)
             if side.writer >= 0:
                 poll.register(side.writer, select.POLLOUT if side.backlog else 0)
@@ -112,19 +118,39 @@ class Pump:
                 side.read(take)
             if ready.get(side.writer, 0) & select.POLLERR:
                 side.close_writer()
-        if len(server.backlog) + len(gateway.backlog) > _SPARE_BYTES:
+        if self._held_bytes + len(server.backlog) + len(gateway.backlog) > _SPARE_BYTES:
             self._held_much = True
         server.flush()
+        while self._held and not server.backlog:
+            self._held_bytes -= len(self._held[0])
+            prepared = self._adapter.from_gateway(self._held.popleft())
+            self._queue(Output(prepared.to_server))
+            self._queue(prepared.commit())
+            server.flush()
         gateway.flush()
         if self._held_much and not (server.backlog or gateway.backlog):
             self._held_much = False
             linux.return_freed_memory()
 
     def _from_gateway(self, line: bytes | Oversize) -> None:
-        if isinstance(line, bytes):
-            prepared = self._adapter.from_gateway(line)
-            self._queue(Output(prepared.to_server))
-            self._queue(prepared.commit())
+        if isinstance(line, bytes) and not (self._held and self._withdraw(line)):
+            self._held.append(line)
+            self._held_bytes += len(line)
+
+    def _withdraw(self, line: bytes) -> bool:
+        """Whether the line cancels a request that is still held, which is then dropped."""
+        target = rpc.heading(line).cancels
+        for at, held in enumerate(self._held if target is not None else ()):
+            if rpc.heading(held).id == target:
+                self._held_bytes -= len(held)
+                del self._held[at]
+                if at and self._held[at - 1] == NO_INPUT:
+                    self._held_bytes -= len(NO_INPUT)
+                    del self._held[at - 1]
+                # The gateway reserves the id of a cancelled call until it sees an answer.
+                self._gateway.queue(encode(rpc.error(target, mcp.INTERNAL_ERROR, "Cancelled.")))
+                return True
+        return False
 
     def _from_server(self, line: bytes | Oversize) -> None:
         self._queue(self._adapter.from_server(line))

@@ -48,6 +48,7 @@ class Budgets:
         self.refusals = TokenBucket(60, self._closed)
         self.evidence_bytes = TokenBucket(3600, self._closed)
         self.open_bytes = 0  # of the calls that all the connections hold
+        self.waiting_bytes = 0  # of the messages in all their inboxes
 
     @property
     def closed(self) -> bool:

@@ -18,6 +18,7 @@ from ecl_sidecar.evidence.journal import new_id
 from ecl_sidecar.gateway import discovery
 from ecl_sidecar.gateway.budgets import LARGE_BYTES
 from ecl_sidecar.gateway.context import ConnectionState, Gateway
+from ecl_sidecar.gateway.inbox import Inbox
 from ecl_sidecar.gateway.notifications import MOST_SUBSCRIPTIONS, Subscriptions
 from ecl_sidecar.gateway.pipeline.bind import unknown_server
 from ecl_sidecar.gateway.pipeline.call import handle_call
@@ -38,10 +39,9 @@ from ecl_sidecar.wire import mcp, rpc
 from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
 
 _READ_AHEAD = 4
-"""Times `calls_in_flight`. Requests are read before their turn so that a cancellation is seen."""
+"""Times `calls_in_flight`: how many requests may have been parsed. Others wait in the inbox."""
 _OPEN_BYTES = 48 * MIB
 _EXCHANGE_BYTES = 2048
-_HALF_CLOSED_SECONDS = 10
 _POLL_SECONDS = 0.2
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ class Connection:
             self._on_listing,
             self._pace,
         )
+        self._inbox = Inbox(channel, self._budgets, self._cancel)
         self._subscriptions = Subscriptions()
         self._policy = gateway.policies.current()
         self._slots = asyncio.Semaphore(self._policy.limits.calls_in_flight)
@@ -84,7 +85,7 @@ class Connection:
             caller=caller,
             upstream=self._upstream,
             notify=self._notify,
-            is_gone=channel.hung_up,
+            is_gone=self._is_gone,
             on_policy_change=self._policy_changed,
         )
 
@@ -96,14 +97,15 @@ class Connection:
         """Returns when the agent has gone. The calls that it left end soon after."""
         self._gateway.connections.add(self.state)
         try:
-            with contextlib.suppress(EOFError):
-                while True:
-                    await self._read(await self._channel.receive())
-            # An agent that has only finished sending, as `echo … | connect` does, gets its answers.
-            with anyio.move_on_after(_HALF_CLOSED_SECONDS):
-                while self._open and not self._channel.hung_up():
-                    await self._wait_for_room()
+            async with anyio.create_task_group() as reading:
+                reading.start_soon(self._take_turns, reading.cancel_scope)
+                await self._inbox.fill(self._send)
+                # One that has only finished sending, as `echo … | connect` does, gets its answers.
+                while not self._channel.hung_up():
+                    await anyio.sleep(_POLL_SECONDS)
+                reading.cancel_scope.cancel()
         finally:
+            self._inbox.clear()
             self._gateway.connections.discard(self.state)
             self.withdraw_all(ABANDONED)
             self._channel.close()
@@ -126,13 +128,31 @@ class Connection:
         with anyio.move_on_after(_POLL_SECONDS):
             await self._room.wait()
 
+    def _is_gone(self) -> bool:
+        self._inbox.catch_up()
+        return self._channel.hung_up()
+
+    async def _take_turns(self, serving: anyio.CancelScope) -> None:
+        while waiting := await self._inbox.first():
+            await self._read(waiting.line)
+            if waiting.cancelled and waiting.id is not None:
+                self._cancel(waiting.id)
+            self._inbox.remove_first()
+            del waiting  # so that an idle connection does not keep its last request in memory
+            most = _READ_AHEAD * self._policy.limits.calls_in_flight
+            while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
+                await self._wait_for_room()
+        while self._open:
+            await self._wait_for_room()
+        serving.cancel()
+
     async def _read(self, line: bytes | rpc.Oversize) -> None:
         if isinstance(line, bytes) and len(line) > LARGE_BYTES:
             await self._budgets.make_room(len(line), self._policy.limits, self._throttle_turn)
         try:
             call = read_message(line)
-            if not isinstance(call, Request):
-                return await self._notification(call)
+            if not isinstance(call, Request):  # MG1-002: only a cancellation has any effect
+                return None
             subscribed = call.id in self._subscriptions.granted
             if call.id in self._open or subscribed or self._upstream.holds(call.id):
                 why = "The id is that of a request which the server may still answer."
@@ -151,24 +171,15 @@ class Connection:
         self._held[call] = asyncio.create_task(self._run(call))
         self._held_bytes += len(call.line)
         self._budgets.open_bytes += len(call.line)
-        most = _READ_AHEAD * self._policy.limits.calls_in_flight
-        while len(self._held) >= most or self._held_bytes > _OPEN_BYTES:
-            if self._channel.hung_up():
-                raise EOFError
-            await self._wait_for_room()
         return None
 
-    async def _notification(self, message: Json) -> None:
-        """MG1-002: the only one that has any effect is a cancellation."""
-        if message.get("method") != "notifications/cancelled":
-            return
-        identifier = rpc.id_of({"id": rpc.member(message, "params", "requestId")})
+    def _cancel(self, identifier: str | int) -> None:
         if identifier in self._open:
             self._open[identifier].withdraw(CANCELLED)
         elif identifier in self._subscriptions.granted:
             self._subscriptions.unsubscribe(identifier)
             self._upstream.listen(self._subscriptions.wanted_of_server())
-        elif identifier is not None:
+        else:
             self._upstream.cancel_input(identifier, CANCELLED)
 
     async def _answer_at_once(self, call: Request, server: LockedServer, policy: Policy) -> None:

@@ -49,6 +49,7 @@ class ConnectionState:
     notify: Callable[[Json], None]
     """Sends the agent a notification, if it can go at once."""
     is_gone: Callable[[], bool]
+    """Also withdraws each call whose cancellation has arrived and was not yet read."""
     on_policy_change: Callable[[Policy], None]
     calls: int = 0
     tasks: dict[str, Task] = field(default_factory=dict)

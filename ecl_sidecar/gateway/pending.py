@@ -96,9 +96,10 @@ class Approvals:
         pending = self._by_fingerprint.get(fingerprint)
         return pending if pending and now < pending.deadline else None
 
-    def has_room(self, weight: int, most: int, now: int) -> bool:
-        """Only unanswered ones count, so that the operator can always make room."""
-        others = [each.weight for each in self.current(now) if not each.answer]
+    def has_room(self, server: str, weight: int, most: int, now: int) -> bool:
+        """Each server has room of its own, which the operator can always free by answering."""
+        own = (each for each in self.current(now) if each.question.server == server)
+        others = [each.weight for each in own if not each.answer]
         return not others or (len(others) < most and sum(others) + weight <= _MOST_WEIGHT)
 
     def add(self, pending: Pending) -> None:

@@ -32,10 +32,6 @@ class Output:
     def __init__(self) -> None:
         self.to_agent: list[str] = []
         self.to_gateway: list[str] = []
-        self.pause = False
-        """A call is held back. The agent's next line must wait, so that it cannot overtake it."""
-        self.resume = False
-        """The call that was held back is among these lines, or has been answered."""
 
     def fail(self, identifier: object, why: str, code: int = mcp.INTERNAL_ERROR) -> None:
         error = {"code": code, "message": f"ecl-sidecar: {why}"}
@@ -52,6 +48,10 @@ class Request:
         self.answers_due = 0
         """More than one if the client has reused the id, for which it gets an error."""
         self.encodes_numbers = False
+        self.subscription = ""
+        """The line of a newer client's `subscriptions/listen`, for a gateway that restarts."""
+        self.granted: object = None
+        """What the gateway has acknowledged of that subscription."""
         self.rounds = 0
         self.unanswered: dict[str, tuple[str, object]] = {}
         self.members: dict[str, str] = {}

@@ -25,6 +25,7 @@ _WITHIN = ("params", "_meta")
 _LEADING_RESULT_TYPE = re.compile(
     r'\{"jsonrpc":"2.0","id":(\d+|"[^"\\]*"),"result":\{"resultType":'
 )
+_MOST_HELD_BYTES, _ENTRY_BYTES = 64 << 20, 4096
 _OWN_META = {mcp.PROTOCOL_VERSION: f'"{mcp.REVISION}"', mcp.CLIENT_CAPABILITIES: "{}"}
 
 
@@ -55,11 +56,14 @@ class Translator:
         self._subscribing: list[object] = []
         self._refusal = ""
         self._conversions = Conversions()
-        self._held: tuple[Request, Members] | None = None
-        """A request for the tools' definitions, and the call that waits for them."""
+        self._listing: Request | None = None
+        """A request for the tools' definitions, for which a call waits."""
+        self.held: dict[object, Members] = {}
+        """That call and the requests after it, by id. Only a cancellation overtakes them."""
+        self._held_bytes = 0
 
-    def from_agent(self, line: str) -> Output:
-        out = Output()
+    def from_agent(self, line: str, out: Output | None = None) -> Output:
+        out = out or Output()
         try:
             message = Members(line, within=_WITHIN)
         except ValueError:  # the gateway says what is wrong with it
@@ -82,20 +86,35 @@ class Translator:
     def _request(self, message: Members, out: Output) -> None:
         identifier, method = message.values["id"], message.values["method"]
         is_older = self._meta and not get(message.values, "params", "_meta", mcp.PROTOCOL_VERSION)
+        if self._listing:
+            return self._hold(message, out)
         if method == "tools/call" and (params := message.inner):
             may_be_asked = '"elicitation"' in self._meta.get(mcp.CLIENT_CAPABILITIES, "")
             if self._conversions.must_list(params, may_be_asked):
-                listing, out.pause = Request(identifier, "tools/list"), True
-                self._held = listing, message
-                self._own_request(listing, "tools/list", {"_meta": joined(_OWN_META)}, out)
-                return
+                self._listing = Request(None, "tools/list")
+                self._own_request(self._listing, "tools/list", {"_meta": joined(_OWN_META)}, out)
+                return self._hold(message, out)
             if line := self._conversions.call(params):
                 message = Members(line, within=_WITHIN)
         if is_older:
-            self._older_request(message, out)
+            return self._older_request(message, out)
+        self._pending.expect(request := Request(identifier, method))
+        if method == "subscriptions/listen":
+            request.subscription = message.text
+        return out.to_gateway.append(self._rounds.with_granted_roots(message))
+
+    def _hold(self, message: Members, out: Output) -> None:
+        if (identifier := message.values["id"]) in self.held:
+            out.fail(identifier, "The id is in use. It was not sent.", mcp.INVALID_REQUEST)
+        elif self._held_bytes > _MOST_HELD_BYTES:
+            out.fail(identifier, f"{mcp.TOO_MANY_WAIT} It was not sent.")
         else:
-            self._pending.expect(Request(identifier, method))
-            out.to_gateway.append(self._rounds.with_granted_roots(message))
+            self.held[identifier] = message
+            self._held_bytes += len(message.text) + _ENTRY_BYTES
+
+    def _take_held(self) -> list[Members]:
+        held, self.held, self._held_bytes, self._listing = self.held, {}, 0, None
+        return list(held.values())
 
     def _handshake(self, message: Members, out: Output) -> None:
         identifier, params = message.values["id"], message.values.get("params")
@@ -190,6 +209,7 @@ class Translator:
         if method == "notifications/initialized" and self._meta:
             self._listen(out)
         elif method == "notifications/cancelled" and target is not None:
+            self.held.pop(target, None)
             self._rounds.cancel(target, out)
         elif not isinstance(method, str):
             out.to_gateway.append(line)
@@ -205,10 +225,10 @@ class Translator:
             if "error" in head and not str(identifier).startswith(OWN_ID_PREFIX):
                 out.to_agent.append(line)
             return out
-        if self._held and request is self._held[0]:
+        if request is self._listing:
             self._conversions.learn(line)  # after an error, the gateway refuses the call too
-            (_, call), self._held, out.resume = self._held, None, True
-            self._request(call, out)
+            for message in self._take_held():
+                self._request(message, out)
             return out
         if request.method == "tools/list" and "result" in head:
             line = self._conversions.learn(line)
@@ -237,9 +257,15 @@ class Translator:
             self._refusal = json.loads(line)["params"]["why"]
         elif method == mcp.TOOLS_REVIEWED:
             self._conversions.tools = None
-        elif method == "notifications/subscriptions/acknowledged" and OWN_ID_PREFIX in line:
-            if f'"{self._listening}"' in line:
+        elif method == "notifications/subscriptions/acknowledged":
+            params = json.loads(line)["params"]
+            identifier = params["_meta"][mcp.SUBSCRIPTION_ID]
+            request = self._pending.open.get(identifier)
+            if identifier == self._listening:
                 self._subscription_settled(out, None)
+            elif request and request.granted is None:  # the client hears of it only once
+                request.granted = params["notifications"]
+                out.to_agent.append(line)
         else:
             out.to_agent.append(line)
 
@@ -249,26 +275,38 @@ class Translator:
         self._subscribing = []
 
     def gateway_lost(self, why: str, sent: bool) -> Output:
-        """Answers every open request. None is ever sent again."""
+        """Answers every open request but a subscription. No other is ever sent again."""
         out = Output()
         if self._refusal:
             why, sent, self._refusal = self._refusal, False, ""
-        for request in self._pending.open.values():
-            may_have_run = sent and not (self._held and request is self._held[0])
-            fate = "The call may have run." if may_have_run else "The call was not sent."
-            if request.id is not None:
-                out.fail(
-                    request.id, f"{why} {MAY_HAVE_RUN if request.rounds and not sent else fate}"
-                )
+        fate = "The call may have run." if sent else "The call was not sent."
+        for key, request in list(self._pending.open.items()):
+            if request.granted is None:
+                del self._pending.open[key]
+                told = MAY_HAVE_RUN if request.rounds and not sent else fate
+                if request.id is not None:
+                    out.fail(request.id, f"{why} {told}")
+        for message in self._take_held():
+            out.fail(message.values["id"], f"{why} The call was not sent.")
         self._subscription_settled(out, {"code": mcp.INTERNAL_ERROR, "message": why})
-        self._pending.open.clear()
-        out.resume = self._held is not None
-        self._held = self._conversions.tools = None
+        self._conversions.tools = None
         return out
 
-    def gateway_found(self) -> Output:
-        """A new connection knows nothing of the old one's subscription."""
-        out = Output()
+    @property
+    def is_subscribed(self) -> bool:
+        return bool(self._listening) or any(each.granted for each in self._pending.open.values())
+
+    def gateway_found(self, reviewed: bool = False) -> Output:
+        """Renews the subscriptions. `reviewed` says that a review came while there was no link."""
+        out, changed = Output(), "notifications/tools/list_changed"
+        for request in self._pending.open.values():
+            if request.granted is not None:
+                out.to_gateway.append(request.subscription)
+            if reviewed and get(request.granted, "toolsListChanged"):
+                params = {"_meta": {mcp.SUBSCRIPTION_ID: request.id}}
+                out.to_agent.append(message_line(method=changed, params=params))
+        if reviewed and self._listening:
+            out.to_agent.append(message_line(method=changed))
         if self._listening and self._listening not in self._pending.open:
             self._listening = None
             self._listen(out)

@@ -135,8 +135,7 @@ class Upstream:
             session.launch = server.launch  # the same, from a newer lock
             try:
                 # A server that takes one request at a time lists its tools after the call it is on.
-                seconds = limits.call_seconds if session.busy else limits.start_seconds
-                listed = await self._list(session, server, limits, seconds)
+                listed = await self._list(session, server, limits, limits.call_seconds)
                 if not self._may_be_outdated(listed[1], server):
                     return listed
             except ServerFault:
@@ -181,14 +180,17 @@ class Upstream:
             session = self.session = await start_session(
                 self._connect, server.launch, server.era, limits, self._tasks, self._notify
             )
-            session.pace = self._pace
+            session.pace, session.busy_seconds = self._pace, limits.call_seconds
             if self._closed:
                 raise ServerFault("The connection is closing.")
             await session.open()
             if self._wanted or server.launch.remote:
                 await session.listen(self._wanted)
             return await self._list(session, server, limits, limits.start_seconds + 1)
-        raise ServerFault(f"The server did not start within {limits.start_seconds} s.")
+        raise ServerFault(
+            f"The server did not start within {limits.start_seconds} s.",
+            "If it needs longer, raise `limits.start_seconds` in the claim and review that.",
+        )
 
     async def _list(
         self, session: ServerSession, server: LockedServer, limits: Limits, seconds: int
@@ -204,8 +206,10 @@ class Upstream:
             self._changes_seen = changes
             self._on_listing(listing)
             return session, listing
-        session.retire()  # it is stuck; the next call gets a new one
-        raise ServerFault(f"The server did not list its tools within {seconds} s.")
+        raise ServerFault(  # nothing tells a stuck server from a busy one, so it is left to run
+            f"The server is busy: it did not list its tools within {seconds} s.",
+            "Call again later. If it is stuck, reconnecting the client starts it afresh.",
+        )
 
     def listen(self, wanted: Json) -> None:
         """Holds for this process and for any that replaces it."""

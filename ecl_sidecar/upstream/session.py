@@ -89,7 +89,9 @@ class ServerSession:
         self._abandoned: set[str | int] = set()
         self._queued_bytes = 0
         self._listening: Reply | None = None
-        self._retiring = False
+        self._retiring = self._winding_down = self._may_be_working = False
+        self.busy_seconds = 0
+        """How long a retired server may go on with a call that was abandoned."""
         self.pace: Pace | None = None
         self.alive = True
         self._exit_reason = self.stderr_tail = ""
@@ -182,6 +184,9 @@ class ServerSession:
             await self.transport.send(message, line, expect)
         except PartlyWritten:
             self._fail(reply.id, "The server stopped reading in the middle of the call.", False)
+        except asyncio.CancelledError:  # the cancellation follows whatever is left of the line
+            self.abandon(reply, "The gateway stopped waiting.")
+            raise
         except BaseException:
             self.pending.pop(reply.id, None)
             raise
@@ -201,6 +206,7 @@ class ServerSession:
         if self.pending.get(reply.id) is not reply:
             return
         del self.pending[reply.id]
+        self._may_be_working |= reply is not self._listening
         self._reserve(reply.id)
         self._cancel(reply.id, reason)
         self._close_if_retired()
@@ -279,8 +285,19 @@ class ServerSession:
         return any(reply is not self._listening for reply in self.pending.values())
 
     def _close_if_retired(self) -> None:
-        if self._retiring and not self.busy:
-            self.transport.hang_up()
+        if self._retiring and not (self.busy or self._winding_down):
+            self._winding_down = True
+            if self._may_be_working and self.alive:
+                self._tasks.start_soon(self._close_when_free)
+            else:
+                self.transport.hang_up()
+
+    async def _close_when_free(self) -> None:
+        """A cancelled call may never be answered. Any other answer shows that it has ended."""
+        with anyio.move_on_after(self.busy_seconds), contextlib.suppress(ServerFault):
+            await self.request("tools/list", {})
+        self._winding_down = self._may_be_working = False
+        self._close_if_retired()
 
     async def _read_all(self) -> None:
         try:

@@ -9,6 +9,8 @@ from ecl_sidecar.wire.lines import Lines as Lines
 from ecl_sidecar.wire.rpc import Oversize
 
 _CHUNK = 1 << 16
+_AHEAD_CHUNKS = 8
+"""More than a socket holds."""
 
 
 class NotWritten(Exception):
@@ -33,11 +35,16 @@ class Channel:
         self._turn = asyncio.Lock()
         self._readable: asyncio.Future[None] | None = None
         self._writable: asyncio.Future[None] | None = None
+        self._eager = False
+        """The last line was there without a wait."""
+        self._unfinished: memoryview | None = None
         self._watching = self._ended = self._broken = self._closed = False
 
     async def receive(self) -> bytes | Oversize:
         """The next line. Raises EOFError when there will be no more."""
-        waited = False
+        if self.lines.ready or self._eager:
+            await asyncio.sleep(0)  # a flood on one channel must not starve the others
+        self._eager = True
         while not self.lines.ready:
             if self._ended:
                 raise EOFError
@@ -53,10 +60,16 @@ class Channel:
                 self._loop.add_reader(self._reader, self._became_readable)
             self._readable = self._loop.create_future()
             await self._readable
-            waited = True
-        if not waited:
-            await asyncio.sleep(0)  # a flood on one channel must not starve the others
+            self._eager = False
         return self.lines.ready.popleft()
+
+    def read_ahead(self) -> None:
+        """Adds what has arrived to `lines.ready`, unless lines already wait there in bulk."""
+        waiting = sum(map(len, self.lines.ready)) // _CHUNK
+        for _ in range(_AHEAD_CHUNKS - waiting):
+            if self._ended or not self._read():
+                break
+            _wake(self._readable)
 
     def _read(self) -> bool:
         """Tried before every wait, because the loop reports a reset socket only once."""
@@ -84,24 +97,31 @@ class Channel:
             self._loop.remove_reader(self._reader)
 
     async def send(self, line: bytes, last_check: Callable[[], None] | None = None) -> None:
-        """Writes one line. `last_check` runs just before its first byte goes, and may raise."""
+        """Writes one line. `last_check` runs just before its first byte goes, and may raise.
+
+        If the wait is cancelled in the middle of the line, its rest goes before the next one.
+        """
         rest = memoryview(line + b"\n")
         async with self._turn:
             try:
                 while rest:
                     if self._broken:
                         raise BrokenPipeError
-                    if last_check and len(rest) > len(line):
-                        last_check()
                     try:
+                        if earlier := self._unfinished:
+                            self._unfinished = earlier[os.write(self._writer, earlier) :] or None
+                            continue
+                        if last_check and len(rest) > len(line):
+                            last_check()
                         rest = rest[os.write(self._writer, rest) :]
                     except BlockingIOError:
                         await self._room()
             except OSError:
+                self._broken |= len(rest) <= len(line)
                 raise (NotWritten if len(rest) > len(line) else PartlyWritten) from None
             finally:
-                # Whatever followed half a line would be read as part of it.
-                self._broken |= 0 < len(rest) <= len(line)
+                if 0 < len(rest) <= len(line):
+                    self._unfinished = rest
 
     def is_idle(self) -> bool:
         return not self._turn.locked()

@@ -43,6 +43,23 @@ class Lost(NamedTuple):
     """The server turned it away before acting, so a repeat is safe. `why` says when and how."""
 
 
+class Heading(NamedTuple):
+    """A message's own id, and the id of the request that it cancels."""
+
+    id: str | int | None
+    cancels: str | int | None = None
+
+
+class _Params(msgspec.Struct, rename="camel"):
+    request_id: str | int | float | None = None
+
+
+class _Message(msgspec.Struct):
+    id: str | int | float | None = None
+    method: str = ""
+    params: _Params | None = None
+
+
 def request(identifier: Any, method: str, params: Json) -> Json:
     return {"jsonrpc": "2.0", "id": identifier, "method": method, "params": params}
 
@@ -97,6 +114,17 @@ def unbatched(line: bytes | Oversize) -> list[bytes | Oversize]:
             if len(parts) <= _BATCH_MESSAGES:
                 return [bytes(each) for each in parts]
     return [line]
+
+
+def heading(line: bytes | Oversize) -> Heading:
+    """The rest of the message is skipped, and takes no memory."""
+    if isinstance(line, bytes):
+        with contextlib.suppress(ValueError, RecursionError):
+            found = msgspec.json.decode(line, type=_Message)
+            if found.id is None and found.method == "notifications/cancelled" and found.params:
+                return Heading(None, id_of({"id": found.params.request_id}))
+            return Heading(id_of({"id": found.id}))
+    return Heading(id_of(outline(line)))
 
 
 def outline(line: bytes | Oversize) -> Json:

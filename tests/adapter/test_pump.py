@@ -77,3 +77,10 @@ def test_each_side_sees_the_others_end(ends):
     ends.replies.write(b'{"method":"last"}')
     ends.replies.close()
     assert ends.answers.read() == b'{"method":"last"}\n'
+
+
+def test_a_call_that_the_server_has_not_been_given_can_be_cancelled(ends):
+    calls = [rpc.request(n, "tools/call", {"text": "x" * 600_000}) for n in (1, 2, 3)]
+    write(ends.calls, *calls, rpc.notification("notifications/cancelled", {"requestId": 2}))
+    assert json.loads(ends.answers.readline())["id"] == 2
+    assert [json.loads(ends.requests.readline())["id"] for _ in range(2)] == [1, 3]

@@ -150,8 +150,17 @@ def test_the_tools_are_listed_for_a_call_that_may_need_them_and_again_after_a_re
         assert relay.gateway(rpc.notification(mcp.TOOLS_REVIEWED, {})) == ([], [])
 
 
+def test_a_cancellation_overtakes_the_calls_that_wait_for_the_tools(relay):
+    _, [asked] = relay.agent(call(1, x="1"))
+    assert relay.agent(call(2, x="two")) == relay.agent(call(3, x="three")) == ([], [])
+    for target in 1, 2, 99:
+        cancel = rpc.notification("notifications/cancelled", {"requestId": target})
+        assert relay.agent(cancel) == ([], [cancel])
+    assert relay.gateway(rpc.result(asked["id"], listing(x=TEXT))) == ([], [call(3, x="three")])
+
+
 def test_a_call_that_waits_for_the_tools_is_not_sent_if_the_gateway_goes(relay):
-    assert relay.translator.from_agent(json.dumps(call(1, x=0.5))).pause
+    relay.agent(call(1, x=0.5))
     out = relay.translator.gateway_lost("Gone.", sent=True)
     [answer] = map(json.loads, out.to_agent)
-    assert out.resume and answer["id"] == 1 and "was not sent" in answer["error"]["message"]
+    assert answer["id"] == 1 and "was not sent" in answer["error"]["message"]

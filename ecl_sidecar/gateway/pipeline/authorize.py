@@ -162,8 +162,9 @@ async def ask_service(
 def can_wait(gateway: Gateway, exchange: Exchange, bound: BoundCall) -> bool:
     """Whether the call already waits for approval, or there is room for it to."""
     approvals, now = gateway.approvals, gateway.clock.wall()
+    most = exchange.policy.limits.pending_approvals
     return approvals.of_call(bound.fingerprint, now) is not None or approvals.has_room(
-        exchange.call.weight(), exchange.policy.limits.pending_approvals, now
+        exchange.connection.server, exchange.call.weight(), most, now
     )
 
 

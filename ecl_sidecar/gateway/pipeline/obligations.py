@@ -155,7 +155,9 @@ class Prover:
         if self._gateway.stop_verdict():
             raise _invalid("The gateway is halted or stopping.")
         most = exchange.policy.limits.pending_approvals
-        if not approvals.has_room(pending.weight, most, self._clock.wall()):
+        if not approvals.has_room(
+            pending.question.server, pending.weight, most, self._clock.wall()
+        ):
             why = "No more calls can wait for approval (`pending_approvals`, or their size)."
             raise _invalid(why)
         # A second approval of one call needs an id of its own.

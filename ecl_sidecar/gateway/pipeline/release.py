@@ -145,7 +145,7 @@ class Release:
         call = self._exchange.call
         interactive = not (is_guarded(self._bound.mapped.controls) or self._exchange.reads_back)
         try:
-            # Half a line would end the server, and with it the other calls that it has.
+            # A line that has been begun must be finished, or the server would misread the next.
             with call.waiting(seconds, too_late=lambda: self._write_began):
                 reply = await callee.forward(call.message, call.line, self._last_check, interactive)
                 call.may_report = interactive
@@ -174,8 +174,8 @@ class Release:
         exchange, latest = self._exchange, self._gateway.policies.latest
         if self._gateway.store.state.halt:
             raise _unusable("The operator has halted all calls.", advice="Tell the user.")
-        if why := exchange.call.withdrawn or (exchange.connection.is_gone() and ABANDONED):
-            raise _unusable(why, advice="")
+        if exchange.connection.is_gone() or exchange.call.withdrawn:  # the first may set the second
+            raise _unusable(exchange.call.withdrawn or ABANDONED, advice="")
         server, policy = exchange.connection.server, exchange.policy
         if latest is not policy and _basis(latest, server) != _basis(policy, server):
             raise _unusable("A review or a revocation has changed what the decision rested on.")
