@@ -85,6 +85,8 @@ def test_each_requirement_names_code_and_tests_that_exist():
         for folder, cell in zip(("ecl_sidecar", "tests"), cells, strict=True):
             names = re.findall(r"`(.*?)`", cell)
             assert names, requirement
+            if folder == "ecl_sidecar":  # each file is followed by what to read in it
+                assert not re.search(r"(\.py|/)`(?!: `)", cell), requirement
             for name in names:
                 if name.endswith((".py", "/")):
                     path = name

@@ -78,7 +78,9 @@ class LegacyAdapter:
     def from_gateway(self, line: bytes) -> Prepared:
         may_ask, self._may_ask = self._may_ask, line != NO_INPUT
         message = translate.read(line, "params", "_meta")
-        method, params = message.values["method"], message.values.get("params")
+        method, params = message.values.get("method"), message.values.get("params")
+        if method is None:  # the gateway's error for an unreadable line, which asked nothing
+            return Prepared([])
         if method == "notifications/cancelled":
             target, reason = (rpc.member(params, name) for name in ("requestId", "reason"))
             return Prepared(self.cancel(target, reason).to_server)

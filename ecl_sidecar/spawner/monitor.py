@@ -9,6 +9,7 @@ import contextlib
 import os
 import signal
 import socket
+import stat
 from collections.abc import Callable, Sequence
 
 from ecl_sidecar import linux
@@ -104,6 +105,8 @@ def _serve_one(instance: Instance, find: Callable[[str], Launch], worker: socket
         with socket.socket(fileno=descriptors.pop()) as control:
             try:
                 launch = find(fingerprint.decode("ascii", "replace"))
+                if launch.account:
+                    _require_own_pipes(instance, descriptors)
                 start_supervisor(instance, launch, descriptors, control)
             except Problem as problem:
                 SupervisorMessage(cause=problem.cause, fix=problem.fix).send(control)
@@ -113,6 +116,13 @@ def _serve_one(instance: Instance, find: Callable[[str], Launch], worker: socket
     for descriptor in descriptors:
         os.close(descriptor)
     return bool(fingerprint)
+
+
+def _require_own_pipes(instance: Instance, descriptors: list[int]) -> None:
+    """Root gives these to the server's account, which must never get one of the machine's files."""
+    for status in map(os.fstat, descriptors):
+        if not stat.S_ISFIFO(status.st_mode) or status.st_uid != instance.gateway.uid:
+            raise Problem("A server starts only on the launcher's own pipes.")
 
 
 def _hash_secrets(instance: Instance, file: int) -> None:

@@ -99,3 +99,12 @@ async def test_a_request_that_is_not_utf_8_does_not_end_the_session():
     async with asked() as (server, forward, _, retry):
         server.arrivals.send_nowait(b'{"jsonrpc":"2.0","id":"\xff","method":"ping"}')
         assert "result" in (await forward(2, **retry)).response
+
+
+async def test_two_messages_on_one_line_do_not_end_the_session():
+    """The gateway takes the line for an unreadable request, and answers it with an error."""
+    async with asked() as (server, forward, _, retry):
+        log = b'{"jsonrpc":"2.0","method":"notifications/message","params":{}}'
+        server.arrivals.send_nowait(log + b'{"result":{},"jsonrpc":"2.0","id":7}')
+        await anyio.wait_all_tasks_blocked()
+        assert "result" in (await forward(2, **retry)).response
