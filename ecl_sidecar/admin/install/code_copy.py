@@ -116,9 +116,8 @@ def _package_files() -> Files:
     for distribution in _distributions():
         listed = distribution.files if distribution.read_text("RECORD") else None
         if listed is None:
-            cause = f"{distribution.name} was installed without a list of its files."
-            raise Problem(cause, _ANOTHER_PYTHON)
-        for name in listed:
+            files |= _system_package_files(distribution)
+        for name in listed or ():
             source = Path(str(name.locate()))
             if name.suffix in (".pyc", ".pth") or name.parts[0] == "ecl_sidecar":
                 continue
@@ -129,6 +128,19 @@ def _package_files() -> Files:
     package = _SITE / "ecl_sidecar"  # an editable installation lists none of it
     files |= _tree(Path(ecl_sidecar.__file__).parent, package)
     return files | _tree(shipped_templates(), package / "systemd")
+
+
+def _system_package_files(distribution: metadata.Distribution) -> Files:
+    """Debian's own packages have no list of files, and `pip install --user` relies on them."""
+    site, name = Path(str(distribution.locate_file(""))), distribution.name.replace("-", "_")
+    packages = [site / each for each in (distribution.read_text("top_level.txt") or name).split()]
+    if not all(each.is_dir() for each in packages):
+        cause = f"{distribution.name} was installed without a list of its files."
+        raise Problem(cause, _ANOTHER_PYTHON)
+    files: Files = {}
+    for folder in (*packages, *site.glob(f"{name}-*-info")):
+        files |= _tree(folder, _SITE / folder.name)
+    return files
 
 
 def _distributions() -> Iterator[metadata.Distribution]:
