@@ -249,7 +249,7 @@ class Exchange:
             reviewed
             | {"mcp_revision": "2026-07-28", "method": call["method"]}
             | {"params_digest": digest_of(call["params"])},
-            critical=published,
+            critical=True,
         )
 
         if ending in ("unmapped", "unreadable"):  # It signs for a call that it never asks about.

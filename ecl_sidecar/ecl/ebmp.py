@@ -6,7 +6,7 @@ from msgspec import UNSET
 
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import same_attempt
-from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON
+from ecl_sidecar.ecl.extensions import MCP_BINDING, OUTCOME_REASON, binding_of, binding_type
 from ecl_sidecar.ecl.findings import DECISION_BINDING_INVALID, DIGEST_MISMATCH, EXPIRED, Finding
 from ecl_sidecar.ecl.models.common import Digest, Payload
 from ecl_sidecar.ecl.models.dcmp import Authorization, DecisionRequest, DecisionResponse
@@ -78,8 +78,9 @@ def execution_finding(
         )
     if found := decision_finding(record, response):
         return found
-    if decisive and (decided := MCP_BINDING.members(request)):  # 075
-        recorded = MCP_BINDING.members(record)
+    binding = binding_type(request)
+    if decisive and (decided := binding.members(request)):  # 075
+        recorded = binding.members(record)
         if recorded and not repeats(recorded, decided):
             return binding_invalid(f"The {name} event names another call than the one decided.")
         if event.state in ("succeeded", "failed") and "response_digest" not in recorded:
@@ -123,13 +124,14 @@ def decision_finding(
 
 def late_release(terminal: Payload) -> str | None:
     """EBMP2-072."""
-    if (binding := MCP_BINDING.of(terminal)) and binding.released_after_valid_until is True:
+    binding = MCP_BINDING.of(terminal) or binding_of(terminal)
+    if binding and binding.released_after_valid_until is True:
         return "The gateway states that the release may have come after the authorization ended."
     return None
 
 
 def completed_after_window(terminal: Payload, response: Signed[DecisionResponse] | None) -> bool:
-    binding, granted = MCP_BINDING.of(terminal), authorization(response)
+    binding, granted = binding_of(terminal), authorization(response)
     completed = binding and binding.forward_completed_at
     return bool(completed and granted and instant(completed) >= instant(granted.valid_until))
 

@@ -89,6 +89,7 @@ OUTCOME_REASON = ExtensionType("ecl.ext.outcome-reason.v1", values.OutcomeReason
 _CONFIGURATION = ExtensionType("ecl.ext.runtime-configuration.v1", values.RuntimeConfiguration)
 METHOD_BINDING = ExtensionType("urn:ecl-sidecar:extension:method-binding:1", values.CallBinding)
 """Our own, unregistered: a `CallBinding` for any other method, or an `UnaskedBinding`."""
+_UNASKED = ExtensionType(METHOD_BINDING.id, values.UnaskedBinding)
 
 _REGISTERED: tuple[ExtensionType[Any], ...] = (
     *(APPROVAL_RECORD, CONTROL_CHANGE, COUPLING, DECISION_BASIS),
@@ -103,12 +104,21 @@ _ALLOCATED = {known.id for known in _REGISTERED} | {
 
 
 def unasked_entry(value: values.UnaskedBinding) -> Extension:
-    return Extension(METHOD_BINDING.id, 1, False, value)
+    return _UNASKED.entry(value)
 
 
 def binding_entry(carrier: Payload) -> Extension | None:
     """The extension that ties an object to a call."""
     return MCP_BINDING.find(carrier) or METHOD_BINDING.find(carrier)
+
+
+def binding_type(request: Payload) -> ExtensionType[Any]:
+    """The one that a request's events must repeat."""
+    return (
+        METHOD_BINDING
+        if METHOD_BINDING.find(request) and not MCP_BINDING.find(request)
+        else MCP_BINDING
+    )
 
 
 def binding_of(carrier: Payload) -> values.CallBinding | None:
@@ -119,16 +129,23 @@ def binding_of(carrier: Payload) -> values.CallBinding | None:
     return None
 
 
-def unknown_note(name: str) -> str:
-    return f"The extension {name} is unknown here, and was not checked."
+def _type_of(entry: Extension) -> ExtensionType[Any] | None:
+    """None for an extension that is not implemented here."""
+    if (entry.id, entry.version) == (METHOD_BINDING.id, 1):
+        value = entry.value
+        is_unasked = isinstance(value, values.UnaskedBinding) or (
+            isinstance(value, dict) and "text_digest" in value
+        )
+        return _UNASKED if is_unasked else METHOD_BINDING
+    return _IMPLEMENTED.get((entry.id, entry.version))
 
 
 def extension_notes(carrier: Payload | Envelope) -> list[str]:
     """DCMP2-038 has an unknown extension reported even when it is not critical."""
     return [
-        unknown_note(entry.id)
+        f"The extension {entry.id} is unknown here, and was not checked."
         for entry in carrier.extensions or ()
-        if (entry.id, entry.version) not in _IMPLEMENTED
+        if not _type_of(entry)
     ]
 
 
@@ -143,7 +160,7 @@ def extension_findings(carrier: Payload | Envelope) -> list[Finding]:
         elif versions:
             found.append(Finding(_TWO_VERSIONS, f"The extension {name} has two versions."))
         versions.add(version)
-        if known := _IMPLEMENTED.get((name, version)):
+        if known := _type_of(entry):
             try:
                 known.parse(entry)
             except Invalid as invalid:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ecl_sidecar.ecl.bundle import verifier
 from ecl_sidecar.ecl.envelope import parse_payload
-from ecl_sidecar.ecl.extensions import METHOD_BINDING, extension_notes, unknown_note
+from ecl_sidecar.ecl.extensions import extension_notes
 from ecl_sidecar.ecl.findings import Finding, Invalid, ranked
 from ecl_sidecar.ecl.record.checker import rule_findings
 from ecl_sidecar.ecl.record.consistency import RecordComparison
@@ -70,8 +70,7 @@ def verify_exchange(record: bytes, bundle: bytes, trust: Trust) -> VerificationR
 def _agreed(
     report: VerificationReport, record: Record, comparison: RecordComparison
 ) -> VerificationReport:
-    notes = [note for note in report.notes if note != unknown_note(METHOD_BINDING.id)]
-    notes += comparison.notes()
+    notes = [*report.notes, *comparison.notes()]
     established, unchecked = [*report.established], [*report.unchecked]
     (unchecked if record.is_own else established).append(RECORD_RULES)
     return replace(

@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 
 from ecl_sidecar.ecl.canonical import Ambiguous, Json, OverLimit, Unreadable, parse
+from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.ecl.strict_json import count_values
 from ecl_sidecar.wire import mcp, rpc
 
@@ -19,14 +20,16 @@ CANCELLED = "The client cancelled it."
 ABANDONED = "The client went away."
 STOPPED = "The gateway was stopped."
 
+_PROBES = ("server/discover", "initialize")
+"""How a client finds out the era. They have no effect, and get MCP's own errors."""
 _VALUE_BYTES = 32
 
 
 class Malformed(Exception):
-    """A message that is no request, with the JSON-RPC error that answers it."""
+    """A message that cannot be governed, with the JSON-RPC error that answers it."""
 
-    def __init__(self, identifier: Any, code: int, why: str, data: Json | None = None) -> None:
-        self.response = rpc.error(identifier, code, f"ecl-sidecar: {why} It was not sent.", data)
+    def __init__(self, identifier: Any, code: int, why: str) -> None:
+        self.response = rpc.error(identifier, code, f"ecl-sidecar: {why} It was not sent.")
 
 
 class Request:
@@ -49,7 +52,9 @@ class Request:
         self.unshaped: Json = {}
         """For a call of the gateway's own: the answer as it was before the output stage."""
         self.refusal: tuple[str, str] | None = None
-        """Why screening refuses it, and the advice to the agent."""
+        """Why it is refused as soon as it is read, and the advice to the agent."""
+        self.other_revision: str | None = None
+        """The revision that it asks for, if the gateway does not speak it."""
         self.withdrawn = ""
         self._waiting: anyio.CancelScope | None = None
         self._too_late: Callable[[], bool] = bool
@@ -57,6 +62,14 @@ class Request:
     def weight(self) -> int:
         """The memory that it takes. Many small values take far more than their text."""
         return len(self.line) + _VALUE_BYTES * count_values(self.line)
+
+    def with_revisions(self, refusal: Json) -> Json:
+        """A client may open with any request, and chooses a revision by MCP's own error."""
+        if self.other_revision is not None:
+            error = refusal["error"]
+            error["code"] = mcp.UNSUPPORTED_VERSION
+            error["data"] |= {"supported": [mcp.REVISION], "requested": self.other_revision}
+        return refusal
 
     def withdraw(self, why: str) -> None:
         self.withdrawn = self.withdrawn or why
@@ -82,19 +95,15 @@ class Request:
 def read_message(line: bytes | rpc.Oversize) -> Request | Json:
     """A request, or else a message that gets no answer. Raises `Malformed`."""
     if isinstance(line, rpc.Oversize):
-        why = "The message is larger than the limit `message_bytes`."
-        raise Malformed(rpc.id_of(rpc.outline(line)), mcp.INVALID_REQUEST, why)
+        flaw = "it is larger than the limit `message_bytes`"
+        return _outlined(rpc.outline(line), line.head + line.tail, flaw)
     try:
         message = parse(line)
+    except (Ambiguous, OverLimit) as error:
+        return _outlined(rpc.outline(line), line, str(error))
     except Unreadable as error:
-        outline = rpc.outline(line)
-        identifier = rpc.id_of(outline)
-        if isinstance(error, Ambiguous) and identifier is not None:
-            method = outline.get("method")
-            known = {"id": identifier, "method": method if isinstance(method, str) else ""}
-            return Request(known, line, flaw=str(error))
-        code = mcp.INVALID_REQUEST if isinstance(error, OverLimit | Ambiguous) else mcp.PARSE_ERROR
-        raise Malformed(identifier, code, f"The message cannot be read: {error}.") from None
+        why = f"The message cannot be read: {error}."
+        raise Malformed(rpc.id_of(rpc.outline(line)), mcp.PARSE_ERROR, why) from None
     if not isinstance(message, dict):
         raise Malformed(None, mcp.INVALID_REQUEST, "A message must be one JSON object.")
     identifier = rpc.id_of(message)
@@ -106,20 +115,44 @@ def read_message(line: bytes | rpc.Oversize) -> Request | Json:
         return message
     if identifier is None or identifier is not message["id"]:  # only an answer may have `2.0`
         raise Malformed(None, mcp.INVALID_REQUEST, "An id must be a string or an integer.")
-    _check_revision(identifier, message)
-    # Some servers also split lines at a carriage return, which in JSON is only ever a space.
-    return Request(message, line.replace(b"\r", b" "))
-
-
-def _check_revision(identifier: str | int, message: Json) -> None:
     meta = rpc.member(message, "params", "_meta")
     revision = rpc.member(meta, mcp.PROTOCOL_VERSION)
     if message["method"] == "initialize":
         revision = str(rpc.member(message, "params", "protocolVersion"))
-    if isinstance(revision, str) and revision != mcp.REVISION:
-        data = {"supported": [mcp.REVISION], "requested": revision[:64]}
-        why = f"The gateway speaks MCP {mcp.REVISION}, and older revisions after `initialize`."
-        raise Malformed(identifier, mcp.UNSUPPORTED_VERSION, why, data)
     if revision != mcp.REVISION or not isinstance(rpc.member(meta, mcp.CLIENT_CAPABILITIES), dict):
-        why = f"`params._meta` must hold {mcp.PROTOCOL_VERSION} and {mcp.CLIENT_CAPABILITIES}."
-        raise Malformed(identifier, mcp.INVALID_PARAMS, why)
+        return _of_another_era(message, line, revision)
+    # Some servers also split lines at a carriage return, which in JSON is only ever a space.
+    return Request(message, line.replace(b"\r", b" "))
+
+
+def _outlined(outline: Json, line: bytes, flaw: str) -> Request:
+    """A request to refuse with evidence (MG1-010), of which little more than the id is known."""
+    if (identifier := rpc.id_of(outline)) is None:
+        raise Malformed(None, mcp.INVALID_REQUEST, f"The message cannot be read: {flaw}.")
+    method = outline.get("method")
+    known: Json = {"id": identifier, "method": method if isinstance(method, str) else ""}
+    if isinstance(tool := rpc.member(outline, "params", "name"), str):
+        known["params"] = {"name": tool}
+    return Request(known, line, flaw)
+
+
+def _of_another_era(message: Json, line: bytes, revision: object) -> Request:
+    """A request to refuse for its revision or capabilities. Raises `Malformed` for a probe."""
+    is_other = isinstance(revision, str) and revision != mcp.REVISION
+    has_params = isinstance(message.get("params"), dict)
+    if message["method"] in RECORDED_METHODS and has_params and not is_other:
+        call = Request(message, line)  # the published record can hold it, and its refusal
+    else:
+        call = _outlined(message, line, "it is not of this revision")
+    why = f"`params._meta` must hold {mcp.PROTOCOL_VERSION} and {mcp.CLIENT_CAPABILITIES}."
+    if is_other:
+        call.other_revision = str(revision)[:64]
+        why = f"The gateway speaks MCP {mcp.REVISION}, and older revisions after `initialize`."
+    call.refusal = why, "Tell the user, since the client must be mended or updated."
+    if call.method not in _PROBES:
+        return call
+    probe = Malformed(call.id, mcp.INVALID_PARAMS, why)
+    refusal = Refusal(Cause.NOT_MAPPED, *call.refusal).response(call.id, None)
+    probe.response["error"]["data"] = refusal["error"]["data"]
+    call.with_revisions(probe.response)
+    raise probe

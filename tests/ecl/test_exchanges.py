@@ -59,6 +59,17 @@ def test_another_method(method):
     assert not any("unknown" in note for note in report.notes)
 
 
+def test_a_bundle_alone_is_held_to_the_binding_of_another_method():
+    def finding(step, changes):
+        return primary(Exchange(method="resources/read", changes={step: changes}).verify_bundle())
+
+    assert finding("request", {"extensions.0.critical": False}) is None  # as in older evidence
+    assert finding("terminal", {"extensions.0.value.tool": "x"}) == error(
+        "decision-binding-invalid"
+    )
+    assert "extension-value-valid" in finding("terminal", {"extensions.0.value.tool": 1})
+
+
 def test_encoded_content_over_the_published_limit(large_exchange):
     exchange = large_exchange
     assert primary(exchange.verify()) == SCHEMA
@@ -171,7 +182,8 @@ def test_an_error_in_the_own_format_cannot_be_passed_off(ending, changes):
 
 def test_a_terminal_event_for_another_call_is_found_in_the_own_format():
     changes = {"terminal": {"extensions.0.value.params_digest": OTHER_DIGEST}}
-    assert primary(Exchange(method="tasks/get", changes=changes).verify()) == MISMATCH
+    report = Exchange(method="tasks/get", changes=changes).verify()
+    assert primary(report) == error("decision-binding-invalid")
 
 
 @pytest.mark.parametrize("method", ["tools/call", "resources/read"])

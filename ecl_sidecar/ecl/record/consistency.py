@@ -1,14 +1,12 @@
 """Comparing a record, which is not signed, with the signed objects of its bundle."""
 
-from typing import Any
-
 from ecl_sidecar.ecl.bundle.contents import AttemptHistory, BundleContents
-from ecl_sidecar.ecl.canonical import Content, Json
-from ecl_sidecar.ecl.ebmp import outcome_reason, repeats
-from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING, ExtensionType
+from ecl_sidecar.ecl.canonical import Content, Json, canonical
+from ecl_sidecar.ecl.ebmp import outcome_reason
+from ecl_sidecar.ecl.extensions import binding_type
 from ecl_sidecar.ecl.findings import DIGEST_MISMATCH, Invalid
 from ecl_sidecar.ecl.models import to_json
-from ecl_sidecar.ecl.models.common import Digest, Payload
+from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.ecl.models.ebmp import Event, EventType, Execution
 from ecl_sidecar.ecl.models.extensions import ReviewedTool
 from ecl_sidecar.ecl.record.calls import unmapped_member, unreviewed
@@ -17,16 +15,13 @@ from ecl_sidecar.ecl.record.responses import due_text, ecl_data
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause
 from ecl_sidecar.ecl.timestamps import instant
 
+_UNSUPPORTED_REVISION = -32022
+"""MCP's code, which stands for -31007 where a client needs it to choose another revision."""
+
 
 def _require(holds: object, problem: str) -> None:
     if not holds:
         raise Invalid(DIGEST_MISMATCH, problem)
-
-
-def _binding(payload: Payload, extension: ExtensionType[Any]) -> Json:
-    """As plain JSON, because no schema holds a bundle to the members of `METHOD_BINDING`."""
-    value = extension.members(payload)
-    return value if isinstance(value, dict) else {}
 
 
 def _digest(content: Content) -> Json:
@@ -48,8 +43,9 @@ class RecordComparison:
         self._record = record
         self._terminal, self._history = _find_attempt(record, contents)
         request = self._history.request.payload
-        name = MCP_BINDING if MCP_BINDING.find(request) else METHOD_BINDING
-        self._requested, self._recorded = _binding(request, name), _binding(self._terminal, name)
+        binding = binding_type(request)
+        self._requested: Json = binding.members(request)
+        self._recorded: Json = binding.members(self._terminal)
         self._reason = outcome_reason(self._terminal)
         self._check_objects()
         self._check_call()
@@ -84,9 +80,6 @@ class RecordComparison:
         for name, signed in zip(kinds, (record.prepared, record.released), strict=True):
             same = history.executions(name) == ([signed.payload] if signed else [])
             _require(same, f"The record and the bundle differ on the {name} event.")
-        if self._recorded:  # EBMP2-075, which a bundle is held to only for the registered extension
-            same = repeats(self._recorded, self._requested)
-            _require(same, "The terminal event names another call than the request does.")
 
     def _check_call(self) -> None:
         """A refused call is bound by the digest of its text, and of its value if it has one."""
@@ -175,13 +168,15 @@ class RecordComparison:
             causes = [CAUSE_OF_OUTCOME[decided.payload.outcome]]
         ecl = ecl_data(returned)
         given = returned["error"].get("code"), ecl.get("code")
+        if given[0] == _UNSUPPORTED_REVISION and "call" in self._record.malformed:
+            given = Cause.NOT_MAPPED.code, given[1]
         named = any(given == (cause.code, cause.label) for cause in causes)
         return named and self._reason in (None, ecl.get("reason"))
 
     def _answers_call(self, response: Content) -> bool:
         if "call" in self._record.malformed:
             return True
-        return bool(response.value["id"] == self._record.call.value["id"])
+        return canonical(response.value["id"]) == canonical(self._record.call.value["id"])
 
 
 def _find_attempt(

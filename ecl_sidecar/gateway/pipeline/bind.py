@@ -170,7 +170,7 @@ def _binding(call: Request, mapping: Mapping) -> Extension:
     )
     if call.method in RECORDED_METHODS:
         return MCP_BINDING.entry(McpBinding(**structs.asdict(value)), critical=True)
-    return METHOD_BINDING.entry(value)
+    return METHOD_BINDING.entry(value, critical=True)  # XR1-005: the admit depends on it
 
 
 def _check_arguments(arguments: Content, whole: Content) -> None:

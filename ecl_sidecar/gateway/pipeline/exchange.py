@@ -64,11 +64,10 @@ class Exchange:
             self._note.tool = call.name[:128]
         self.content = self._read_call()
         """The call in RFC 8785 form, unless it has none."""
-        self._exact = self.content if self.content and self.content.exact else None
         self._record.call = (
-            self._exact.held() if self._exact else {"text_digest": Digest.of(call.line)}
+            self.content.held() if self.content else {"text_digest": Digest.of(call.line)}
         )
-        if not (self._exact and 0 < len(call.method) <= 256):
+        if not (self.content and 0 < len(call.method) <= 256):
             self._note.unpublishable = True
 
     def _read_call(self) -> Content | None:
@@ -93,10 +92,12 @@ class Exchange:
         self._record.server = identity
 
     def record_mapping(self, mapping: Mapping, task: Task | None) -> None:
-        self._record.mapping = mapping
+        # A record holds numbers rounded, so with a mapping such a call could look decidable.
+        if self.content and self.content.exact:
+            self._record.mapping = mapping
         if task:
             self._note.tool = task.tool
-        if self.call.method not in RECORDED_METHODS:
+        if self._record.mapping and self.call.method not in RECORDED_METHODS:
             self._note.unpublishable = True
 
     def record_fingerprint(self, fingerprint: str) -> None:
@@ -226,22 +227,23 @@ class Exchange:
         )
         binding = UnaskedBinding(
             text_digest=Digest.of(self.call.line),
-            params_digest=Digest.of_json(self.call.params) if self._exact else UNSET,
-            call_digest=Digest.of(self._exact.canonical) if self._exact else UNSET,
+            params_digest=Digest.of_json(self.call.params) if self.content else UNSET,
+            call_digest=Digest.of(self.content.canonical) if self.content else UNSET,
         )
         request = self.build_request(action, {}, unasked_entry(binding))
         attempt, self._attempt = self.begin_attempt(request, "unasked"), None  # no error names it
         return attempt
 
     async def finish_with_error(self, error: Refusal) -> Json:
-        self._note.code = error.cause.code
         request_id = self._attempt.request.id if self._attempt else None
-        return await self.finish(error.response(self.call.id, request_id))
+        response = self.call.with_revisions(error.response(self.call.id, request_id))
+        self._note.code = response["error"]["code"]
+        return await self.finish(response)
 
     async def finish(self, response: Json, *, is_servers: bool = False) -> Json:
         """Commits the terminal entry. The server's own response is not held a second time."""
-        if not is_servers:  # an id that RFC 8785 would round cannot be held, here or in the call
-            held = response if self._exact else response | {"id": None}
+        if not is_servers:  # the id of a call with no RFC 8785 form may have none either
+            held = response if self.content else response | {"id": None}
             self._record.returned = content(held).held()
         self._record.returned_at = timestamp(self.clock.wall())
         self._note.ms = (self.clock.monotonic() - self._began) // MILLISECOND

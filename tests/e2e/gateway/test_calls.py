@@ -100,8 +100,8 @@ def test_an_older_clients_digits_and_members_survive_the_upgrade(gateway):
         (line().replace('"echo"', '"absent"'), -31007, "review"),
         (line().replace('"echo"', "[1.5]"), -31007, "review"),
         (line(arguments='{"text":1}'), -31001, "`text` must be a string"),
-        (line(arguments='{"a":' + "[" * 150 + "]" * 150 + "}"), -32600, "deeper"),
-        (line(arguments='{"a":' + "[" * 9999 + "]" * 9999 + "}"), -32600, "deeper"),
+        (line(arguments='{"a":' + "[" * 150 + "]" * 150 + "}"), -31007, "deeper"),
+        (line(arguments='{"a":' + "[" * 9999 + "]" * 9999 + "}"), -31007, "deeper"),
         (line(arguments='{"text":NaN}'), -32700, "not JSON"),
         (line()[:-9], -32700, "not JSON"),
         (line().encode().replace(b'"x"', b'"\xff"'), -32700, "UTF-8"),
@@ -118,6 +118,38 @@ def test_a_bad_request_fails_alone(clients, gateway, era, sent, code, words):
     assert words in refusal["error"]["message"]
     assert len(gateway.received("modern")) == before
     assert text_of(client.call("echo", text="still here")) == "still here"
+
+
+@pytest.mark.parametrize(
+    ("sent", "code", "is_published"),
+    [
+        (line().replace("2026-07-28", "2030-01-01"), -32022, False),
+        (line().replace("clientCapabilities", "other"), -31007, True),
+        ('{"jsonrpc":"2.0","id":1,"method":"tools/call","params":[1]}', -31007, False),
+        (line().replace('"_meta":{', '"_meta":{"n":9007199254740993,'), -31007, True),
+        (line(params=',"x":0.1000000000000000055'), -31007, True),
+        (line(10**30), -31007, True),
+    ],
+    ids=["revision", "capabilities", "params", "wide", "rounded", "id"],
+)
+def test_a_refused_request_leaves_evidence(clients, gateway, sent, code, is_published):
+    before = len(gateway.calls())
+    clients["modern"].raw(sent)
+    error = clients["modern"].answer(json.loads(sent)["id"])["error"]
+    assert (error["code"], error["data"]["ecl"]["code"]) == (code, "not-mapped")
+    assert error["data"].get("supported") == (["2026-07-28"] if code == -32022 else None)
+    assert [each["code"] for each in gateway.calls()[before:]] == [code]
+    version = gateway.last_call()["record"]["schema_version"]
+    assert (version == "ecl_mcp_gateway_exchange_v1") == is_published
+
+
+def test_a_probe_of_the_era_gets_the_error_that_mcp_defines(clients, gateway):
+    before, probe = len(gateway.calls()), line(method="server/discover")
+    for old, code in (("2026-07-28", -32022), ("clientCapabilities", -32602)):
+        clients["modern"].raw(probe.replace(old, "other"))
+        error = clients["modern"].answer(1)["error"]
+        assert (error["code"], error["data"]["ecl"]["code"]) == (code, "not-mapped")
+    assert len(gateway.calls()) == before
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +190,8 @@ def test_a_four_mib_file_can_be_written_and_more_fails_that_call_only(gateway):
     client, text = gateway.client("modern"), "a line\n" * ((4 << 20) // 7)
     assert text_of(client.call("echo", text=text)) == text
     assert code_of(client.call("echo", text="x" * (10 << 20))) == -31004
-    assert code_of(client.call("echo", text="x" * (17 << 20))) == -32600
+    assert code_of(client.call("echo", text="x" * (17 << 20))) == -31007
+    assert "message_bytes" in gateway.calls()[-1]["why"]
     assert text_of(client.call("echo", text="ok")) == "ok"
 
 
