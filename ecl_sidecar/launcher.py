@@ -13,6 +13,8 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
+from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.claim.model import Telemetry
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.control.listener import serve_operator
 from ecl_sidecar.decision.policy import Policies
@@ -63,6 +65,7 @@ def run(
                 with contextlib.suppress(OSError):  # a full or read-only disk has none to hold
                     gateway.store.hold_space(Ballast(instance.evidence))
                 tasks.start_soon(prune_forever, gateway)
+                tasks.start_soon(_export_forever, gateway)
                 await _Service(gateway, sockets, tasks).until_stopped()
             else:
                 await serve_operator(gateway, sockets, serving=False)
@@ -99,6 +102,26 @@ async def open_gateway(
     known = KnownSecrets(instance, spawner, lambda: policies.latest.lock.launches())
     backends = Backends(connector(instance, spawner, known, refused, reached), secrets)
     return Gateway(instance, policies, store, clock, backends, known)
+
+
+async def _export_forever(gateway: Gateway) -> None:
+    """Runs an exporter for as long as the lock in force asks for that one."""
+
+    def wanted() -> tuple[Telemetry | None, Launch | None]:
+        lock = gateway.policies.latest.lock
+        return lock.claim.telemetry or None, lock.services.get("telemetry")
+
+    while True:
+        settings, collector = running = wanted()
+        async with anyio.create_task_group() as tasks:
+            if settings:
+                from ecl_sidecar.telemetry.exporter import Exporter  # few gateways need it
+
+                parts = gateway.store.queries, gateway.backends.fetch_secrets, gateway.clock
+                tasks.start_soon(Exporter(gateway.instance.urn, settings, collector, *parts).run)
+            while wanted() == running:
+                await gateway.policy_changed.wait()
+            tasks.cancel_scope.cancel()
 
 
 class _Service:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from urllib.parse import parse_qsl, urlsplit
 
-from ecl_sidecar.claim.model import Server
+from ecl_sidecar.claim.model import Server, Telemetry
 from ecl_sidecar.credentials import (
     has_credential_syntax,
     is_certain_credential,
@@ -31,6 +31,22 @@ def fill(text: str, value_of: Callable[[str], str]) -> str:
     return REFERENCE.sub(lambda reference: value_of(reference[1]), text)
 
 
+def collector(telemetry: Telemetry) -> Server:
+    """A collector is reached as a remote server is. A URL with no path gets OTLP's usual one."""
+    url = telemetry.url or ""
+    if re.fullmatch(r"[^/]*//[^/?#]*/?", url):
+        url = f"{url.removesuffix('/')}/v1/logs"
+    texts = " ".join((url, telemetry.proxy or "", *telemetry.headers.values()))
+    return Server(
+        url=url,
+        ca_file=telemetry.ca_file,
+        plain_http_for_testing=telemetry.plain_http_for_testing,
+        headers=telemetry.headers,
+        proxy=telemetry.proxy,
+        secrets=tuple(sorted({*REFERENCE.findall(texts)})),
+    )
+
+
 def faults(server: Server) -> Iterator[tuple[tuple[str, ...], str, str]]:
     """Yields the key, the fault and the fix. No text repeats a value, which may be a credential."""
     url = urlsplit(server.url or "")
@@ -50,7 +66,7 @@ def faults(server: Server) -> Iterator[tuple[tuple[str, ...], str, str]]:
         elif not re.fullmatch(r"[\t -~]*", value):
             yield key, "has characters that a header cannot hold", "Use printable ASCII."
         elif _is_literal_secret(name, value):
-            fix = "Write ${VAR} in its place, in single quotes, or use `add --token`."
+            fix = "Write ${VAR} in its place, in single quotes, and store it with `secret set`."
             yield key, "seems to hold a credential, which the claim must not", fix
     if server.oauth_issuer_alias and not server.oauth_issuer:
         yield ("oauth_issuer_alias",), "has no effect without `oauth_issuer`", "Add that too."

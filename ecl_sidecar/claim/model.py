@@ -269,12 +269,23 @@ class Evidence(Table, frozen=True):
     keep_days: Count | None = None
 
 
+class Telemetry(Endpoint, frozen=True):
+    """Where a copy of the evidence goes as OpenTelemetry logs: a collector's `url`, or a `file`."""
+
+    file: Folder | None = None
+    headers: dict[Name, Word] = {}
+    proxy: Uri | None = None
+    declare: dict[Literal["ecl.action.target", "ecl.actor.id", "ecl.subject.id"], Name] = {}
+    """The identifiers that may leave too, each with the class of data that it holds (OE1-005)."""
+
+
 class Claim(Table, frozen=True):
     format: Literal[1] = 1
     rules: Word | None = None
     """A file of Cedar policies, named from the claim's own folder."""
     limits: Limits = Limits()
     evidence: Evidence = Evidence()
+    telemetry: Telemetry | UnsetType = UNSET
     decision: DecisionService | None = None
     obligations: dict[RegistryId, Obligation] = {}
     servers: dict[ServerName, Server] = {}

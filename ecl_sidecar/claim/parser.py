@@ -24,6 +24,7 @@ from ecl_sidecar.claim.model import (
     Number,
     Obligation,
     Server,
+    Telemetry,
     Tool,
 )
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
@@ -180,6 +181,8 @@ def _check(claim: Claim) -> None:
         )
     if claim.decision:
         _check_endpoint(claim.decision, ("decision",))
+    if claim.telemetry:
+        _check_telemetry(claim.telemetry, ("telemetry",))
     for kind, obligation in claim.obligations.items():
         key: Key = ("obligations", kind)
         if obligation.url or obligation.verifier == "witness":
@@ -194,6 +197,22 @@ def _check(claim: Claim) -> None:
             for tool_name, tool in tools.items():
                 _check_tool(tool, (*key, table, tool_name))
                 _check_proofs(claim, tool, (*key, table, tool_name))
+
+
+def _check_telemetry(telemetry: Telemetry, key: Key) -> None:
+    if bool(telemetry.url) == bool(telemetry.file):
+        raise Mistake(key, "needs one destination", "Give either `url` or `file`.")
+    if telemetry.url:
+        _check_remote(headers.collector(telemetry), key)
+    elif telemetry != Telemetry(file=telemetry.file, declare=telemetry.declare):
+        raise Mistake(key, "has settings that only a `url` uses", "Keep `file` and `declare`.")
+
+
+def _check_remote(server: Server, key: Key) -> None:
+    url = headers.fill(server.url or "", lambda _: "$")
+    _check_endpoint(msgspec.structs.replace(server, url=url), key)
+    for place, wrong, fix in headers.faults(server):
+        raise Mistake((*key, *place), wrong, fix)
 
 
 def _check_obligation(kind: str, obligation: Obligation, key: Key) -> None:
@@ -249,10 +268,7 @@ def _check_server(server: Server, key: Key) -> None:
     if len(kinds) > 1:
         raise Mistake((*key, kinds[0]), f"cannot go with `{kinds[1]}`", "Keep one of them.")
     if server.url:
-        url = headers.fill(server.url, lambda _: "$")
-        _check_endpoint(msgspec.structs.replace(server, url=url), key)
-        for place, wrong, fix in headers.faults(server):
-            raise Mistake((*key, *place), wrong, fix)
+        _check_remote(server, key)
     for name in () if server.oauth else server.__struct_fields__:
         if name.startswith("oauth_") and getattr(server, name):
             raise Mistake((*key, name), "has no effect without `oauth`", "Add oauth = true.")

@@ -62,7 +62,7 @@ def set_(instance: Instance, name: str, variable: str) -> None:
         )
     store_secret(instance, name, variable, read_secret(f"Value of {variable}"))
     if name.startswith("_"):
-        click.echo("Stored. The gateway sends `TOKEN` to the service that the claim names.")
+        click.echo("Stored. The gateway sends it to the service that the claim names.")
     elif (name, variable) in _needed(instance):
         click.echo(f"Stored. {name} gets it the next time that it starts.")
     else:

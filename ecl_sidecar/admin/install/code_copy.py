@@ -144,8 +144,9 @@ def _system_package_files(distribution: metadata.Distribution) -> Files:
 
 
 def _distributions() -> Iterator[metadata.Distribution]:
-    """This package's, and all that it needs."""
+    """This package's, and all that it needs. The extra `otel` comes along if it is installed."""
     todo, seen = [("ecl-sidecar", "")], set()
+    todo += [("ecl-sidecar", "otel") for _ in metadata.distributions(name="opentelemetry-proto")]
     while todo:
         name, extra = wanted = todo.pop()
         if wanted in seen:

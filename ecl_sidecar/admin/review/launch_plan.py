@@ -22,7 +22,7 @@ from ecl_sidecar.admin.packages.programs import (
     refuse_downloader,
 )
 from ecl_sidecar.admin.review.certificates import read_anchors
-from ecl_sidecar.claim.headers import SIGN_IN_KEY
+from ecl_sidecar.claim.headers import SIGN_IN_KEY, collector
 from ecl_sidecar.claim.hosts import check_hosts
 from ecl_sidecar.claim.launch import Launch, Remote, ServerLimits, split_share
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
@@ -144,13 +144,18 @@ def hidden_path_hints(
 
 
 def plan_services(claim: Claim) -> dict[str, Launch]:
-    """The decision service and the sources of proofs. Each gets its secret `TOKEN` as a bearer."""
+    """The decision service and the sources of proofs, with a bearer `TOKEN`, and the collector."""
     endpoints: dict[str, Endpoint] = {"decision": claim.decision} if claim.decision else {}
     endpoints |= {kind: each for kind, each in claim.obligations.items() if each.url}
-    return {
+    services = {
         key: Launch(name=_service_name(key, claim), remote=_remote(each), secrets=("TOKEN",))
         for key, each in endpoints.items()
     }
+    if claim.telemetry and claim.telemetry.url:
+        server = collector(claim.telemetry)
+        remote = _remote(server, server.headers)
+        services["telemetry"] = Launch(name="_telemetry", remote=remote, secrets=server.secrets)
+    return services
 
 
 def _service_name(key: str, claim: Claim) -> str:

@@ -1,15 +1,18 @@
-"""The parts of a review that concern no server: the Cedar rules, and other parties' keys."""
+"""The parts of a review that concern no server: Cedar rules, others' keys and the telemetry."""
 
+import os
 from collections.abc import Collection, Iterator
 
+from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.claim.lock import Lock, LockedServer
-from ecl_sidecar.claim.model import Claim
+from ecl_sidecar.claim.model import Claim, Telemetry
 from ecl_sidecar.claim.parser import read_text
 from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.canonical import has_noncharacter
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.keys import read_trust_policy
+from ecl_sidecar.telemetry.otlp import load_protobuf
 from ecl_sidecar.text import brief
 
 _PURPOSES = {
@@ -54,6 +57,25 @@ def rules_news(instance: Instance, lock: Lock) -> Iterator[str]:
         yield f"{problem.cause} The rules as they were reviewed stay in force."
     except PermissionError:  # an operator who is not root
         pass
+
+
+def check_telemetry(instance: Instance, telemetry: Telemetry) -> None:
+    if not (file := telemetry.file):
+        return load_protobuf()
+    folder, account = os.path.dirname(file), instance.gateway
+
+    def is_writable() -> bool:
+        if os.path.lexists(file):
+            is_plain = os.path.isfile(file) and not os.path.islink(file)
+            return is_plain and os.access(file, os.R_OK | os.W_OK) and os.access(folder, os.R_OK)
+        return os.access(f"{folder}/", os.R_OK | os.W_OK | os.X_OK)
+
+    fix = f"Name a file in a folder that only {account.name} can write, such as one in /var/log."
+    if not as_account(account, is_writable, bool):
+        raise Problem(f"{account.name} cannot write the telemetry to {file}.", fix)
+    if not instance.same_account and (place := first_changeable(instance.agent, [folder])):
+        raise Problem(f"{instance.agent.name} could change the telemetry, at {place}.", fix)
+    return None
 
 
 def check_parties(instance: Instance, claim: Claim) -> None:

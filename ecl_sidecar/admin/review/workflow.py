@@ -10,7 +10,7 @@ from ecl_sidecar.admin.accounts import forget_unused_account
 from ecl_sidecar.admin.packages.build_sandbox import StepFailed
 from ecl_sidecar.admin.packages.installer import remove_unused
 from ecl_sidecar.admin.review.launch_plan import plan_launch, plan_services
-from ecl_sidecar.admin.review.pins import check_parties, pinned_rules
+from ecl_sidecar.admin.review.pins import check_parties, check_telemetry, pinned_rules
 from ecl_sidecar.admin.review.survey import survey_all
 from ecl_sidecar.admin.review.validation import vet
 from ecl_sidecar.claim.editor import Draft
@@ -104,6 +104,8 @@ class Review:
                 declared[name] = self.before.claim.servers[name]
         claim = replace(claim, servers=declared)
         check_parties(self.instance, claim)
+        if claim.telemetry and not (self.before and self.before.claim.telemetry == claim.telemetry):
+            check_telemetry(self.instance, claim.telemetry)
         services = plan_services(claim)
         rules = pinned_rules(self.instance, claim, servers, self.draft.claim.servers)
         by, now = invoking_user(), Clock().wall()

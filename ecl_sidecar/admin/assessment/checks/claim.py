@@ -31,6 +31,7 @@ def to_disclose(path: str) -> str:
 def endpoints(claim: Claim) -> dict[str, Endpoint | Server]:
     """Whatever has a URL, by its key in the claim."""
     named: dict[str, Endpoint | Server | None] = {"decision": claim.decision}
+    named["telemetry"] = claim.telemetry or None
     named |= {f"obligations.{kind}": each for kind, each in claim.obligations.items()}
     named |= {f"servers.{name}": each for name, each in claim.servers.items()}
     return {key: each for key, each in named.items() if each and each.url}

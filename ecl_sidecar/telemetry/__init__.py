@@ -1,0 +1,1 @@
+"""A copy of the evidence as OpenTelemetry logs (OTEL-EVIDENCE-EXPORT-1)."""
