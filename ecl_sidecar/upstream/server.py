@@ -7,6 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Settings
+from ecl_sidecar.claim.adaptation import adapted_tools
 from ecl_sidecar.claim.lock import UNPINNED, Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json
@@ -21,14 +22,24 @@ ListedServer = tuple[ServerSession, Listing]
 
 
 async def start_session(
-    connect: Connect, launch: Launch, era: Era, limits: Limits, tasks: TaskGroup, notify: Notify
+    connect: Connect,
+    launch: Launch,
+    era: Era,
+    limits: Limits,
+    tasks: TaskGroup,
+    notify: Notify,
+    numbers: bool = False,
 ) -> ServerSession:
-    settings = Settings(limits.message_bytes, era == "legacy", launch.root_list())
+    settings = Settings(limits.message_bytes, era == "legacy", launch.root_list(), numbers)
     try:
         transport = await connect(launch, settings, tasks)
     except OSError as error:
         raise ServerFault(f"The server could not be started: {error.strerror}.") from None
     return ServerSession(transport, launch, settings.legacy, tasks, notify)
+
+
+def _adapters(server: LockedServer) -> tuple[Era, bool]:
+    return server.era, bool(adapted_tools(server))
 
 
 def _has_stale_share(session: ServerSession) -> bool:
@@ -130,8 +141,9 @@ class Upstream:
         session = self.session
         if session and _has_stale_share(session):
             session.retire()
-        same_era = self._checked_against and self._checked_against.era == server.era
-        if session and session.usable and session.launch == server.launch and same_era:
+        checked = self._checked_against
+        adapted_alike = checked is server or (checked and _adapters(checked) == _adapters(server))
+        if session and session.usable and session.launch == server.launch and adapted_alike:
             session.launch = server.launch  # the same, from a newer lock
             try:
                 # A server that takes one request at a time lists its tools after the call it is on.
@@ -176,9 +188,10 @@ class Upstream:
 
     async def _start(self, server: LockedServer, limits: Limits) -> ListedServer:
         self.session, self._checked_against = None, server
+        numbers = bool(adapted_tools(server))
         with anyio.move_on_after(limits.start_seconds):
             session = self.session = await start_session(
-                self._connect, server.launch, server.era, limits, self._tasks, self._notify
+                self._connect, server.launch, server.era, limits, self._tasks, self._notify, numbers
             )
             session.pace, session.busy_seconds = self._pace, limits.call_seconds
             if self._closed:

@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 from ecl_sidecar.claim.lock import Era, Launch
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.claim.survey import Failure, Survey
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.output.masker import Masker
 from ecl_sidecar.text import brief
@@ -48,7 +48,7 @@ async def survey(connect: Connect, launch: Launch, limits: Limits) -> Survey | F
 
 async def _survey(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Survey:
     async def observe(era: Era) -> Survey:
-        session = await start_session(connect, launch, era, limits, tasks, _ignore)
+        session = await start_session(connect, launch, era, limits, tasks, _ignore, numbers=True)
         try:
             seen = await _observe(session, era, limits)
             _refuse_secrets(seen, session.transport.masker.latest)
@@ -110,6 +110,7 @@ async def _observe(session: ServerSession, era: Era, limits: Limits) -> Survey:
             instructions=instructions if isinstance(instructions, str) else None,
             features=_features(about.get("capabilities"), era),
             tools={name: tool.canonical.decode() for name, tool in listing.tools.items()},
+            listed={name: verbatim(tool.value).decode() for name, tool in listing.tools.items()},
         )
     session.transport.hang_up()
     await session.ended.wait()

@@ -206,7 +206,7 @@ def test_loose_schemas_work_for_arguments_and_for_strict_results(deploy):
     assert "`properties/unused/type` names an unknown type (double)" in shown
     client = gateway.client()
     assert text_of(client.call("echo", text="a-b.c", count=None)) == "a-b.c"
-    refused = client.call("echo", count="1")
+    refused = client.call("echo", count="one")
     assert code_of(refused) == -31001
     assert "`count` must be an integer or null" in refused["error"]["message"]
     for n, passes in (None, True), (1, True), (0, False), ("text", False):

@@ -39,7 +39,7 @@ def time_and_git(gateway):
 @pytest.fixture(scope="module")
 def filesystem(gateway):
     review = add(gateway, "filesystem", gateway.project).stdout
-    assert "Only whole numbers can be passed for `head`, `tail`" in review
+    assert '"decimalStrings":{"head":true,"tail":true}' in review
 
 
 @pytest.mark.parametrize(("sdk", "era"), CLIENTS)

@@ -124,6 +124,15 @@ def test_marked_arguments_are_repeated_in_headers(gateway, servers, region, head
     }
 
 
+@eras
+def test_a_64_bit_integer_reaches_the_body_and_its_header_exactly(gateway, servers, era):
+    shard = 2**63 - 1
+    assert text_of(gateway.client(era).call("route", region="eu", shard=shard)) == "eu"
+    (sent,) = servers[era].got()
+    assert sent.fields["params"]["arguments"]["shard"] == shard
+    assert sent.headers.get("mcp-param-shard") == (str(shard) if era == "modern" else None)
+
+
 def test_a_session_is_used_replaced_when_it_expires_and_ended(gateway, servers):
     server, client = servers["legacy"], gateway.client("legacy")
     client.call("echo", text="first")

@@ -22,6 +22,8 @@ def script(it):
         it.answer(400)
     else:
         result = handle(message["method"], message.get("params", {}))
+        if "tools" in result:  # without the one that takes an integer, and so needs the adapter
+            result["tools"] = result["tools"][:1]
         if b'"token"' in it.body:
             result["authorization"] = it.headers["authorization"]
         answer = {"jsonrpc": "2.0", "id": message["id"], "result": result}
