@@ -156,8 +156,6 @@ def comparable(value):
 def explanation(params, direct, ours):
     """The row of docs/compatibility.md that covers a difference."""
     error = ours.get("error", {})
-    if error.get("code") == -31007 and "fraction" in error["message"]:
-        return "Fractions"
     refused = "error" in direct or direct["result"].get("isError")
     if error.get("code") == -31001 and "input schema" in error["message"] and refused:
         return "Invalid arguments"
