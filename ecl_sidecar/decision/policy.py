@@ -72,7 +72,7 @@ class Policies:
         """Costs two `stat` calls, so every request asks."""
         if (stamp := files_stamp(self._instance)) != self._stamp:
             self._stamp = stamp
-            checkers = self._policy.point.checkers  # a call may be waiting for one
+            checkers = self._policy.point.checkers  # their workers serve the next policy too
             self._policy.point.retire()
             try:
                 self._policy = self._load()
@@ -81,7 +81,7 @@ class Policies:
             except OSError as error:
                 self._stamp = ()
                 self._policy = self._deny_all(Problem(f"{error.filename}: {error.strerror}."))
-            self._policy.point.checkers = checkers
+            self._policy.point.checkers.update(checkers)
             self.on_change(self._policy)
         return self._policy
 
