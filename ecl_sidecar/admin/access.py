@@ -22,18 +22,23 @@ def as_account(
     so the child can list any folder while `os.access` answers for the account.
     """
 
-    def switch_and_work() -> T:
-        import_by_descriptor()
-        os.initgroups(account.name, account.gid)
-        os.setresgid(account.gid, account.gid, account.gid)
-        os.setresuid(account.uid, *[0 if seeing_all else account.uid] * 2)
+    def attempt() -> T:
         try:
             return work()
         except OSError as error:
             place = error.filename or "the file"
             raise Problem(f"{account.name} cannot use {place}: {error.strerror}.") from None
 
-    return work() if os.geteuid() == account.uid else call_in_child(switch_and_work, result_type)
+    def switch_and_attempt() -> T:
+        import_by_descriptor()
+        os.initgroups(account.name, account.gid)
+        os.setresgid(account.gid, account.gid, account.gid)
+        os.setresuid(account.uid, *[0 if seeing_all else account.uid] * 2)
+        return attempt()
+
+    if os.geteuid() == account.uid:
+        return attempt()
+    return call_in_child(switch_and_attempt, result_type)
 
 
 def first_changeable(account: Account, paths: Iterable[str]) -> str | None:

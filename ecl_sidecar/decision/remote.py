@@ -15,6 +15,7 @@ from ecl_sidecar.text import brief
 from ecl_sidecar.wire import rpc
 
 FetchSecrets = Callable[[Launch], Awaitable[dict[str, str]]]
+"""Asks the broker for the credentials of a remote service."""
 
 _TOKEN_SECONDS = 30
 _KEPT_CONNECTIONS = 64  # a client's calls in flight, so that its next burst needs no handshake
@@ -66,14 +67,3 @@ class ServiceClient:
                 self._token = (await self._fetch_secrets(self.launch))["TOKEN"]
                 self._token_until = anyio.current_time() + _TOKEN_SECONDS
             return self._token
-
-
-def client_for(
-    clients: dict[str, ServiceClient], launch: Launch, fetch: FetchSecrets
-) -> ServiceClient:
-    """The one in `clients`, unless a review has changed the service."""
-    if (client := clients.get(launch.name)) is None or client.launch != launch:
-        if client:
-            client.http.close()
-        client = clients[launch.name] = ServiceClient(launch, fetch)
-    return client

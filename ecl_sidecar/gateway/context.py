@@ -9,7 +9,7 @@ import anyio
 from ecl_sidecar.claim.lock import Launch
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.policy import Policies, Policy
-from ecl_sidecar.decision.remote import ServiceClient, client_for
+from ecl_sidecar.decision.remote import FetchSecrets, ServiceClient
 from ecl_sidecar.decision.replay import ReplayCache
 from ecl_sidecar.decision.uses import UseCounter
 from ecl_sidecar.decision.verdict import HALTED, STOPPING, Verdict, deny
@@ -24,7 +24,7 @@ from ecl_sidecar.gateway.pending import Approvals
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.server import Upstream
-from ecl_sidecar.upstream.transport import Connect, FetchSecrets
+from ecl_sidecar.upstream.transport import Connect
 
 _MOST_TASKS, _LONGEST_TASK_ID = 10_000, 4096
 
@@ -74,8 +74,12 @@ class Backends:
     _services: dict[str, ServiceClient] = field(default_factory=dict)
 
     def service(self, launch: Launch) -> ServiceClient:
-        """The client of a decision service, or of a source of proofs."""
-        return client_for(self._services, launch, self.fetch_secrets)
+        """The client of a decision service, or of a source of proofs, as last reviewed."""
+        if (client := self._services.get(launch.name)) is None or client.launch != launch:
+            if client:
+                client.http.close()
+            client = self._services[launch.name] = ServiceClient(launch, self.fetch_secrets)
+        return client
 
 
 class Gateway:

@@ -25,8 +25,7 @@ UNDECIDED = (*FROM_THE_LOCK, *LISTS, LISTEN)
 
 def is_muted(server: LockedServer) -> bool:
     """Text outside an answer belongs to no one tool, so any tool's output control stops it all."""
-    mapped = server.all_mapped()
-    return any(stage.is_guarded(each.controls) for each in mapped)
+    return any(stage.is_guarded(each.controls) for each in server.all_mapped())
 
 
 def own_result(server: LockedServer, **members: object) -> Json:
@@ -49,11 +48,8 @@ def from_the_lock(method: str, server: LockedServer) -> Json:
     if "tasks" in features:
         capabilities["extensions"] = {mcp.TASKS: {}}
     result = own_result(server, supportedVersions=[mcp.REVISION], capabilities=capabilities)
-    return (
-        result
-        | mcp.NOT_CACHED
-        | ({"instructions": server.instructions} if server.instructions else {})
-    )
+    instructions = {"instructions": server.instructions} if server.instructions else {}
+    return result | mcp.NOT_CACHED | instructions
 
 
 async def _redacted(response: Json, server: LockedServer, feature: str) -> Json:

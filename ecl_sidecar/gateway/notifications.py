@@ -108,8 +108,7 @@ def _updated(uri: object, wanted: Json, server: LockedServer) -> str | None:
 
 
 def _trims(server: LockedServer) -> list[Tool]:
-    everything = server.all_mapped()
-    return [each.controls for each in everything if stage.is_trimmed(each.controls)]
+    return [each.controls for each in server.all_mapped() if stage.is_trimmed(each.controls)]
 
 
 def _for_subscription(subscription: str | int, method: str, **params: object) -> Json:

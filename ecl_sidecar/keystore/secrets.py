@@ -39,6 +39,8 @@ def as_secret(data: bytes, variable: str) -> str:
 
 
 class Secrets:
+    """The broker's store: one encrypted file for each variable of each server."""
+
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
 

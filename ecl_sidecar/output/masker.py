@@ -147,8 +147,7 @@ def _add_notice(response: Json, found: dict[str, SecretHash]) -> None:
         " A call that holds a mask is refused, so edit around it."
     )
     if isinstance(result := response.get("result"), dict):
-        meta = result.get("_meta")
-        result["_meta"] = (meta if isinstance(meta, dict) else {}) | {MASKED: _labels(found)}
+        rpc.add_meta(result, MASKED, _labels(found))
         for outcome in (result, result.get("result")):  # a finished task holds its call's result
             if isinstance(blocks := rpc.member(outcome, "content"), list):
                 blocks.append({"type": "text", "text": notice})

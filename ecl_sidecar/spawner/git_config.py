@@ -83,6 +83,8 @@ def is_git_copy(path: Path) -> bool:
 
 
 class _Copier:
+    """Reads the user's git config and its includes, and keeps the inert settings."""
+
     def __init__(self, home: Path, search_path: str) -> None:
         self._home, self._search_path = home, search_path
         self._settings = GitSettings()

@@ -62,6 +62,3 @@ class Transport(Protocol):
 
 Connect = Callable[[Launch, Settings, TaskGroup], Awaitable[Transport]]
 """Reaches a server, with an adapter if it needs one. The group is for the transport's tasks."""
-
-FetchSecrets = Callable[[Launch], Awaitable[dict[str, str]]]
-"""Asks the broker for the credentials of a remote service."""

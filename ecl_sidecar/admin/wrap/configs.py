@@ -89,17 +89,13 @@ def _listed_projects(user: AgentUser) -> Iterator[str]:
     """Claude Code and Codex list them in their configs. An editor keeps a file for each."""
     usual = clients.usual_files(user.home, user.environment)
     files = {path: each.toml for path, each in usual.items()}
-    for path, toml in (files | dict.fromkeys(_matches(user, _EDITOR_WORKSPACES), False)).items():
+    for path, toml in (files | dict.fromkeys(user.glob(_EDITOR_WORKSPACES), False)).items():
         with contextlib.suppress(Problem):  # `scan_configs` reports a bad config
             data = Document(path, user.read(path), toml).data
             if isinstance(projects := data.get("projects"), dict):
                 yield from filter(str.isprintable, projects)
             if (folder := str(data.get("folder"))).startswith("file:///") and folder.isascii():
                 yield unquote(folder.removeprefix("file://"))
-
-
-def _matches(user: AgentUser, pattern: str) -> Iterator[Path]:
-    return clients.expand_pattern(pattern, user.home, user.environment)
 
 
 class _Installation(msgspec.Struct, rename="camel"):
@@ -116,7 +112,7 @@ def _plugin_files(user: AgentUser) -> Iterator[tuple[Path, Client]]:
     A list that cannot be read is yielded itself, so that `scan_configs` reports it.
     """
     plugin = CLIENTS["claude-plugin"]
-    for listing in _matches(user, _CLAUDE_PLUGINS):
+    for listing in user.glob(_CLAUDE_PLUGINS):
         try:
             installed = msgspec.json.decode(user.read(listing), type=_InstalledPlugins).plugins
         except (Problem, msgspec.DecodeError):
@@ -132,7 +128,7 @@ def _plugin_files(user: AgentUser) -> Iterator[tuple[Path, Client]]:
                     named = Document(manifest, user.read(manifest), False).data.get("mcpServers")
                     for name in plugin_paths(named):
                         yield root / name.removeprefix("${CLAUDE_PLUGIN_ROOT}/"), plugin
-    for record in _matches(user, _GEMINI_EXTENSIONS):
+    for record in user.glob(_GEMINI_EXTENSIONS):
         with contextlib.suppress(Problem):
             if (data := Document(record, user.read(record), False).data).get("type") == "link":
                 source = Path(str(data.get("source")))

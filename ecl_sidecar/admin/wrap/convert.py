@@ -73,6 +73,8 @@ def claim_table(server: Server) -> dict[str, Any]:
 
 
 class _Converter:
+    """Turns one entry of an agent's config into a server of the claim, and its secrets."""
+
     def __init__(self, entry: ServerEntry, user: AgentUser, overrides: Overrides) -> None:
         self._entry, self._definition = entry, entry.definition
         self._user, self._overrides = user, overrides

@@ -213,11 +213,8 @@ class Migration:
                     self._fail([conversion.entry], problem)
 
     def _rewrite(self, conversion: Conversion, server: str) -> None:
-        entry, original, client = (
-            conversion.entry,
-            conversion.entry.original,
-            conversion.entry.client,
-        )
+        entry = conversion.entry
+        original, client = entry.original, entry.client
         kinds = (name for name in TRANSPORT_MEMBERS if isinstance(original.get(name), str))
         put: dict[str, object] = {
             n: client.stdio_type for n in kinds if original[n] != client.stdio_type

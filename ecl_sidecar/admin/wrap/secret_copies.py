@@ -12,7 +12,6 @@ from typing import NamedTuple
 import msgspec
 import re2  # type: ignore[import-untyped]
 
-from ecl_sidecar.admin.wrap.clients import expand_pattern
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.credentials import is_credential, searchable_forms
 
@@ -124,7 +123,7 @@ def find_copies(user: AgentUser, files: list[Path], secrets: list[Secret]) -> Co
     def search() -> Copies:
         matcher, copies = SecretMatcher(secrets), Copies()
         deadline = time.monotonic() + SEARCH_SECONDS
-        places = [*_matches(user, _SETTINGS + _CREDENTIAL_FILES + _HISTORIES + _TRANSCRIPTS)]
+        places = [*user.glob(_SETTINGS + _CREDENTIAL_FILES + _HISTORIES + _TRANSCRIPTS)]
         folders = {folder for file in files for folder in file.parents}
         folders.update(_folders_below(user.home, _REPOSITORY_DEPTH, deadline))
         paths = [*_beside(files), *(each / ".git/config" for each in sorted(folders))]
@@ -147,7 +146,7 @@ def find_copies(user: AgentUser, files: list[Path], secrets: list[Secret]) -> Co
 def history_files(user: AgentUser, in_use: list[Path]) -> set[Path]:
     """The backups, logs and histories, which no program takes its settings from."""
     found = [each for each in _beside(in_use) if _BACKUP.search(each.name)]
-    found += _matches(user, _HISTORIES)
+    found += user.glob(_HISTORIES)
     # A link may lead to a file that is in use.
     kept = {os.path.realpath(each) for each in found if not each.is_symlink()}
     return set(map(Path, kept - {*map(os.path.realpath, in_use)}))
@@ -174,11 +173,6 @@ def _chunks(path: Path, overlap: int, deadline: float) -> Iterator[bytes]:
         raise TimeoutError
     finally:
         os.close(descriptor)
-
-
-def _matches(user: AgentUser, patterns: str) -> Iterator[Path]:
-    for pattern in patterns.split():
-        yield from expand_pattern(pattern, user.home, user.environment)
 
 
 def _files_at(place: Path) -> Iterator[Path]:

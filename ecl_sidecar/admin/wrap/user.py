@@ -5,13 +5,14 @@ import os
 import pwd
 import stat
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ecl_sidecar import linux
 from ecl_sidecar.admin.access import as_account
+from ecl_sidecar.admin.wrap.clients import expand_pattern
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import flush_folder
 from ecl_sidecar.instance import Account
@@ -35,11 +36,7 @@ class AgentUser:
         """Never root's environment, because a config could name any variable in it."""
 
     def run(self, work: Callable[[], T], result_type: type[T]) -> T:
-        try:
-            return as_account(self.account, work, result_type)
-        except OSError as error:  # this process is the user, so there was no child
-            place = error.filename or "the file"
-            raise Problem(f"{self.account.name} cannot use {place}: {error.strerror}.") from None
+        return as_account(self.account, work, result_type)
 
     def read(self, path: Path) -> str:
         """The text, with its byte-order mark and line endings."""
@@ -52,6 +49,11 @@ class AgentUser:
                 raise Problem(cause, "Save it as UTF-8.") from None
 
         return self.run(work, str)
+
+    def glob(self, patterns: str) -> Iterator[Path]:
+        """The paths that match any of these patterns of `expand_pattern`. Call it within `run`."""
+        for pattern in patterns.split():
+            yield from expand_pattern(pattern, self.home, self.environment)
 
     def can_write(self, path: Path) -> bool:
         return self.run(lambda: os.access(path, os.W_OK), bool)

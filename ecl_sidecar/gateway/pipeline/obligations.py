@@ -109,9 +109,7 @@ class Prover:
             enumerate(obligations), key=lambda each: self._declared[each[1].type].verifier
         ):
             is_deferred = (obligation.type, obligation.value) == deferred
-            if (
-                is_deferred and witnessed and obligation.id == obligation.value
-            ):  # they share a proof
+            if is_deferred and witnessed and obligation.id == obligation.value:  # a shared proof
                 entries[place] = msgspec.structs.replace(witnessed, obligation_id=obligation.id)
                 continue
             entries[place] = await self._prove(obligation, self._declared[obligation.type])
@@ -182,11 +180,8 @@ class Prover:
         self, proof: Signed[Payload], obligation: Obligation, declared: Declared, obtained: int
     ) -> DischargeEntry:
         """The proof's entry in the discharge. Raises `Invalid`."""
-        verifier, issuer, now = (
-            _VERIFIERS[declared.verifier],
-            proof.payload.author,
-            self._clock.wall(),
-        )
+        verifier = _VERIFIERS[declared.verifier]
+        issuer, now = proof.payload.author, self._clock.wall()
         if issuer not in (declared.issuers or [self._exchange.policy.approver.principal.id]):
             raise _invalid(f"The claim does not accept {issuer} as its issuer.")
         again = self._carried.get(proof.id) == proof.digest
@@ -234,10 +229,8 @@ class Prover:
 
     def _check_fits_bundle(self, proof: Signed[Payload], is_own: bool) -> None:
         """A proof that would make the exchange's bundle invalid or incomplete is refused."""
-        workflow, ours = (
-            proof.payload.workflow,
-            proof.id.startswith(f"{self._gateway.instance.urn}:"),
-        )
+        workflow = proof.payload.workflow
+        ours = proof.id.startswith(f"{self._gateway.instance.urn}:")
         if proof.id in self._carried or (ours and not is_own):
             raise _invalid("The proof's id is taken, or is one of the gateway's own.")
         messages: list[Signed[Payload]] = [self._request, self._response]

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from ecl_sidecar.claim.headers import REFERENCE, SIGN_IN_KEY, fill
 from ecl_sidecar.claim.lock import Launch, Remote
+from ecl_sidecar.decision.remote import FetchSecrets
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.oauth import protocol
 from ecl_sidecar.upstream.oauth.protocol import SignIn
 from ecl_sidecar.upstream.oauth.token_store import TokenStore
-from ecl_sidecar.upstream.transport import FetchSecrets, ServerFault
+from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import https
 
 _RETRY_SECONDS = 10
