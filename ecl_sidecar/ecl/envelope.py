@@ -51,17 +51,14 @@ class SignedAttestation(NamedTuple):
     signatures: list[Signature]
 
 
-def open_envelope(
-    received: Json, trust: TrustPolicy, *, purpose: str, at: int | None = None
-) -> Signed[Payload]:
+def open_envelope(received: Json, trust: TrustPolicy, *, purpose: str) -> Signed[Payload]:
     """The payload of a valid envelope, with the signatures that count. Raises `Invalid`.
 
-    Keys are judged at `at`, or else at the object's own time. Countersignatures are neither relied
-    on nor kept.
+    Keys are judged at the object's own time. Countersignatures are neither relied on nor kept.
     """
     envelope, signed = read_envelope(received)
     payload = signed.payload
-    keys = check_signers(signed, trust, purpose, payload.time if at is None else at)
+    keys = check_signers(signed, trust, purpose, payload.time)
     if found := semantic_findings(payload) + extension_findings(envelope):
         raise Invalid(*ranked(found)[0])
     if len(keys) == len(signed.signatures):

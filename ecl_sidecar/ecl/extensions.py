@@ -88,8 +88,9 @@ MCP_BINDING = ExtensionType("ecl.ext.mcp-binding.v1", values.McpBinding)
 OUTCOME_REASON = ExtensionType("ecl.ext.outcome-reason.v1", values.OutcomeReason)
 _CONFIGURATION = ExtensionType("ecl.ext.runtime-configuration.v1", values.RuntimeConfiguration)
 METHOD_BINDING = ExtensionType("urn:ecl-sidecar:extension:method-binding:1", values.CallBinding)
-"""Our own, unregistered: a `CallBinding` for any other method, or an `UnaskedBinding`."""
-_UNASKED = ExtensionType(METHOD_BINDING.id, values.UnaskedBinding)
+"""Our own, unregistered: the binding of a method that the registered one does not know."""
+UNASKED_BINDING = ExtensionType(METHOD_BINDING.id, values.UnaskedBinding)
+"""The same extension, for a call that was refused before any decision."""
 
 _REGISTERED: tuple[ExtensionType[Any], ...] = (
     *(APPROVAL_RECORD, CONTROL_CHANGE, COUPLING, DECISION_BASIS),
@@ -101,10 +102,6 @@ _ALLOCATED = {known.id for known in _REGISTERED} | {
     "ecl.ext.acs-decision.v1",
     "ecl.ext.trusted-time-evidence.v1",
 }
-
-
-def unasked_entry(value: values.UnaskedBinding) -> Extension:
-    return _UNASKED.entry(value)
 
 
 def binding_entry(carrier: Payload) -> Extension | None:
@@ -136,7 +133,7 @@ def _type_of(entry: Extension) -> ExtensionType[Any] | None:
         is_unasked = isinstance(value, values.UnaskedBinding) or (
             isinstance(value, dict) and "text_digest" in value
         )
-        return _UNASKED if is_unasked else METHOD_BINDING
+        return UNASKED_BINDING if is_unasked else METHOD_BINDING
     return _IMPLEMENTED.get((entry.id, entry.version))
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.claim.model import MIB, Telemetry
 from ecl_sidecar.clock import Clock
+from ecl_sidecar.decision.remote import FetchSecrets
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.queries import Queries
@@ -20,7 +21,6 @@ from ecl_sidecar.telemetry import otlp
 from ecl_sidecar.telemetry.cursor import Cursor, read_cursor, write_cursor
 from ecl_sidecar.telemetry.encoder import Batch, Encoder
 from ecl_sidecar.upstream.http.credentials import filled
-from ecl_sidecar.upstream.transport import FetchSecrets
 from ecl_sidecar.wire import https
 from ecl_sidecar.wire.rpc import member
 

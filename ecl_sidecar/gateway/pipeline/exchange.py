@@ -10,7 +10,7 @@ from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.ecl.attempt import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
 from ecl_sidecar.ecl.builders import decision_request
 from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, content
-from ecl_sidecar.ecl.extensions import unasked_entry
+from ecl_sidecar.ecl.extensions import UNASKED_BINDING
 from ecl_sidecar.ecl.findings import EXPIRED
 from ecl_sidecar.ecl.models.common import Digest, Extension, Payload, Resource
 from ecl_sidecar.ecl.models.dcmp import Action, DecisionRequest
@@ -230,7 +230,7 @@ class Exchange:
             params_digest=Digest.of_json(self.call.params) if self.content else UNSET,
             call_digest=Digest.of(self.content.canonical) if self.content else UNSET,
         )
-        request = self.build_request(action, {}, unasked_entry(binding))
+        request = self.build_request(action, {}, UNASKED_BINDING.entry(binding))
         attempt, self._attempt = self.begin_attempt(request, "unasked"), None  # no error names it
         return attempt
 

@@ -128,10 +128,8 @@ class Credentials:
                 if time.time() >= (sign_in.renew_at or math.inf):
                     with anyio.CancelScope(shield=True):  # or a rotated token would be lost
                         sign_in = await self._refreshed(store, sign_in)
-                self._file_version, self._good_until = (
-                    store.file_version(),
-                    sign_in.renew_at or math.inf,
-                )
+                self._file_version = store.file_version()
+                self._good_until = sign_in.renew_at or math.inf
                 self._rejected = None
                 return sign_in
         except FileNotFoundError:

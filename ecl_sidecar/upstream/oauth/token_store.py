@@ -14,7 +14,7 @@ import anyio
 import msgspec
 
 from ecl_sidecar.files import replace_file
-from ecl_sidecar.instance import Instance
+from ecl_sidecar.instance import Instance, change_stamp
 from ecl_sidecar.keystore.encryption import seal, unseal
 from ecl_sidecar.upstream.oauth.protocol import SignIn
 
@@ -30,11 +30,7 @@ class TokenStore:
         self._owner = f"{name} {url}".encode()
 
     def file_version(self) -> object:
-        """A value that changes whenever the file does."""
-        with contextlib.suppress(OSError):
-            status = self._path.stat()
-            return status.st_ino, status.st_ctime_ns
-        return None
+        return change_stamp(self._path)
 
     def read(self) -> SignIn | None:
         try:
