@@ -46,11 +46,11 @@ def replace_file(path: Path, data: bytes, mode: int, uid: int = -1, gid: int = -
 
 
 @contextlib.contextmanager
-def file_lock(path: Path) -> Iterator[None]:
-    """Waits for, then holds, a lock file that only this account can open."""
+def file_lock(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Holds a lock file that only this account can open. Raises BlockingIOError unless `wait`."""
     descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may still share the descriptor

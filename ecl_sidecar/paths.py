@@ -8,6 +8,8 @@ STATE_ROOT = "/var/lib/ecl-sidecar"
 RUN_ROOT = "/run/ecl-sidecar"
 IDENTITY_FILE = "instance.json"
 LOCK_FILE = "claim.lock"
+CHECKPOINT_FOLDER = "checkpoint"
+"""Beside the evidence folder."""
 AGENT_SOCKET = "agent.sock"
 OPERATOR_SOCKET = "operator.sock"
 

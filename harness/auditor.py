@@ -80,6 +80,7 @@ def append(home, items):
 
 def rebuild(home, items):
     """A new archive of these items, as only the holder of the gateway's key could make."""
+    (home / "checkpoint/chain.json").unlink(missing_ok=True)
     for path in home.glob("evidence/archive.sqlite*"):
         path.unlink()
     append(home, items)

@@ -49,10 +49,11 @@ from ecl_sidecar.gateway.request import read_message
 from ecl_sidecar.keystore.keys import read_trust_policy
 from ecl_sidecar.output.masker import Masker, ServerMasker
 from ecl_sidecar.paths import Layout
+from ecl_sidecar.spawner.main import prepare_folders
 from ecl_sidecar.wire.channel import Channel
 from harness import schemas
 from harness.client import META, NS, PATIENCE
-from harness.storage import SimulatedDisk
+from harness.storage import CHECKPOINT, SimulatedDisk
 
 TOOLS = [{"name": name, "inputSchema": {"type": "object"}} for name in ("echo", "asks", "denied")]
 CLAIM = """\
@@ -215,6 +216,7 @@ class Rig:
 
     def start(self, *hooks):
         """Takes the lock and recovers, on a new `disk` that has these hooks."""
+        prepare_folders(self.instance)
         lock = lock_folder(self.instance.evidence)
         self._running.callback(os.close, lock)
         self.disk = SimulatedDisk(self.instance.evidence)
@@ -261,6 +263,7 @@ class Rig:
     def restore(self, image):
         shutil.rmtree(self.instance.evidence)
         self.instance.evidence.mkdir(0o700)
+        (self.instance.evidence / CHECKPOINT).unlink(missing_ok=True)
         for name, data in image.items():
             path = self.instance.evidence / name
             path.parent.mkdir(0o700, exist_ok=True)

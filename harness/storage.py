@@ -12,6 +12,7 @@ from ecl_sidecar.evidence.archive import FILE_NAME, Archive
 from ecl_sidecar.evidence.disk import Disk
 
 SECTOR = 512
+CHECKPOINT = "../checkpoint/chain.json"
 
 
 class Step(NamedTuple):
@@ -192,8 +193,9 @@ class SimulatedDisk(Disk):
                     files[path] = {"kill": new, "cut": file.durable}.get(how)
                     if how == "tear":
                         files[path] = _torn(file.durable, new, random)
-            for path in (self.evidence / FILE_NAME, self.evidence / f"{FILE_NAME}-wal"):
-                files[str(path)] = _contents(path)
+            # The newest checkpoint is the one most likely to be ahead of the archive.
+            for name in (CHECKPOINT, FILE_NAME, f"{FILE_NAME}-wal"):
+                files[str(self.evidence / name)] = _contents(self.evidence / name)
         start = len(str(self.evidence)) + 1
         return {path[start:]: data for path, data in files.items() if data is not None}
 

@@ -14,6 +14,7 @@ from ecl_sidecar.ecl.trust import DECISION_REQUEST, Trust
 from ecl_sidecar.evidence.chain import (
     HANDOVER,
     HEAD_TYPE,
+    NEW_CHAIN,
     PRUNED,
     START,
     TRUST_POLICY,
@@ -41,6 +42,8 @@ PARTIAL = "ecl-sidecar.chain.exchanges-left-out"
 STATE_EDITED = "ecl-sidecar.chain.state-edited"
 POLICY_OUTDATED = "ecl-sidecar.chain.policy-outdated"
 UNSETTLED = "ecl-sidecar.chain.exchanges-not-entered"
+ARCHIVE_LOST = "ecl-sidecar.chain.archive-lost"
+ARCHIVE_DAMAGED = "ecl-sidecar.chain.archive-damaged"
 
 VERDICT_OF: dict[str, Verdict] = {
     HEAD_DISTRUSTED: "current-trust-failed",
@@ -101,6 +104,8 @@ class ChainVerifier:
         self.head, self._trust, self._pruned_before, self.kept = head, trust, pruned_before, kept
         self.length, self.link = 0, START
         self.state: dict[str, Json] = {}
+        self.loss: Summary | None = None
+        """The entry which says that an earlier archive was given up."""
         self._passed_kept = False
         self._to_be_pruned = ""
         """The latest time of an absent body that no pruning has covered yet."""
@@ -129,6 +134,8 @@ class ChainVerifier:
                 found += self._check_handover(summary.previous_head, instant(summary.at))
             if summary.kind == "control" and summary.outcome == TRUST_POLICY:
                 self._last_policy = entry.body_digest.hex()
+            if summary.kind == "control" and summary.outcome == NEW_CHAIN:
+                self.loss = summary
         if entry.body is not None and not has_its_body(entry):
             found.append(Finding(BODY_EDITED, "The entry's body is not the one that it names."))
         self.length, self.link = entry.position, entry.link

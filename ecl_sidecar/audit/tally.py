@@ -88,6 +88,8 @@ class Tally:
     examined: int = 0
     """The results that `established`, `unchecked` and `notes` count."""
     chain_is_broken: bool = False
+    loss: Summary | None = None
+    """The entry by which the chain began anew."""
 
     def add(self, result: Result) -> None:
         self.totals[result.status] += 1
@@ -139,6 +141,8 @@ def run_report(tally: Tally, trust: Trust | None, *, from_export: bool) -> RunRe
             f"Answers that came after their authorization had ended: {tally.late:,}."
             " That is not a finding (completion_after_window)."
         )
+    if loss := tally.loss:
+        limits.append(f"This chain holds nothing from before {loss.at[:19]}Z, when {loss.why}")
     if chain is None:
         limits.append("With no chain, nothing shows whether other exchanges were removed.")
     elif not chain.kept_head:

@@ -13,7 +13,7 @@ from ecl_sidecar.audit.export_format import BUNDLES, CHAIN, EARLIER, FOLDERS, PO
 from ecl_sidecar.audit.parallel import Step, verify_all
 from ecl_sidecar.audit.tally import CONTROL, LEFT_OUT, PRUNED, ChainStatus, Result, Tally
 from ecl_sidecar.control.client import Client
-from ecl_sidecar.control.messages import GetStatus
+from ecl_sidecar.control.messages import GetStatus, Status
 from ecl_sidecar.ecl.findings import Finding
 from ecl_sidecar.ecl.trust import Trust, TrustPolicy
 from ecl_sidecar.errors import Problem
@@ -43,6 +43,13 @@ def policies(
 def check_archive(
     client: Client, ends: Ends, trust: Trust, kept: tuple[int, str] | None, tally: Tally
 ) -> None:
+    damage, status = client.damage(), client.request(GetStatus())
+    if loss := status.archive_loss:
+        detail = f"The archive cannot be used: {loss}. `ecl-sidecar status` says what to do."
+        tally.add_finding("the archive", Finding(chain_verifier.ARCHIVE_LOST, detail))
+    if damage.fault:  # the other findings name damage that is within an entry
+        detail = f"The archive is not whole: {damage.describe()}."
+        tally.add_finding("the archive", Finding(chain_verifier.ARCHIVE_DAMAGED, detail))
     verifier = ChainVerifier(ends.head, trust, pruned_before(ends.state), kept)
     misfiled = Finding(chain_verifier.EDITED, "The archive's index does not match the entry.")
     steps = (
@@ -55,17 +62,18 @@ def check_archive(
         detail = "The stored halts, approvals or prunings are not those that the chain records."
         found.append(Finding(chain_verifier.STATE_EDITED, detail))
     else:
-        found += unarchived_calls(client)
+        found += unarchived_calls(status)
     _conclude(verifier, found, tally, {})
 
 
-def unarchived_calls(client: Client) -> Iterator[Finding]:
+def unarchived_calls(status: Status) -> Iterator[Finding]:
     """The calls that an intact chain may lack, because they never reached the archive."""
-    status = client.request(GetStatus())
     for each in status.damaged:
         yield Finding(chain_verifier.UNSETTLED, f"{each.journal} is damaged: {each.reason}.")
-    if trouble := status.archive_problem:
-        yield Finding(chain_verifier.UNSETTLED, f"The archive cannot be written: {trouble}.")
+    if (trouble := status.archive_problem) and status.unarchived != []:
+        ids = ", ".join(each[:8] for each in status.unarchived or ())
+        detail = f"The archive cannot be written: {trouble}." + f" It lacks {ids}." * bool(ids)
+        yield Finding(chain_verifier.UNSETTLED, detail)
 
 
 def check_export(
@@ -198,6 +206,7 @@ def _conclude(
 ) -> None:
     for finding in found:
         tally.add_finding("the chain", finding)
+    tally.loss = verifier.loss
     head, kept = (
         f"{verifier.length}:{verifier.link.hex()}",
         verifier.kept and "{}:{}".format(*verifier.kept),

@@ -2,9 +2,16 @@
 
 import click
 
-from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json, print_table
+from ecl_sidecar.cli.common import (
+    json_option,
+    local_time,
+    on_instance,
+    print_json,
+    print_table,
+    warn,
+)
 from ecl_sidecar.control import messages as api
-from ecl_sidecar.control.client import open_client
+from ecl_sidecar.control.client import halt_calls, open_client
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.entries import History
 from ecl_sidecar.instance import Instance
@@ -18,8 +25,8 @@ _identifier = click.argument("identifier", metavar="ID", type=str.lower)
 @on_instance
 def halt(instance: Instance, reason: tuple[str, ...]) -> None:
     """Stop every call that has not yet been written to a server, until `resume`."""
-    with open_client(instance) as client:
-        client.request(api.HaltCalls(" ".join(reason)))
+    if cause := halt_calls(instance, " ".join(reason)):
+        warn(f"{cause} The halt holds even across a restart, and is entered in the chain later.")
     click.echo(f"Halted. To lift it: {instance.command('resume')}")
 
 

@@ -8,11 +8,12 @@ import click
 from ecl_sidecar.audit.export import export_to
 from ecl_sidecar.audit.export_format import REPORT
 from ecl_sidecar.audit.verify import unarchived_calls
+from ecl_sidecar.cli.archive_trouble import archive_trouble
 from ecl_sidecar.cli.common import on_instance, warn
 from ecl_sidecar.cli.filters import filter_options
 from ecl_sidecar.cli.progress import progress
 from ecl_sidecar.control.client import open_client
-from ecl_sidecar.control.messages import GetEnds
+from ecl_sidecar.control.messages import GetEnds, GetStatus
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.private_folder import PrivateFolder
@@ -35,11 +36,11 @@ def export(instance: Instance, path: Path, html: bool, **filters: str | None) ->
             )
             with progress("Exporting", ends.last) as advance:
                 counts = export_to(folder, instance, client, ends, chosen, advance)
-            absent = list(unarchived_calls(client))
+            status, damage = client.request(GetStatus()), client.damage()
         exchanges = f"{counts['exported']:,} exchange{'s' * (counts['exported'] != 1)}"
         pruned = f" The content of {counts['pruned']:,} more was pruned." * bool(counts["pruned"])
         click.echo(f"Exported {exchanges} to {visible(str(path))}.{pruned}")
-        for finding in absent:
+        for finding in unarchived_calls(status):
             warn(f"The export may lack exchanges. {finding.detail}")
         if html:
             from ecl_sidecar.audit.html_report import write_report
@@ -49,6 +50,8 @@ def export(instance: Instance, path: Path, html: bool, **filters: str | None) ->
             click.echo(f"Wrote {visible(str(path / REPORT))}. Verdict: {verdict}.")
             if verdict != "verified":
                 raise Problem("Not all of the evidence verifies.", "The report says why.")
+    if trouble := archive_trouble(instance, status, damage):
+        raise Problem(f"All that can be read was exported. {trouble.cause}", trouble.fix)
     if counts["damaged"]:
         raise Problem(
             f"Entries of the archive that are damaged were left out: {counts['damaged']:,}.",

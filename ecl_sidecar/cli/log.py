@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import sys
 import time
 from typing import Any
 
 import click
 import msgspec
 
+from ecl_sidecar.cli.archive_trouble import archive_trouble
 from ecl_sidecar.cli.common import json_option, local_time, on_instance, print_json
 from ecl_sidecar.cli.filters import filter_options
 from ecl_sidecar.control.client import Stopped, client_if_running, open_client
+from ecl_sidecar.control.messages import GetStatus
 from ecl_sidecar.evidence.queries import Filter
 from ecl_sidecar.evidence.summary import LogRow, Summary
 from ecl_sidecar.instance import Instance
@@ -38,16 +41,20 @@ def log(instance: Instance, last: int | None, follow: bool, as_json: bool, **wan
         last = 0 if wanted["since"] else 50
     with open_client(instance) as client:
         rows = client.summaries(Filter(**wanted, last=last or _EVERYTHING))
+        status, trouble = client.request(GetStatus()), None
+        if status.archive_loss or status.met_damage:
+            trouble = archive_trouble(instance, status, client.damage())
+            click.echo(visible(str(trouble)), err=True)
     if as_json and not follow:
-        return print_json(rows)
-    if not (rows or follow):
-        click.echo("Nothing matches.", err=True)
+        print_json(rows)
+    elif not follow:
+        click.echo("\n".join(map(_as_text, rows)) or "Nothing matches.", err=not rows)
+    if not follow:
+        sys.exit(bool(trouble))
     while True:
         if rows:
             click.echo("\n".join(map(_as_json if as_json else _as_text, rows)))
             wanted["after"] = rows[-1].position
-        if not follow:
-            return None
         time.sleep(_FOLLOW_SECONDS)
         rows = []
         # It outlasts a restart of the launcher, and never starts one of its own.

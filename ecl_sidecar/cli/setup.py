@@ -15,6 +15,7 @@ from ecl_sidecar.cli.common import (
 )
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import Layout
+from ecl_sidecar.text import visible
 
 
 @click.command()
@@ -65,22 +66,33 @@ def connect(name: str, home: str | None) -> None:
 
 
 @click.command()
+@click.option("--new-chain", is_flag=True, help="Give up a lost or damaged archive, and go on.")
 @json_option
 @on_instance
-def recover(instance: Instance, as_json: bool) -> None:
+def recover(instance: Instance, new_chain: bool, as_json: bool) -> None:
     """Settle the journals that a crash left. `serve` does the same when it starts."""
-    from ecl_sidecar.control.client import exclusive_client
-    from ecl_sidecar.control.messages import GetStatus
+    from ecl_sidecar.control.client import exclusive_client, open_client
+    from ecl_sidecar.control.messages import GetStatus, StartNewChain
     from ecl_sidecar.errors import Problem
 
-    with exclusive_client(instance) as client:
+    with (open_client if new_chain else exclusive_client)(instance) as client:
+        kept = client.request(StartNewChain()) if new_chain else None
         status = client.request(GetStatus())
+    if new_chain and not as_json:
+        click.echo("A new chain has begun, and its first entry records the loss.")
+        if kept:
+            click.echo(f"What was left of the old archive is in {visible(kept)}.")
+        click.echo("Timed approvals and held results have ended. Unknown outcomes still wait.")
+        if status.halted:
+            warn(f"Calls are halted. To lift that: {instance.command('resume')}")
     if status.archive_problem:
-        cause = f"Recovery could not finish: {status.archive_problem}."
+        cause = f"Recovery could not write the archive: {status.archive_problem}."
+        if status.archive_loss:
+            raise Problem(cause, f"`{instance.command('status')}` says what to do.")
         raise Problem(cause, "Make room on the disk, then run it again.")
     settled, damaged = status.recovered, status.damaged
     if as_json:
-        print_json({"settled": settled, "damaged": damaged})
+        print_json({"settled": settled, "damaged": damaged} | ({"kept": kept} if kept else {}))
     else:
         for each in settled:
             click.echo(f"{each.id[:8]}  {each.outcome}")

@@ -9,6 +9,7 @@ from ecl_sidecar.admin.review.pins import rules_news
 from ecl_sidecar.admin.review.workflow import lock_in_force
 from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.claim.parser import read_claim
+from ecl_sidecar.cli.archive_trouble import archive_trouble
 from ecl_sidecar.cli.common import (
     json_option,
     local_time,
@@ -40,7 +41,12 @@ def status(instance: Instance, as_json: bool) -> None:
     """Show the servers, and whatever needs a person."""
     with open_client(instance) as client:
         state = client.request(api.GetStatus())
+        try:
+            trouble = archive_trouble(instance, state, client.damage())
+        except Problem as problem:
+            trouble = problem
     attention = [*_of_the_claim(instance), *_attention(instance, state)]
+    attention += [str(trouble)] if trouble else []
     if as_json:
         return print_json(msgspec.structs.asdict(state) | {"attention": attention})
     running = "running" if state.serving else "not running"
@@ -122,7 +128,9 @@ def _attention(instance: Instance, state: api.Status) -> Iterator[str]:
         yield f"Results held: {len(state.quarantined)}. Run `{run('quarantine', 'list')}`."
     for damaged in state.damaged:
         yield f"The journal {damaged.journal} is damaged, and kept: {damaged.reason}."
-    if state.archive_problem:
+    if problem := state.checkpoint_problem:
+        yield f"A loss of the archive could go unnoticed. Its checkpoint is not written: {problem}."
+    if state.archive_problem and not state.archive_loss:
         yield f"The archive cannot be written: {state.archive_problem}."
     free = state.free_bytes
     if free < _LOW_BYTES or free < min(state.disk_bytes * _LOW_SHARE, _PLENTY_BYTES):

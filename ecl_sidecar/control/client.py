@@ -10,11 +10,14 @@ import msgspec
 
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.queries import FIRST, PAGE_ROWS, Ends, Filter, Stored
+from ecl_sidecar.evidence.checkpoint import HaltFile
+from ecl_sidecar.evidence.queries import FIRST, PAGE_ROWS, Damage, Ends, Filter, Stored
 from ecl_sidecar.evidence.summary import LogRow
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import OPERATOR_SOCKET, SocketAddress, invoking_user
-from ecl_sidecar.spawner.main import evidence_mutex, serve_one_operator
+from ecl_sidecar.paths import CHECKPOINT_FOLDER, OPERATOR_SOCKET, SocketAddress, invoking_user
+from ecl_sidecar.spawner.main import evidence_mutex, prepare_folders, serve_one_operator
+
+_HALT_SECONDS = 2
 
 
 class Stopped(Problem):
@@ -35,6 +38,8 @@ class Client:
             line = msgspec.json.encode(api.RequestLine(tag, arguments, invoking_user()))
             self._connection.sendall(line + b"\n")
             reply = msgspec.json.decode(self._replies.readline(), type=api.ReplyLine)
+        except TimeoutError:
+            raise Stopped("The gateway does not answer.", "Restart it if that lasts.") from None
         except (OSError, msgspec.DecodeError):
             raise Stopped("The gateway stopped before it answered.", "Try again.") from None
         except UnicodeEncodeError:
@@ -66,13 +71,23 @@ class Client:
             wanted = msgspec.structs.replace(wanted, last=left, before=page[0].position)
         return [row for page in reversed(pages) for row in page]
 
+    def damage(self) -> Damage:
+        """A launcher of 0.1.0 that still runs after an upgrade cannot look for any."""
+        try:
+            return self.request(api.CheckArchive())
+        except Problem as problem:
+            if problem.cause == api.other_release().cause:
+                return Damage()
+            raise
+
     def close(self) -> None:
         self._replies.close()
         self._connection.close()
 
 
-def _connect(instance: Instance) -> socket.socket | None:
+def _connect(instance: Instance, seconds: float | None = None) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(seconds)
     try:
         with SocketAddress(instance.layout.run, OPERATOR_SOCKET) as address:
             connection.connect(address)
@@ -95,6 +110,29 @@ def open_client(instance: Instance) -> Iterator[Client]:
                 if (connection := _connect(instance)) is None:
                     connection = stack.enter_context(_own_launcher(instance, mutex.pop_all()))
         yield stack.enter_context(contextlib.closing(Client(connection)))
+
+
+def halt_calls(instance: Instance, reason: str) -> str | None:
+    """Halts without waiting long for a launcher. Returns why the chain does not yet record it."""
+    try:
+        with contextlib.ExitStack() as stack:
+            if (connection := _connect(instance, _HALT_SECONDS)) is None:
+                instance.require_owner("use the evidence while the gateway is stopped")
+                mutex = evidence_mutex(instance, wait=False)
+                connection = stack.enter_context(_own_launcher(instance, mutex))
+            client = stack.enter_context(contextlib.closing(Client(connection)))
+            client.request(api.HaltCalls(reason))
+            return None
+    except BlockingIOError:
+        problem = Problem("Another command is using the evidence.")
+    except Problem as error:
+        problem = error
+    try:
+        prepare_folders(instance)
+        HaltFile(instance.state / CHECKPOINT_FOLDER).leave(invoking_user(), reason)
+    except OSError:
+        raise problem from None
+    return problem.cause
 
 
 def record_change(instance: Instance) -> str | None:

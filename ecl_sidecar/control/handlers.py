@@ -17,7 +17,7 @@ from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence import state
 from ecl_sidecar.evidence.archive import Item
-from ecl_sidecar.evidence.queries import Ends, Stored, only_match
+from ecl_sidecar.evidence.queries import Damage, Ends, Stored, only_match
 from ecl_sidecar.evidence.summary import LogRow, Summary, control_summary
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.pending import Pending, is_in_force, reviewed_as, signed_answer
@@ -40,6 +40,7 @@ class Operator(NamedTuple):
 async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.Status:
     store, now, policy = gateway.store, gateway.clock.wall(), gateway.policies.current()
     await store.maintain()
+    unarchived = await anyio.to_thread.run_sync(store.unarchived) if store.problem else []
     free_bytes, disk_bytes = store.space()
     return api.Status(
         serving=operator.serving,
@@ -61,6 +62,10 @@ async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.
         free_bytes=free_bytes,
         disk_bytes=disk_bytes,
         control_groups=cgroup.is_available(),
+        archive_loss=store.archive.loss,
+        met_damage=bool(store.queries.fault),
+        unarchived=unarchived,
+        checkpoint_problem=store.archive.checkpoint_problem,
     )
 
 
@@ -106,6 +111,18 @@ async def get_ends(gateway: Gateway, _: Operator, request: api.GetEnds) -> Ends:
 async def get_page(gateway: Gateway, _: Operator, request: api.GetPage) -> list[Stored]:
     gateway.store.note_reader()
     return await anyio.to_thread.run_sync(gateway.store.queries.page, request.after)
+
+
+async def check_archive(gateway: Gateway, _: Operator, request: api.CheckArchive) -> Damage:
+    await gateway.store.maintain()
+    return await anyio.to_thread.run_sync(gateway.store.queries.check)
+
+
+async def start_new_chain(gateway: Gateway, operator: Operator, _: api.StartNewChain) -> str | None:
+    kept = await gateway.store.start_new_chain(operator.name)
+    gateway.policies.on_change(gateway.policies.current())  # enters the lock and the trust policy
+    await gateway.store.maintain()
+    return str(kept) if kept else None
 
 
 async def pending_ids(gateway: Gateway, _: Operator, request: api.ListPendingIds) -> list[str]:
@@ -178,25 +195,27 @@ async def approve_for(gateway: Gateway, operator: Operator, request: api.Approve
 
 async def halt(gateway: Gateway, operator: Operator, request: api.HaltCalls) -> None:
     """It takes hold before it is recorded, so a full disk cannot keep calls going."""
-    halted = state.Halt(operator.name, timestamp(gateway.clock.wall()), request.reason[:400])
-    summary = _summary(gateway, operator, "halted", f"halted all calls. {halted.reason}".strip())
-    summary.sets = state.set_halt(halted)
-    gateway.store.queue(Item(summary, msgspec.json.encode(halted)))
+    now = timestamp(gateway.clock.wall())
+    gateway.store.halt(state.Halt(operator.name, now, request.reason[:400]))
     gateway.approvals.withdraw_all()  # DCMP2-057
     await gateway.store.maintain()
     if gateway.store.problem:
         raise Problem(
-            f"Calls are halted, but that is not yet on disk: {gateway.store.problem}.",
-            "Make room before the gateway restarts.",
+            f"Calls are halted, but the archive cannot be written: {gateway.store.problem}.",
+            "Put that right before the gateway restarts.",
         )
 
 
 async def resume(gateway: Gateway, operator: Operator, _: api.ResumeCalls) -> None:
-    if not gateway.store.state.halt:
+    if not gateway.store.is_halted():
         raise Problem("The gateway is not halted.")
     summary = _summary(gateway, operator, "resumed", "lifted the halt.")
     summary.sets = state.set_halt(None)
     await _record(gateway, summary, {})
+    try:
+        gateway.store.halt_file.remove()
+    except OSError as error:
+        raise Problem(f"The halt file cannot be removed: {error}.", "Check its disk.") from None
 
 
 async def acknowledge(
@@ -226,6 +245,8 @@ HANDLERS: dict[type[Any], Callable[[Gateway, Operator, Any], Awaitable[object]]]
     api.FindEntry: find_entry,
     api.GetEnds: get_ends,
     api.GetPage: get_page,
+    api.CheckArchive: check_archive,
+    api.StartNewChain: start_new_chain,
     api.ListPendingIds: pending_ids,
     api.ShowPending: show_pending,
     api.AnswerPending: answer_pending,

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 from msgspec import Raw, Struct
 
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.queries import Ends, Filter, Stored
+from ecl_sidecar.evidence.queries import Damage, Ends, Filter, Stored
 from ecl_sidecar.evidence.recovery import DamagedJournal, SettledJournal
 from ecl_sidecar.evidence.state import Halt, QuarantinedResult, TimedApproval, UnknownOutcome
 from ecl_sidecar.evidence.summary import LogRow
@@ -66,6 +66,13 @@ class Status(Struct):
     disk_bytes: int
     control_groups: bool = False
     """Whether the kernel enforces the servers' memory limits."""
+    archive_loss: str | None = None
+    """Why the chain cannot go on until the archive is put back or a new chain is started."""
+    met_damage: bool = False
+    """Whether a reading has met damage. `CheckArchive` says how much is lost."""
+    unarchived: list[str] | None = None
+    """While the archive cannot be written, the ids that wait for it."""
+    checkpoint_problem: str | None = None
 
 
 class PendingView(Struct):
@@ -108,6 +115,14 @@ class GetEnds(OperatorRequest[Ends], tag="ends"):
 
 class GetPage(OperatorRequest[list[Stored]], tag="page"):
     after: int
+
+
+class CheckArchive(OperatorRequest[Damage], tag="check"):
+    """Reads the whole archive, unless that was done within the hour."""
+
+
+class StartNewChain(OperatorRequest[str | None], tag="new_chain"):
+    """Gives up a lost or damaged archive, and replies with the folder that keeps what is left."""
 
 
 class ListPendingIds(OperatorRequest[list[str]], tag="waiting"):

@@ -16,7 +16,7 @@ import zstandard
 
 from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.ecl.signing import Signer
-from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence import schema
 from ecl_sidecar.evidence.chain import (
     HANDOVER,
     PRUNED,
@@ -26,44 +26,16 @@ from ecl_sidecar.evidence.chain import (
     sign_head,
     signed_head,
 )
+from ecl_sidecar.evidence.checkpoint import Checkpoint
 from ecl_sidecar.evidence.disk import give_way
-from ecl_sidecar.evidence.queries import stored_state
-from ecl_sidecar.evidence.state import Changes
+from ecl_sidecar.evidence.schema import FILE_NAME
+from ecl_sidecar.evidence.state import RESTRICTIONS
 from ecl_sidecar.evidence.summary import Summary, control_summary
 from ecl_sidecar.files import flush_folder
-
-FORMAT = 1
-FILE_NAME = "archive.sqlite"
 
 _ROWS_AT_ONCE = 64
 _PRUNED_AT_ONCE = 1 << 20
 """In bytes. Overwriting them takes as much room in the log, on a disk that may be nearly full."""
-
-_TABLES = f"""
-BEGIN;
-CREATE TABLE entries (
-    position INTEGER PRIMARY KEY,
-    id TEXT NOT NULL UNIQUE,
-    summary TEXT NOT NULL,
-    body_digest BLOB NOT NULL,
-    link BLOB NOT NULL,
-    at TEXT NOT NULL,
-    subject INTEGER NOT NULL
-) STRICT;
-CREATE INDEX by_time ON entries (at);
-CREATE INDEX by_subject ON entries (subject);
-CREATE TABLE subjects (
-    subject INTEGER PRIMARY KEY,
-    kind TEXT, server TEXT, tool TEXT, outcome TEXT, read_back TEXT,
-    UNIQUE (kind, server, tool, outcome, read_back)
-) STRICT;
-CREATE TABLE bodies (position INTEGER PRIMARY KEY, prunable_at TEXT, zstd BLOB NOT NULL) STRICT;
-CREATE INDEX by_age ON bodies (prunable_at) WHERE prunable_at NOT NULL;
-CREATE TABLE head (only INTEGER PRIMARY KEY CHECK (only = 1), signed TEXT NOT NULL) STRICT;
-CREATE TABLE state (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID, STRICT;
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 
 
 class Item(NamedTuple):
@@ -86,9 +58,7 @@ class Archive:
             self.path, isolation_level=None, check_same_thread=False, cached_statements=16
         )
         try:
-            version = self._db.execute("PRAGMA user_version").fetchone()[0]
-            if version > FORMAT:
-                raise Problem(f"{self.path} is from a later release.", "Upgrade ecl-sidecar.")
+            version = schema.stored_format(self._db)
             if version == 0:  # so that pruning gives the room back
                 self._db.execute("PRAGMA auto_vacuum = FULL")
             self._db.executescript(
@@ -96,19 +66,28 @@ class Archive:
                 "PRAGMA cache_size = -1024;"  # in KiB: enough for one batch
             )
             if version == 0:
-                self._db.executescript(_TABLES)
-        except sqlite3.Error as error:
-            raise Problem(
-                f"The archive {self.path} cannot be opened: {error}.",
-                "Make room on its disk, or restore it from a backup.",
-            ) from None
+                self._db.executescript(schema.TABLES)
+            # A writer that was killed may have left a commit which is visible but not yet durable.
+            with contextlib.suppress(FileNotFoundError), open(f"{self.path}-wal", "rb") as wal:
+                os.fsync(wal.fileno())
+        except BaseException:
+            self._db.close()
+            raise
 
     def has(self, identifier: str) -> bool:
         found = self._db.execute("SELECT 1 FROM entries WHERE id = ?", (identifier,)).fetchall()
         return bool(found)
 
     def state(self) -> dict[str, Json]:
-        return stored_state(self._db)
+        return schema.stored_state(self._db)
+
+    def checkpoint(self, beyond: int = 0) -> Checkpoint | None:
+        """Of the last entry, if the chain is longer than `beyond`."""
+        query = "SELECT position, link FROM entries WHERE position > ? ORDER BY 1 DESC LIMIT 1"
+        for length, link in self._db.execute(query, (beyond,)).fetchall():
+            wanted = " OR ".join(f"name GLOB '{pattern}'" for pattern in RESTRICTIONS)
+            return Checkpoint(1, length, link.hex(), dict(schema.stored_state(self._db, wanted)))
+        return None
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -154,7 +133,7 @@ class Archive:
     def _insert(self, length: int, link: bytes, items: Sequence[Item]) -> bytes:
         """Uses few statements, because each one contends with the calls for the interpreter."""
         entries, bodies = [], []
-        number_of = functools.cache(self._subject)
+        number_of = functools.cache(functools.partial(schema.subject_number, self._db))
         for position, (summary, body) in enumerate(items, length + 1):
             text, body_digest = msgspec.json.encode(summary), hashlib.sha256(body).digest()
             link, at = next_link(link, text, body_digest), summary.at
@@ -162,45 +141,42 @@ class Archive:
             entries.append((position, summary.id, text.decode(), body_digest, link, at, subject))
             prunable_at = at if is_prunable(summary.kind, summary.outcome) else None
             bodies.append((position, prunable_at, self._compressor.compress(body)))
-            self._apply(summary.sets)
+            schema.apply_changes(self._db, summary.sets)
             give_way()
         for table, rows in (("entries", entries), ("bodies", bodies)):
             places = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
             self._db.execute(f"INSERT INTO {table} VALUES {places}", list(chain(*rows)))
         return link
 
-    def _apply(self, changes: Changes) -> None:
-        for name, value in changes.items():
-            self._db.execute("DELETE FROM state WHERE name = ?", (name,))
-            if value is not None:
-                text = verbatim(value).decode()
-                self._db.execute("INSERT INTO state VALUES (?, ?)", (name, text))
+    def first_dated(self, since: str, until: str) -> int:
+        """The first position with a time in that span, or else the one after the last."""
+        query = (
+            "SELECT coalesce((SELECT min(+position) FROM entries WHERE at BETWEEN ? AND ?),"
+            " (SELECT max(position) FROM entries) + 1, 1)"
+        )
+        return int(self._db.execute(query, (since, until)).fetchall()[0][0])
 
-    def _subject(self, subject: tuple[str, ...]) -> int | None:
-        columns = "(kind, server, tool, outcome, read_back)"
-        query = f"SELECT subject FROM subjects WHERE {columns} = (?, ?, ?, ?, ?)"
-        if known := self._db.execute(query, subject).fetchall():
-            return int(known[0][0])
-        insert = f"INSERT INTO subjects {columns} VALUES (?, ?, ?, ?, ?)"
-        return self._db.execute(insert, subject).lastrowid
+    def has_prunable(self, before: str, below: int) -> bool:
+        query = "SELECT 1 FROM bodies WHERE prunable_at < ? AND +position < ? LIMIT 1"
+        return bool(self._db.execute(query, (before, below)).fetchall())
 
-    def oldest_prunable(self) -> str | None:
-        query = "SELECT min(prunable_at) FROM bodies WHERE prunable_at NOT NULL"
-        oldest: str | None = self._db.execute(query).fetchall()[0][0]
-        return oldest
+    def spared(self, before: str, below: int) -> set[str]:
+        """The ids that are dated before that time, but are not below that position."""
+        query = "SELECT id FROM entries WHERE +at < ? AND position >= ?"
+        return {name for (name,) in self._db.execute(query, (before, below)).fetchall()}
 
-    def drop_bodies(self, before: str) -> bool:
-        """Overwrites a few of those dated before that time. False once there are none.
+    def drop_bodies(self, before: str, below: int) -> bool:
+        """Overwrites a few of those dated before that time and below that position.
 
-        One that was entered after the last pruning waits for the next.
+        False once there are none. One that was entered after the last pruning waits for the next.
         """
         query = (
-            "SELECT position, length(zstd) FROM bodies WHERE prunable_at < ? AND +position <"
-            " (SELECT max(position) FROM entries WHERE subject ="
+            "SELECT position, length(zstd) FROM bodies WHERE prunable_at < ? AND +position < ?"
+            " AND +position < (SELECT max(position) FROM entries WHERE subject ="
             " (SELECT subject FROM subjects WHERE kind = 'control' AND outcome = ?)) LIMIT 500"
         )
         with self.transaction() as db:
-            room, old = _PRUNED_AT_ONCE, db.execute(query, (before, PRUNED)).fetchall()
+            room, old = _PRUNED_AT_ONCE, db.execute(query, (before, below, PRUNED)).fetchall()
             for position, size in old:
                 db.execute("DELETE FROM bodies WHERE position = ?", (position,))
                 if (room := room - size) <= 0:

@@ -17,7 +17,9 @@ PRUNED = "pruned"
 """The outcome of a pruning, and the name of the state that says how far prunings have reached."""
 TRUST_POLICY = "trust-policy"
 """The outcome of an entry whose body is a version of the policy, in canonical form."""
-NEVER_PRUNED = (TRUST_POLICY, "review", HANDOVER, PRUNED)
+NEW_CHAIN = "new-chain"
+"""The outcome of a first entry which records that the archive before it was given up."""
+NEVER_PRUNED = (TRUST_POLICY, "review", HANDOVER, PRUNED, NEW_CHAIN)
 
 
 class Entry(NamedTuple):

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ecl_sidecar.evidence.disk import Disk, give_way
+from ecl_sidecar.text import visible
 
 BLANK_BYTES = 32 << 10
 """A forwarded call with short arguments takes 19 KB."""
@@ -139,6 +140,15 @@ class Journals:
         self._disk.flush_folder(self._evidence)  # whoever made them may have died before it could
         paths = sorted(self.folder.glob(f"*{SUFFIX}"))
         return [Journal(self._disk, self._folder, path.stem) for path in paths]
+
+    def written(self) -> set[str]:
+        """The ids of the files that are not blank. It changes nothing on the disk."""
+        ids = set()
+        for path in self.folder.glob(f"*{SUFFIX}"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.read_bytes().strip(b"\0"):
+                    ids.add(visible(path.stem))
+        return ids
 
     def read(self, leftover: Journal) -> bytes:
         return self._disk.read_file(Path(leftover.path))

@@ -4,6 +4,7 @@ It changes only through entries of the chain, so that `verify` can replay it. An
 `Changes`, which the functions here build and `ControlState` applies.
 """
 
+from collections.abc import Container
 from typing import TypeVar
 
 import msgspec
@@ -17,6 +18,8 @@ Changes = dict[str, Json | None]
 _HALT, _PRUNED = "halt", "pruned"
 _APPROVED, _UNKNOWN = "standing:", "uncertain:"
 _QUARANTINED, _RELEASED = "quarantined:", "released:"
+RESTRICTIONS = _HALT, f"{_UNKNOWN}*"
+"""Patterns of the names that hold calls back, and so must outlive a lost archive."""
 
 T = TypeVar("T")
 
@@ -118,13 +121,13 @@ def starts_quarantine(changes: Changes, exchange_id: str) -> bool:
     return _QUARANTINED + exchange_id in changes
 
 
-def prune(state: ControlState, before: str) -> Changes:
+def prune(state: ControlState, before: str, spared: Container[str]) -> Changes:
     """Records how far pruning has reached, and forgets the results whose content it removes."""
     changes: Changes = {
         kind + result.id: None
         for kind, results in ((_QUARANTINED, state.quarantined), (_RELEASED, state.released))
         for result in results.values()
-        if result.at < before
+        if result.at < before and result.id not in spared
     }
     return changes | {_PRUNED: {"before": max(before, state.pruned_before)}}
 

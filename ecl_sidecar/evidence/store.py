@@ -1,26 +1,30 @@
 """The evidence folder of a running gateway: journals on a call's path, the archive behind it."""
 
-import functools
+import contextlib
 import logging
+import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import anyio
 import anyio.to_thread
+import msgspec
 
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.archive import FILE_NAME, Archive, Item
+from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.ballast import Ballast
+from ecl_sidecar.evidence.checkpoint import HaltFile
+from ecl_sidecar.evidence.continuity import CheckedArchive
 from ecl_sidecar.evidence.disk import Disk
 from ecl_sidecar.evidence.journal import Journal, Journals
-from ecl_sidecar.evidence.queries import Queries, damaged_state
 from ecl_sidecar.evidence.recovery import RecoveryReport, recover
-from ecl_sidecar.evidence.state import ControlState
-from ecl_sidecar.evidence.summary import Summary
+from ecl_sidecar.evidence.state import Changes, ControlState, Halt, set_halt
+from ecl_sidecar.evidence.summary import Summary, control_summary
+from ecl_sidecar.paths import CHECKPOINT_FOLDER
 
 RESERVE_BYTES = 4 << 20
 """Left free for the exchanges under way to end in, and for their archiving."""
@@ -49,8 +53,8 @@ def _unavailable(journal: Journal, error: Exception) -> Unavailable:
 class Store:
     """The one owner of the evidence folder, and of the control state that it records.
 
-    `lock` is the descriptor that `lock_folder` gave. Call `maintain` once, then run
-    `archive_forever`.
+    `lock` is the descriptor that `lock_folder` gave. Call
+    `maintain` once, then run `archive_forever`.
     """
 
     def __init__(
@@ -64,17 +68,12 @@ class Store:
         blanks: int,
     ) -> None:
         self._lock, self._disk, self._clock = lock, disk, clock
-        self._open_archive = functools.partial(open_archive, folder)
-        self._opened: Archive | None = None
+        self.outside = outside = folder.with_name(CHECKPOINT_FOLDER)
+        self.archive = CheckedArchive(lock, folder, outside, open_archive)
+        self.halt_file = HaltFile(outside)
         self.signer = signer
         self.journals = Journals(disk, folder, blanks)
-        self.queries = Queries(folder / FILE_NAME)
-        self.state = ControlState()
-        try:
-            self.state = self._stored_state()
-        except (Problem, OSError):
-            if not self._disk_problem():  # a full disk may clear, so start and refuse calls
-                raise
+        self.queries = self.archive.queries
         self.recovery: RecoveryReport | None = None
         self._ballast: Ballast | None = None
         self.problem: str | None = None
@@ -83,11 +82,7 @@ class Store:
         self._finished: list[tuple[Item, Journal | None]] = []
         self._writer = anyio.Lock(fast_acquire=True)
         self._has_work, self._batch_full = anyio.Event(), anyio.Event()
-
-    @property
-    def _archive(self) -> Archive:
-        self._opened = self._opened or self._open_archive()
-        return self._opened
+        self._take_state(self.archive.stored_state())
 
     def space(self) -> tuple[int, int]:
         return self._disk.space(self._lock)
@@ -137,6 +132,10 @@ class Store:
             raise _unavailable(journal, error) from error
 
     def _check_room(self) -> None:
+        if self.archive.loss:
+            raise Unavailable(
+                "its archive is lost or damaged; `ecl-sidecar status` says what to do"
+            )
         self._make_room(0)
         if self.space()[0] < RESERVE_BYTES:
             raise Unavailable("its disk is full")
@@ -168,6 +167,20 @@ class Store:
         if len(self._finished) >= _BATCH:
             self._batch_full.set()
 
+    def halt(self, halt: Halt) -> None:
+        """It takes hold before it is recorded. One that also came by the halt file counts once."""
+        if (old := self.state.halt) is None or (old.by, old.reason) != (halt.by, halt.reason):
+            why = f"{halt.by} halted all calls. {halt.reason}".strip()
+            summary = control_summary("halted", why, self._clock.wall())
+            summary.by, summary.sets = halt.by, set_halt(halt)
+            self.queue(Item(summary, msgspec.json.encode(halt)))
+
+    def is_halted(self) -> bool:
+        """Also takes up a halt that was given while this process did not answer."""
+        if self.state.halt is None and (halt := self.halt_file.read(self._clock)):
+            self.halt(halt)
+        return self.state.halt is not None
+
     async def record(self, item: Item) -> None:
         """Archives a control change, and only then applies what it sets."""
         await self.maintain()  # so that the chain has things in the order they happened
@@ -180,18 +193,39 @@ class Store:
         try:
             async with self._writer:
                 self._make_room(0)
-                return await anyio.to_thread.run_sync(change, self._archive)
+                return await anyio.to_thread.run_sync(self.archive.run, change)
         except Exception as error:
             fix = "Make room on the disk that holds the evidence, then try again."
+            if self.archive.loss:
+                fix = "`ecl-sidecar status` says what to do."
             raise Problem(f"The archive cannot be written: {error}.", fix) from error
 
-    def _stored_state(self) -> ControlState:
+    async def start_new_chain(self, by: str) -> Path | None:
+        """Returns where the rest of the old archive is kept."""
+        await self.maintain()
+        async with self._writer:
+            start, now = self.archive.start_new_chain, self._clock.wall()
+            try:
+                kept = await anyio.to_thread.run_sync(start, by, self.signer, now)
+            except (Problem, OSError, sqlite3.Error) as error:
+                raise Problem(f"The archive was not given up: {error}.") from None
+            self._take_state(await anyio.to_thread.run_sync(self.archive.stored_state))
+        return kept
+
+    def _take_state(self, stored: Changes) -> None:
         state = ControlState()
-        try:
-            state.apply(dict(self._archive.state()))
-        except ValueError:
-            raise damaged_state() from None
-        return state
+        for changes in (stored, *(item.summary.sets for item, _ in self._finished)):
+            state.apply(changes)
+        self.state = state
+
+    def unarchived(self) -> list[str]:
+        """The ids of what waits for an archive that cannot be written. It blocks."""
+        ids = {item.summary.id for item, _ in self._finished[:]}
+        if self.recovery is None:
+            ids |= self.journals.written()
+        with contextlib.suppress(Problem):
+            return self.queries.lacking(ids)
+        return sorted(ids)
 
     def note_reader(self) -> None:
         """Holds pruning back, since a reader would miss a body pruned after the head it took."""
@@ -202,6 +236,7 @@ class Store:
 
     async def maintain(self) -> None:
         """Recovers if that is still to do, archives what has finished, and readies journals."""
+        self.is_halted()
         with anyio.CancelScope(shield=True):
             async with self._writer:
                 try:
@@ -212,7 +247,8 @@ class Store:
                         await self._recover()
                     await self._archive_finished()
                 except Exception as error:
-                    problem = self._disk_problem() or str(error) or type(error).__name__
+                    problem = self.archive.loss or self._disk_problem() or str(error)
+                    problem = problem.rstrip(".") or type(error).__name__
                     if self.problem is None:
                         log.error("the archive cannot be written: %s", problem)
                     self.problem = problem
@@ -223,12 +259,11 @@ class Store:
                     self.problem = None
 
     async def _recover(self) -> None:
-        report = await anyio.to_thread.run_sync(
-            recover, self.journals, self._archive, self.signer, self._clock
-        )
-        self.state = self._stored_state()
-        for item, _ in self._finished:
-            self.state.apply(item.summary.sets)
+        def settle(archive: Archive) -> tuple[RecoveryReport, Changes]:
+            return recover(self.journals, archive, self.signer, self._clock), dict(archive.state())
+
+        report, stored = await anyio.to_thread.run_sync(self.archive.run, settle)
+        self._take_state(stored)
         self.recovery = report
         for each in report.settled:
             log.warning("exchange %s was recovered as %s", each.id, each.outcome)
@@ -237,19 +272,21 @@ class Store:
 
     async def _archive_finished(self) -> None:
         batch = self._finished[:]
-        if items := [item for item, _ in batch]:
-            await anyio.to_thread.run_sync(
-                self._archive.add, items, self.signer, self._clock.wall()
-            )
-            del self._finished[: len(batch)]
-            self._backlog_bytes -= sum(len(item.body) for item in items)
+        items, now = [item for item, _ in batch], self._clock.wall()
+
+        def add(archive: Archive) -> None:
+            if items:
+                archive.add(items, self.signer, now)
+
+        await anyio.to_thread.run_sync(self.archive.run, add)
+        del self._finished[: len(batch)]
+        self._backlog_bytes -= sum(len(item.body) for item in items)
         archived = [journal for _, journal in batch if journal]
         await anyio.to_thread.run_sync(self.journals.replenish, archived)
 
     async def close(self) -> None:
         await self.maintain()
-        if self._opened:
-            self._opened.close()
+        self.archive.close()
 
     async def archive_forever(self) -> None:
         """Archives in batches until cancelled, and sleeps when there is nothing to do."""

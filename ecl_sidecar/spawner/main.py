@@ -1,17 +1,18 @@
 """`serve`: it opens the sockets, starts the launcher and becomes the spawner."""
 
 import contextlib
+import errno
 import os
 import resource
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.files import file_lock, lock_folder, make_folder
+from ecl_sidecar.files import file_lock, flush_folder, lock_folder, make_folder
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.paths import AGENT_SOCKET, OPERATOR_SOCKET, SocketAddress
+from ecl_sidecar.paths import AGENT_SOCKET, CHECKPOINT_FOLDER, OPERATOR_SOCKET, SocketAddress
 from ecl_sidecar.spawner import cgroup, monitor
 from ecl_sidecar.spawner.allowlist import Allowlist
 
@@ -19,14 +20,39 @@ _FIRST_SYSTEMD_DESCRIPTOR = 3
 _SYSTEMD_PID = 1
 
 
-def evidence_mutex(instance: Instance) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def evidence_mutex(instance: Instance, *, wait: bool = True) -> Iterator[None]:
     """Held while a command has the evidence to itself, so that `serve` waits and does not fail."""
-    return file_lock(instance.state / "turn.lock")
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(file_lock(instance.state / "turn.lock", wait=wait))
+        except OSError as error:
+            if error.errno != errno.EROFS:
+                raise
+        yield
+
+
+def prepare_folders(instance: Instance) -> None:
+    """Makes the checkpoint's folder. Operators may add the halt file to it, and change nothing."""
+    owner, operators = instance.gateway, instance.operator_gid()
+    outside = instance.state / CHECKPOINT_FOLDER
+    wanted = {outside: (0o700, owner.gid) if operators is None else (0o1770, operators)}
+    if os.path.exists(outside / "chain.json") and not instance.evidence.exists():
+        wanted[instance.evidence] = 0o700, owner.gid  # the launcher then reports the loss
+    for folder, (mode, gid) in wanted.items():
+        with contextlib.suppress(OSError):  # on a read-only disk, the evidence can still be read
+            if not folder.is_dir():
+                folder.mkdir(0o700)
+            if folder.stat().st_uid == os.geteuid():  # new, or a start was cut short here
+                folder.chmod(mode)  # first, since the service cannot once it is another's
+                os.chown(folder, owner.uid, gid)
+                flush_folder(folder.parent)
 
 
 def serve(instance: Instance, idle_seconds: float | None) -> int:
     instance.require_owner("run the gateway")
     with evidence_mutex(instance):
+        prepare_folders(instance)
         lock = lock_folder(instance.evidence)
         agent, operator = _from_systemd() or _listen(instance)
     if not instance.same_account:
@@ -48,6 +74,7 @@ def serve(instance: Instance, idle_seconds: float | None) -> int:
 
 def serve_one_operator(instance: Instance) -> tuple[socket.socket, int]:
     """For when no launcher runs: a connection to one that takes no calls, and its pid."""
+    prepare_folders(instance)
     lock = lock_folder(instance.evidence)
     ours, theirs = socket.socketpair()
 

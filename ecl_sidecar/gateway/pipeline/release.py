@@ -172,7 +172,7 @@ class Release:
     def _check_still_wanted(self) -> None:
         """A halt, a cancellation or a review since the decision stops the call."""
         exchange, latest = self._exchange, self._gateway.policies.latest
-        if self._gateway.store.state.halt:
+        if self._gateway.store.is_halted():
             raise _unusable("The operator has halted all calls.", advice="Tell the user.")
         if exchange.connection.is_gone() or exchange.call.withdrawn:  # the first may set the second
             raise _unusable(exchange.call.withdrawn or ABANDONED, advice="")

@@ -143,6 +143,8 @@ def test_the_gateway_does_not_sign_over_a_rewritten_chain(home):
     assert verify(home=home).findings == ["entry-edited"]
     with database(home) as db:
         db.execute("UPDATE head SET signed = json_set(signed, '$.head.link', ?)", (link.hex(),))
+    assert verify(home=home).findings[0] == "archive-lost"
+    (home / "checkpoint/chain.json").unlink()
     assert run("halt", home=home).status == 0
     assert verify(home=home).findings == ["head-invalid"]
 
@@ -216,7 +218,7 @@ def test_a_damaged_archive_gets_a_message_and_drives_no_terminal(home, tmp_path,
     assert "damaged" in run("export", tmp_path / "out", home=home).err
     with database(home) as db:
         db.execute("UPDATE entries SET summary = '{}' WHERE position = 3")
-    assert "Entry 3" in run("log", home=home).err and "Entry 3" in run("show", name, home=home).err
+    assert "Entry 3" in run("log", home=home).out and "Entry 3" in run("show", name, home=home).err
     with database(home) as db:
         db.execute("INSERT INTO state VALUES ('pruned', '1')")
     assert run("verify", home=home).status == 1

@@ -78,7 +78,11 @@ def small(root, deploy):
     evidence = gateway.evidence = gateway.home / "evidence"
     owner = evidence.stat()
     options = f"size=12m,mode=700,uid={owner.st_uid},gid={owner.st_gid}"
+    archive = (evidence / "archive.sqlite").read_bytes()
+    (evidence / "archive.sqlite").unlink()
     mount("-t", "tmpfs", "-o", options, "tmpfs", evidence)
+    (evidence / "archive.sqlite").write_bytes(archive)
+    os.chown(evidence / "archive.sqlite", owner.st_uid, owner.st_gid)
     try:
         yield gateway
         gateway.check_evidence()

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
 from ecl_sidecar.evidence.archive import Item
+from ecl_sidecar.evidence.retention import ClockHistory, Reading
 from harness.auditor import database, items_of, rebuild, run, verify
 from harness.client import eventually
 from harness.gateway import puppet
@@ -51,6 +52,10 @@ def gateway(deploy):
     gateway.stop()
     *old, new = items_of(gateway.home)
     rebuild(gateway.home, [*(aged(item, 10) for item in old), new])
+    history = ClockHistory()
+    for hours_ago in range(24, -1, -1):
+        reading = Reading(time.time_ns() - hours_ago * DAY // 23, len(old) + 1)
+        history.note(reading, gateway.home / "checkpoint/clock.json")
     for summary, body in (old[-1], new):
         (gateway.home / f"evidence/settled/{summary.id}.journal").write_bytes(body)
     return gateway
@@ -68,7 +73,7 @@ def test_old_content_leaves_the_disk_only_when_the_claim_says_so(gateway, tmp_pa
     assert stored_bodies(home).keys() > before.keys()
     assert all(zstd[100:140] in on_disk(home) for zstd in before.values())
 
-    gateway.declare(SERVERS + "[evidence]\nkeep_days = 9")
+    gateway.declare(SERVERS + "[evidence]\nkeep_days = 8")
     run("status", home=home)
     eventually(lambda: len(list(home.glob("evidence/settled/*"))) == 1)
     gone = before.keys() - stored_bodies(home).keys()
