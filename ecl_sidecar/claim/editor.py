@@ -3,13 +3,14 @@
 import contextlib
 import re
 import tomllib
-from typing import Any
+from typing import Any, get_args
 
+import msgspec
 import tomlkit
 from tomlkit.items import InlineTable
 
 from ecl_sidecar.claim.launch import split_share
-from ecl_sidecar.claim.model import Claim, Server
+from ecl_sidecar.claim.model import Bound, Claim, Grant, Server, Tool
 from ecl_sidecar.claim.parser import parse_claim, read_text
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
@@ -100,16 +101,39 @@ class Draft:
             table = table[name]
         table[key[-1]] = value
 
-    def drop(self, table: str, name: str) -> None:
-        if name in self._document.get(table, {}):
-            del self._document[table][name]
-            if not self._document.get(table, True):
-                del self._document[table]
+    def _get(self, *key: str) -> Any:
+        found: Any = self._document
+        for name in key:
+            found = found.get(name) if isinstance(found, dict) else None
+        return found
 
-    def grant(self, server: str, tool: str, grant: str) -> None:
-        tools = self._document["servers"][server].get("tools", {})
-        in_table = ["grant"] if isinstance(tools.get(tool), dict) else []
-        self.set("servers", server, "tools", tool, *in_table, value=grant)
+    def drop(self, *key: str) -> None:
+        """A table that this leaves empty goes too."""
+        if self._get(*key) is not None:
+            del self._get(*key[:-1])[key[-1]]
+            if key[:-1] and not self._get(*key[:-1]):
+                self.drop(*key[:-1])
+
+    def grant(self, server: str, tool: str, grant: Grant | None, table: str = "tools") -> None:
+        key = ["servers", server, table, tool]
+        key += ["grant"] if isinstance(self._get(*key), dict) else []
+        if grant:
+            self.set(*key, value=grant)
+        else:
+            self.drop(*key)
+
+    def control(self, server: str, tool: str, controls: Tool) -> None:
+        """Writes a tool's grant. With bounds, they replace its whole entry."""
+        if not controls.bounds():
+            return self.grant(server, tool, controls.grant)
+        defaults, given = msgspec.to_builtins(Tool()), msgspec.to_builtins(controls)
+        entry = tomlkit.inline_table()
+        entry.update({key: value for key, value in given.items() if value != defaults.get(key)})
+        return self.set("servers", server, "tools", tool, value=entry)
+
+    def drop_bounds(self, server: str, tool: str, table: str = "tools") -> None:
+        for key in (*get_args(Bound), "optional", "otherwise"):
+            self.drop("servers", server, table, tool, key)
 
     def save(self) -> None:
         text, was = self._text(), self._path.stat()
@@ -122,9 +146,13 @@ class Draft:
 
 
 def declare_server(draft: Draft, name: str, settings: dict[str, Any]) -> None:
-    """A shared folder or a network is a path round the gateway, so it is disclosed (MG1-001)."""
     for key, value in settings.items():
         draft.set("servers", name, key, value=value)
+    disclose(draft, name)
+
+
+def disclose(draft: Draft, name: str) -> None:
+    """A shared folder or a network is a path round the gateway, so it is disclosed (MG1-001)."""
     claim = draft.claim
     for path, why in open_paths(claim.servers[name]).items():
         if path not in claim.disclosures:

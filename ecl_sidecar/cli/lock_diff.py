@@ -15,17 +15,21 @@ from ecl_sidecar.admin.review.validation import cautions
 from ecl_sidecar.claim.lock import Launch, Lock, LockedServer, Mapped
 from ecl_sidecar.claim.model import Claim, Tool
 from ecl_sidecar.claim.register import annex, annex_has_expired
+from ecl_sidecar.cli.review_summary import finding_rows, grant_rows, group_of, row, server_rows
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import parse, read_number, verbatim
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.text import visible, visible_lines
 from ecl_sidecar.wire import numbers
 
-_GRANT_COLOURS = {"allow": "green", "ask": "yellow", "deny": "red"}
 
+def changes(
+    instance: Instance, before: Lock | None, after: Lock, full: bool = False, only: str = ""
+) -> list[str]:
+    """Styled lines, in which no text of a server's can hide. Empty if nothing would change.
 
-def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
-    """Styled lines, in which no text of a server's can hide. Empty if nothing would change."""
+    A change is a diff. What is new is summarized, unless it is wanted in `full`.
+    """
     lines = _section("Settings", _settings(before), _settings(after))
     if before and annex_has_expired(before, Clock().wall()):
         paths = [visible(f"{path}: {why}") for path, why in annex(after.claim).items()]
@@ -34,18 +38,37 @@ def changes(instance: Instance, before: Lock | None, after: Lock) -> list[str]:
     for name in old.keys() - after.servers:
         lines.append(click.style(f"Server {name}: removed", bold=True))
     for name, server in after.servers.items():
-        was = old.get(name)
-        about = _server_lines(instance, before, was) if before and was else []
-        state = "changed" if was else "new"
-        if section := _section(
-            f"Server {name}: {state}", about, _server_lines(instance, after, server)
-        ):
-            notes = launch_cautions(instance, server.launch)
-            lines += [*section, *(click.style(f"    {visible(n)}", fg="yellow") for n in notes)]
-        lines += _tools(name, _by_name(was), _by_name(server))
-        if was and _is_reordered(was, server):
-            lines.append(f"Server {name}: its tools get the server's own order and digits")
+        if only in ("", name):
+            lines += _server(instance, before, after, server, full)
     return lines
+
+
+def _server(
+    instance: Instance, before: Lock | None, after: Lock, server: LockedServer, full: bool
+) -> list[str]:
+    name = server.launch.name
+    was = before.servers.get(name) if before else None
+    about = _server_lines(instance, before, was) if before and was else []
+    title = f"Server {name}: {'changed' if was else 'new'}"
+    lines = _section(title, about, _server_lines(instance, after, server))
+    warnings = list(launch_cautions(instance, server.launch)) if lines else []
+    if not (was or full):
+        lines[1:] = server_rows(instance, after, server)
+    old, new = _by_name(was), _by_name(server)
+    diffs = {tool: _tool(name, old.get(tool), mapped) for tool, mapped in new.items()}
+    touched = [new[tool] for tool, diff in diffs.items() if diff]
+    notes: dict[str | None, list[str]] = {None: []} if lines else {}
+    for each in touched:
+        notes[each.mapping.tool] = [*cautions(each), *schema_notes(orjson.loads(each.definition))]
+    details = [click.style(f"{name} / {visible(t)}: gone", bold=True) for t in old.keys() - new]
+    details += (line for tool, diff in diffs.items() if full or tool in old for line in diff)
+    summary = [*grant_rows(touched), *finding_rows(after, server, notes)]
+    summary += (line for warning in warnings for line in row("look", warning))
+    if touched and (details or was):
+        summary.insert(0, click.style(f"Server {name}: its new and changed tools", bold=True))
+    if was and _is_reordered(was, server):
+        summary.append(f"Server {name}: its tools get the server's own order and digits")
+    return lines + details + summary
 
 
 def _is_reordered(before: LockedServer, after: LockedServer) -> bool:
@@ -121,17 +144,11 @@ def _by_name(server: LockedServer | None) -> dict[str, Mapped]:
     return {each.mapping.tool: each for each in server.all_mapped()} if server else {}
 
 
-def _tools(server: str, old: dict[str, Mapped], new: dict[str, Mapped]) -> Iterator[str]:
-    for name in old.keys() - new:
-        yield click.style(f"{server} / {visible(name)}: gone", bold=True)
-    for name, mapped in new.items():
-        grant = click.style(mapped.controls.grant, fg=_GRANT_COLOURS[str(mapped.controls.grant)])
-        was = _tool_lines(old[name]) if name in old else []
-        title = f"{server} / {visible(name)}: {'changed' if was else 'new'}, {grant}"
-        if section := _section(title, was, _tool_lines(mapped)):
-            yield from section
-            notes = *cautions(mapped), *schema_notes(orjson.loads(mapped.definition))
-            yield from (click.style(f"    {note}", fg="yellow") for note in notes)
+def _tool(server: str, old: Mapped | None, new: Mapped) -> list[str]:
+    if old == new:
+        return []
+    title = f"{server} / {visible(new.mapping.tool)}: {'changed' if old else 'new'}"
+    return _section(f"{title}, {group_of(new)}", _tool_lines(old) if old else [], _tool_lines(new))
 
 
 def _tool_lines(mapped: Mapped) -> list[str]:
@@ -147,6 +164,8 @@ def _tool_lines(mapped: Mapped) -> list[str]:
     controls = msgspec.to_builtins(mapped.controls)
     for name, choices in controls["one_of"].items():
         controls["one_of"][name] = numbers.decode(list(choices), False, read_number)
+    empty = [(kind, name) for kind, name, limit in mapped.controls.bounds() if limit == ()]
+    lines += (visible(f"{kind}.{name} = []") for kind, name in empty)
     return [*lines, *_non_default(controls, defaults)]
 
 

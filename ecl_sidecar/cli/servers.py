@@ -8,11 +8,9 @@ import sys
 from typing import Any, get_args
 
 import click
-import orjson
 
 from ecl_sidecar.admin.access import resolved
 from ecl_sidecar.admin.packages.programs import connect_command, locate_program, refuse_downloader
-from ecl_sidecar.admin.review.git_notes import git_notes
 from ecl_sidecar.admin.review.launch_plan import hidden_path_hints
 from ecl_sidecar.admin.review.validation import plain_credentials
 from ecl_sidecar.admin.review.workflow import Review
@@ -24,13 +22,14 @@ from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.model import Grant, Output, Scope
 from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
-from ecl_sidecar.cli.lock_diff import changes
+from ecl_sidecar.cli.completion import complete_server
 from ecl_sidecar.cli.secret import read_secret, store_secret
+from ecl_sidecar.cli.signing import conclude, full_option, suggest_option, warn_if_unrecorded
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.keystore.secrets import Secrets
 from ecl_sidecar.text import visible, visible_lines
-from ecl_sidecar.wire import mcp, rpc
+from ecl_sidecar.wire import mcp
 
 
 def _choice(kind: Any) -> click.Choice[str]:
@@ -79,9 +78,13 @@ class _TakesCommand(click.Command):
 @click.option("--proxy", metavar="URL", help="With --url: an HTTP proxy. Its password is ${VAR}.")
 @click.option("--ca-file", metavar="PEM", help="With --url: trust only these certificates.")
 @click.option("--plain-http-for-testing", is_flag=True, help="With --url: allow http on loopback.")
+@suggest_option
+@full_option
 @yes_option
 @on_instance
-def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -> None:
+def add(
+    instance: Instance, name: str, yes: bool, suggest: bool, full: bool, token: bool, **options: Any
+) -> None:
     """Declare the server NAME, run it, and review what it offers.
 
     After --npm or --pypi, the words that follow -- are the server's arguments.
@@ -115,7 +118,7 @@ def add(instance: Instance, name: str, yes: bool, token: bool, **options: Any) -
             raise Problem("Nothing was added.")
         review.examine([name])
         _report_failures(review, "Nothing was added.")
-        conclude(review, yes)
+        conclude(review, yes, suggest, full)
     command, *arguments = connect_command(instance, name)
     click.echo("In the agent's config, under mcpServers:")
     click.echo(f"  {json.dumps(name)}: {json.dumps({'command': command, 'args': arguments})}")
@@ -170,13 +173,13 @@ def _pairs(texts: tuple[str, ...], mark: str, option: str) -> dict[str, str]:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=complete_server)
 @on_instance
 def remove(instance: Instance, name: str) -> None:
     """Drop the server NAME. Its evidence, its secrets and any files in its home are kept."""
     with Review.opened(instance) as review:
         review.remove(name)
-    _warn_if_unrecorded(review)
+    warn_if_unrecorded(review)
     click.echo(f"Removed {name}.")
     if (home := instance.server_homes / name).exists():
         click.echo(f"Its files are still in {home}.")
@@ -187,17 +190,21 @@ def remove(instance: Instance, name: str) -> None:
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=complete_server)
 @click.option("--upgrade", is_flag=True, help="Install fresh copies of npm and PyPI servers.")
+@suggest_option
+@full_option
 @yes_option
 @on_instance
-def review(instance: Instance, name: str | None, upgrade: bool, yes: bool) -> None:
+def review(
+    instance: Instance, name: str | None, upgrade: bool, yes: bool, suggest: bool, full: bool
+) -> None:
     """Run each server, or only NAME, show what differs from the last review, and sign it."""
     with Review.opened(instance) as opened:
         opened.examine([name] if name else opened.draft.claim.servers, upgrade)
         if name:
             _report_failures(opened, "Nothing was changed.")
-        conclude(opened, yes)
+        conclude(opened, yes, suggest, full)
         _report_failures(opened, "What the claim now says of it is not in force.")
 
 
@@ -213,59 +220,3 @@ def _report_failures(review: Review, outcome: str) -> None:
     if review.failures:
         click.echo(outcome, err=True)
         sys.exit(1)
-
-
-def conclude(review: Review, yes: bool) -> None:
-    """Shows what would change, and signs it if the reviewer agrees."""
-    lock = review.proposal()
-    lines = changes(review.instance, review.before, lock)
-    if not lines and not review.differs(lock):
-        click.echo("Nothing has changed since the last review.")
-        return
-    click.echo("\n".join(lines))
-    for note in git_notes(review.instance, [lock.servers[name].launch for name in review.seen]):
-        warn(note)
-    if not yes:
-        if not sys.stdin.isatty():
-            raise Problem("Nothing was signed.", "Run it in a terminal, or accept with --yes.")
-        if _choose_grants(review):
-            lock = review.proposal()
-        click.confirm("Sign this?", abort=True)
-    review.accept(lock)
-    _warn_if_unrecorded(review)
-    grants = [
-        tool.controls.grant for name in review.seen for tool in lock.servers[name].tools.values()
-    ]
-    counts = ", ".join(f"{grants.count(each)} {each}" for each in get_args(Grant) if each in grants)
-    click.echo(f"Signed version {lock.version} of the lock." + (counts and f" Tools: {counts}."))
-
-
-def _warn_if_unrecorded(review: Review) -> None:
-    if review.unrecorded:
-        warn(
-            f"The new lock is in force, but not yet in the evidence. {review.unrecorded}"
-            " Mend that and run `status` before the next review."
-        )
-
-
-def _choose_grants(review: Review) -> bool:
-    """Asks for the grants of new tools. A server's annotations only suggest them (MG1-003)."""
-    claim, suggested = review.draft.claim, {}
-    for name, (_, seen) in review.seen.items():
-        server, was = claim.servers[name], review.before and review.before.servers.get(name)
-        for tool, definition in seen.tools.items():
-            stated = server.grant or (tool in server.tools and server.tools[tool].grant)
-            if not stated and not (was and tool in was.tools):
-                reads = rpc.member(orjson.loads(definition), "annotations", "readOnlyHint") is True
-                suggested[name, tool] = "allow" if reads else "ask"
-    if not suggested:
-        return False
-    click.echo("\nGrants suggested by what each tool says of itself:")
-    for (name, tool), grant in suggested.items():
-        click.echo(f"  {grant:5}  {name} / {visible(tool)}")
-    one_by_one = not click.confirm("Use these?", default=True)
-    for (name, tool), grant in suggested.items():
-        if one_by_one:
-            grant = click.prompt(f"{name} / {visible(tool)}", default=grant, type=_choice(Grant))
-        review.draft.grant(name, tool, grant)
-    return True

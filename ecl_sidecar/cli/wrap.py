@@ -22,7 +22,8 @@ from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.model import Grant
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
-from ecl_sidecar.cli.servers import conclude, network_settings, share_setting
+from ecl_sidecar.cli.servers import network_settings, share_setting
+from ecl_sidecar.cli.signing import conclude, full_option, suggest_option
 from ecl_sidecar.cli.wrap_output import print_copies, print_failures, print_plan, print_wrapped
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
@@ -99,6 +100,8 @@ def _scoped(text: str) -> tuple[str | None, str]:
 @click.option("--plain-http-for-testing", is_flag=True, help="Allow http on loopback.")
 @click.option("--keep-env-files", is_flag=True, help="Leave the secrets in each `envFile` too.")
 @_dry_run_option
+@suggest_option
+@full_option
 @yes_option
 @on_instance
 def wrap(
@@ -107,6 +110,8 @@ def wrap(
     client: str | None,
     keep_env_files: bool,
     dry_run: bool,
+    suggest: bool,
+    full: bool,
     yes: bool,
     **options: Any,
 ) -> None:
@@ -146,7 +151,7 @@ def wrap(
             migration.try_servers(lambda name, variable: _ask(name, variable, yes))
             failed |= print_failures(migration)
             if any(plan.is_new for plan in migration.plans):
-                conclude(review, yes)
+                conclude(review, yes, suggest, full)
             migration.commit(scrubber())
             failed |= print_failures(migration)
             if not keep_env_files:

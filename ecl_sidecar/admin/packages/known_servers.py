@@ -30,6 +30,10 @@ class KnownServer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     data: list[DataPlace] = []
     saves_in_roots: bool = False
     """It saves files only below the roots that its client gives it."""
+    allow: list[str] = []
+    """The tools that only read, or add to the server's own notes."""
+    ask_once: dict[str, list[str]] = {}
+    """The tools that act on a destination, each with the arguments that name it."""
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,10 +51,15 @@ def known_server(server: Server) -> KnownServer | None:
     if folder := npm_folder(server):
         return _TABLE.npm.get(folder.rpartition("/node_modules/")[2])
     if server.npm:
-        return _TABLE.npm.get(package_name(server.npm))
+        return _TABLE.npm.get(re.split("(?<=.)@", server.npm.strip())[0])  # `_` is not `-` here
     return _TABLE.pypi.get(
         package_name(server.pypi or os.path.basename("".join(server.command[:1])))
     )
+
+
+def vouched_for(server: Server) -> bool:
+    """Whether it is a known package's own program, from the registry. A path proves nothing."""
+    return bool((server.npm or server.pypi) and not server.program and known_server(server))
 
 
 def package_name(spec: str) -> str:

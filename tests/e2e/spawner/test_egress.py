@@ -283,7 +283,11 @@ def test_the_fetch_of_node(net):
 
 def test_a_trial_review_shows_no_limit_as_if_it_held(deploy):
     gateway = deploy(separate=False, serve=False)
-    shown = gateway.declare(puppet(more='network = "hosts"\nhosts = {"site.test" = 5}')).stdout
+    claim = puppet(more='network = "hosts"\nhosts = {"site.test" = 5}')
+    (gateway.home / "claim.toml").write_text(claim)
+    summary = gateway.run("review", check=False).stdout
+    assert "all that you can" in summary and "site.test" not in summary
+    shown = gateway.run("review", "--yes", "--full").stdout
     limits = [line for line in shown.splitlines() if "site.test" in line or "network " in line]
     assert len(limits) == 2 and all("(not enforced)" in line for line in limits)
     assert "It runs as you, unconfined" in shown
