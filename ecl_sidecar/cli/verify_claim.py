@@ -115,7 +115,7 @@ def _print(report: Assessment, verbose: bool) -> None:
             _say(f"{each.control}, for {'; '.join(each.used_by)}", 1)
             _say(f"Does not cover: {each.does_not_cover}", 2)
     if report.departures:
-        _heading("Departures from the profile")
+        _heading("Departures from the standard")
         for departure in report.departures:
             _say(departure, 1)
     _heading("Requirements")

@@ -10,9 +10,11 @@ from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.claim.register import annex
 from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.models.record import OWN_VERSION
 from ecl_sidecar.gateway.discovery import UNDECIDED
 from ecl_sidecar.wire import mcp
 
+_YEAR_DAYS = 366
 _COMMIT = "5f5440bb26a62e2cf3440b92da5a667efa03b267"
 _TEXT = f"docs/specification/{mcp.REVISION}"
 _PINS = {
@@ -76,11 +78,46 @@ def declarations(claim: Claim, lock: Lock | None) -> Json:
     }
 
 
-def departures(claim: Claim) -> list[str]:
-    """Where the claim chooses not to do what the profile requires."""
-    unpinned = ", ".join(name for name, each in claim.servers.items() if not each.pin_version)
-    why = f"MG1-008: A new version needs no review, by `pin_version = false`, for: {unpinned}."
-    return [why] if unpinned else []
+def departures(claim: Claim, lock: Lock | None) -> list[str]:
+    """Where the deployment does not do what the profile or the core standard requires."""
+    servers, reviewed = claim.servers, lock.servers if lock else {}
+    unpinned = ", ".join(name for name, each in servers.items() if not each.pin_version)
+    remote = ", ".join(name for name, each in servers.items() if each.url)
+    piped = ", ".join(name for name, each in servers.items() if not (each.url or each.scopes))
+    adapted = ", ".join(
+        n for n, each in reviewed.items() if each.launch.remote and _has_adapter(each)
+    )
+    other_methods = ", ".join(
+        name for name, each in reviewed.items() if each.methods or "tasks" in each.features
+    )
+    reuse, days = claim.limits.remote_listing_seconds(), claim.evidence.keep_days
+    found = (
+        "ECL1N-0056: This host's root can alter both the agent and the gateway, so no independence"
+        " class is satisfied.",
+        "ECL1N-0166, ECL1N-0170: One operator can change or loosen a control, with no second"
+        " person's approval, and a grant of `allow` has no expiry.",
+        days
+        and days < _YEAR_DAYS
+        and f"ECL1N-0050: Bundles are pruned after {days} days, which is less than 12 months.",
+        adapted
+        and "MG1-005, MG1-010: An adapter in the launcher rewrites the call and its answer, so the"
+        f" evidence holds what was on the wire only by digest, for: {adapted}.",
+        "MG1-006: A request of another MCP revision gets MCP's -32022 in place of -31007, and"
+        " `server/discover` without its `_meta` gets -32602, so that clients can negotiate.",
+        other_methods
+        and "MG1-004: Methods that the registered binding does not know are bound by a critical"
+        f" extension of this product's, which other verifiers reject, for: {other_methods}.",
+        unpinned
+        and f"MG1-008: A new version needs no review, by `pin_version = false`, for: {unpinned}.",
+        remote
+        and reuse
+        and f"MG1-008: A call is compared with a tool list that may be {reuse} s old, for: {remote}.",
+        piped and f"MG1-011: Pipes that the spawner made stand in for TLS, for: {piped}.",
+        "MG1-012: An exchange that the published record cannot hold has a record of the version"
+        f" {OWN_VERSION}: another method or revision, over 1 MiB of encoded content, or a request"
+        " that is unreadable, too large or holds a secret.",
+    )
+    return [each for each in found if isinstance(each, str) and each]
 
 
 def _remote_listings(seconds: int) -> str:

@@ -28,12 +28,29 @@ _OVERCLAIMS = (
     "framework_certification_by_mapping",
     "external_owner_endorsement",
 )
+_NO_CLASS = (
+    "No independence class is satisfied or claimed, because one root can alter both the agent and"
+    " its controls (ECL1N-0056). The schema has no value for that, so `class` names the lowest,"
+    " which this deployment fails."
+)
+_POWERS = (
+    "The agent's account can alter the agent, and no control. A server's account can alter that"
+    " server's home and shared folders, and no control. The operators' group can approve calls,"
+    " halt the gateway and read evidence. The gateway's account enforces the controls and holds"
+    " the keys that sign decisions and evidence, but cannot sign a lock. Root, and whoever controls"
+    " the kernel or hypervisor, holds the secrets and the review key, and can alter all of these."
+    " A compromise of the host defeats every control, and only a chain head kept elsewhere shows"
+    " that earlier evidence was rewritten."
+)
 _LIMITATIONS = (
     "Assessment only. A program made these checks and no assessor has signed them."
     " This is not a statement of conformance.",
+    _NO_CLASS,
     "Only MG1-001 to MG1-017 were looked at. The core requirements, the timing case and the"
-    " responsibilities' checklists were not assessed.",
-    "Level 1 is the lowest that can be named. The level that this system requires was not scored.",
+    " responsibilities' checklists were not assessed, so there may be more departures from them"
+    " than are listed. Naming a responsibility does not say that it is met.",
+    "Level 1 is the lowest that can be named, and is not claimed to be met. The level that this"
+    " system requires was not scored.",
     "Paths were enumerated from the claim, the agent's known configs and its running processes."
     " Whatever the agent does without MCP, and whatever root does, is outside the boundary.",
     "Enforcement is soft: the gateway shares the host's kernel and root with the agent.",
@@ -107,9 +124,8 @@ def _claim(
             "class": "A",
             "assessor": {"uri": operator_uri(instance, assessor)},
             "same_operator_disclosure": (
-                "One operator administers the agent's host and the gateway, under separate"
-                f" accounts, and ran ecl-sidecar {version('ecl-sidecar')} to make these checks."
-                " No separately administered or independent trust domain is asserted."
+                f"{_NO_CLASS} {_POWERS} The assessor named here is an operator, who ran"
+                f" ecl-sidecar {version('ecl-sidecar')} to make these checks."
             ),
         },
         "version_set": {

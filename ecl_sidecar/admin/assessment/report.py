@@ -52,7 +52,7 @@ def assess(target: Target) -> Assessment:
         report.declarations, report.controls = declarations(claim, lock), controls_in_use(claim)
         if target.deployed and target.deployed.same_account:  # which confines no server
             report.controls = [c for c in report.controls if not c.control.startswith("egress")]
-        report.departures = departures(claim)
+        report.departures = departures(claim, lock)
         controlled = any(each.control in OUTPUT_CONTROLS for each in report.controls)
         report.decisions = list(decisions(claim, lock, controlled))
     return report

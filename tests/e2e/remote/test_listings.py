@@ -229,8 +229,10 @@ def test_a_version_that_changes_with_each_deploy_can_be_left_unpinned(deploy, cl
     assert "Nothing has changed" in gateway.run("review").stdout
 
     report = json.loads(gateway.run("verify-claim", "--json", check=False).stdout)
-    (departure,) = report["departures"]
-    assert re.match(r"MG1-008: .*modern, legacy", departure)
+    departed = "\n".join(report["departures"])
+    assert re.search(r"MG1-008: .*pin_version.*modern, legacy", departed)
+    assert re.search(r"MG1-008: .*300 s old.*modern, legacy", departed)
+    assert re.search(r"MG1-005.*for: legacy\.", departed) and "MG1-011" not in departed
     (row,) = (each for each in report["rows"] if each["requirement"] == "MG1-008")
     assert row["status"] == "not checkable here"
     assert "300 s" in str(report["decisions"])
