@@ -11,7 +11,8 @@ from msgspec.structs import asdict
 
 from ecl_sidecar.audit import tally as tallying
 from ecl_sidecar.audit import verify
-from ecl_sidecar.audit.export_format import REPORT
+from ecl_sidecar.audit.changes import describe_changes
+from ecl_sidecar.audit.export_format import CHAIN, REPORT, read_entries
 from ecl_sidecar.audit.tally import Result, Tally
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import verbatim
@@ -43,7 +44,11 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
         for name in ("body.html", "style.css", "script.js")
     )
     hashes = {"style_hash": _hash(style), "script_hash": _hash(script)}
+    with (export / CHAIN).open("rb") as chain:
+        changes = describe_changes(read_entries(chain))
+    escaped = set(changes.values())
     words: dict[str, int] = {}
+    left_out = 0
 
     def word(text: str | None) -> int:
         """The index of a text in a shared table, since most texts repeat."""
@@ -52,19 +57,25 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
     with folder.replacing(REPORT) as page:
 
         def row(result: Result) -> None:
+            nonlocal left_out
             advance()
-            summary = result.summary
-            if summary is None or (result.status, summary.kind) == (tallying.LEFT_OUT, "call"):
+            if (summary := result.summary) is None:
+                return
+            if (result.status, summary.kind) == (tallying.LEFT_OUT, "call"):
+                left_out += 1
                 return
             finding = result.report.primary if result.report else None
+            # An approved call has two attempts, and its outcome is that of the last.
+            levels = result.report.evidence_levels.values() if result.report else ()
             texts = (
                 summary.kind,
                 summary.server,
                 summary.tool or summary.method,
                 summary.read_back or summary.outcome,
-                summary.why,
+                changes.get(summary.id, summary.why),
                 result.status,
                 finding and f"{finding.id}: {finding.detail}",
+                ["none", *levels][-1] if result.status != "invalid" else "none",
             )
             page.write(_data([instant(summary.at) // SECOND, summary.id, *map(word, texts)]) + b",")
 
@@ -77,7 +88,8 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
             "results": [],
             "agent": instance.agent.name,
             "gateway": instance.urn,
-            "unchecked": tallying.counted(tally.unchecked, tally.examined),
+            "examined": tally.examined,
+            "left_out": left_out,
             "notes": [*map(visible, tallying.counted(tally.notes, tally.examined)[:20])],
             "findings": [
                 visible(f"{each.subject}: {each.report.primary.id}: {each.report.primary.detail}")
@@ -85,7 +97,10 @@ def write_report(folder: PrivateFolder, instance: Instance, advance: Callable[[]
                 if each.summary is None and each.report and each.report.primary
             ],
         }
-        page.write(b'null],"words":%b,' % _data([*map(visible, words)]))
+        page.write(
+            b'null],"words":%b,'
+            % _data([each if each in escaped else visible(each) for each in words])
+        )
         page.write(b'"about":%b}</script>\n<script>%b</script>\n' % (_data(about), script.encode()))
     return tally.verdict
 

@@ -146,7 +146,8 @@ def _print_outcome(tally: Tally, found: tallying.RunReport) -> None:
     if found.profile:
         _field("Judged", f"at {found.evaluation_time}, by {found.profile}")
     if levels := found.evidence_levels:
-        _field("Effects", ", ".join(f"{count:,} {level}" for level, count in levels.items()))
+        counts = ", ".join(f"{count:,} {level}" for level, count in levels.items())
+        _field("Effects", f"{counts} (one for each attempt; an approved call has two)")
     if tally.established:
         _field("Checked", ", ".join(tallying.counted(tally.established, tally.examined)))
     unchecked = tallying.counted(tally.unchecked, tally.examined) or NEVER_ESTABLISHED

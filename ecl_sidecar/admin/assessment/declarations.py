@@ -111,7 +111,7 @@ def departures(claim: Claim, lock: Lock | None) -> list[str]:
         and f"MG1-008: A new version needs no review, by `pin_version = false`, for: {unpinned}.",
         remote
         and reuse
-        and f"MG1-008: A call is compared with a tool list that may be {reuse} s old, for: {remote}.",
+        and f"MG1-008: Calls are compared with a tool list up to {reuse} s old, for: {remote}.",
         piped and f"MG1-011: Pipes that the spawner made stand in for TLS, for: {piped}.",
         "MG1-012: An exchange that the published record cannot hold has a record of the version"
         f" {OWN_VERSION}: another method or revision, over 1 MiB of encoded content, or a request"

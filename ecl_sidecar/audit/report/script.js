@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const { rows, words, about } = JSON.parse(byId("data").textContent);
 rows.pop();
-const [AT, ID, KIND, SERVER, TOOL, OUTCOME, WHY, STATUS, FINDING] = Array(9).keys();
+const [AT, ID, KIND, SERVER, TOOL, OUTCOME, WHY, STATUS, FINDING, LEVEL] = Array(10).keys();
 const PAGE = 100, MOST_BARS = 90, MOST_TOTALS = 8;
 const STEPS = [[1, "second"], [10, "10 seconds"], [60, "minute"], [600, "10 minutes"], [3600, "hour"],
   [21600, "6 hours"], [86400, "day"], [604800, "week"], [2592000, "30 days"], [31536000, "365 days"]];
@@ -11,9 +11,41 @@ const SELECTS = [["server", SERVER], ["outcome", OUTCOME], ["status", STATUS]];
 const COLOURS = new Map([["succeeded", "good"], ["confirmed", "good"], ["failed", "failed"],
   ["mismatch", "failed"], ["unknown", "unknown"], ["unconfirmed", "unknown"]]);
 const CALM = ["pruned", "left-out", "control-changes"];
+const MEANINGS = {
+  verified: "Every check of this evidence held.",
+  invalid: "Some of this evidence fails a check, and may have been altered or damaged.",
+  incomplete: "No check failed, but part of the evidence is absent.",
+  "current-trust-failed": "Some of this evidence was signed by a key that has since been revoked or retired.",
+};
+const LEVELS = { "issuer-asserted": "The gateway alone (issuer-asserted)",
+  corroborated: "Also an independent observer (corroborated)", none: "Nobody: no valid evidence is here" };
+const ITEMS = {
+  "envelope-signatures": "The signatures were made by keys that were trusted at the time",
+  "current-trust": "Those keys are still trusted",
+  "trusted-time": "An independent authority vouches for the times",
+  "object-rules": "Each signed message is well formed",
+  "decision-basis-recorded": "Each decision says what it rested on",
+  bindings: "Each decision and outcome belongs to exactly its call",
+  "release-within-authority": "The call was sent while its permission was valid",
+  "causal-completeness": "No step is missing or out of order",
+  "prerelease-obligations-discharge-recorded": "Each condition for sending, such as an approval, is recorded as met",
+  "prerelease-obligations-proofs-verified": "The proof of each such condition is validly signed",
+  "prerelease-obligations-met": "Those proofs are true",
+  "post-release-obligations-met": "Conditions that apply after sending were met",
+  "record-rules": "The record keeps the standard's rules for a gateway",
+  "record-matches-bundle": "The readable record agrees with the signed evidence",
+  "chain-body-digest": "The chain covers the content of a call whose result is in quarantine",
+  "recorded-times-true": "The gateway's clock was right",
+  "effects-occurred": "The servers did what they reported",
+  "deployment-assessed": "This installation has been assessed against the standard",
+  "statements-true": "The signers told the truth",
+};
+const BECAUSE = { "no-release-recorded": "as nothing was sent", "proof-not-ecl-object": "as the proof is not in the evidence",
+  "issuer-not-named": "as the decision names nobody to give it" };
 let matching = [], page = 0, period = null;
 
 const number = (n) => n.toLocaleString("en");
+const counted = (n, one, many = `${one}s`) => `${number(n)} ${n === 1 ? one : many}`;
 const time = (seconds) => new Date(seconds * 1000).toISOString().slice(0, 19).replace("T", " ");
 const isCall = (row) => words[row[KIND]] === "call";
 const subject = (row) => [words[row[SERVER]], words[row[TOOL]]].filter(Boolean).join(" / ");
@@ -31,17 +63,30 @@ function count(list, keyOf) {
   return [...counts].sort((a, b) => b[1] - a[1]);
 }
 
+function drawScope(id, counts, phrase = (text) => text) {
+  for (const [entry, n] of Object.entries(counts)) {
+    const [item, reason] = entry.split(/ \(|\)/);
+    const share = n < about.examined ? `, for ${number(n)} of ${counted(about.examined, "call")}` : "";
+    const line = add(byId(id), "li", `${phrase(ITEMS[item] ?? item)}${share}${reason ? `, ${BECAUSE[reason] ?? reason}` : ""} `);
+    add(line, "small", item);
+  }
+}
+
 function drawAbout() {
+  byId("meaning").textContent = MEANINGS[about.verdict];
+  drawScope("established", about.established);
+  drawScope("not-established", about.unchecked, (text) => `Whether ${text[0].toLowerCase()}${text.slice(1)}`);
+  const calls = rows.filter(isCall).length;
+  const outside = about.left_out ? `, and ${counted(about.left_out, "call")} that the filter left out` : "";
   byId("verdict").textContent = byId("verdict").className = about.verdict;
   const policy = about.trust_policy, chain = about.chain;
   const fields = [
     ["Gateway", `${about.gateway}, for the account ${about.agent}`],
     ["Checked", `${about.evaluation_time.slice(0, 19).replace("T", " ")} UTC. This page is not signed: run "ecl-sidecar verify" on its folder to check for yourself.`],
+    ["Contents", `${counted(rows.length + about.left_out, "entry", "entries")}: ${counted(calls, "call")}, ${counted(rows.length - calls, "control change")}${outside}`],
     ["Chain", chain.intact ? `intact, with the head ${chain.head}` : "BROKEN"],
     ["Trust policy", `version ${policy.version}, ${policy.digest.value}`],
-    ["Profile", about.profile],
-    ["Effects", Object.entries(about.evidence_levels).map(([level, n]) => `${number(n)} ${level}`).join(", ")],
-    ["Unchecked", about.unchecked.join(", ")],
+    ["Rules applied", about.profile && `ECL-1 1.0, ${about.profile}`],
     ["Notes", [...about.limits, ...about.notes].join("\n")],
   ];
   for (const [name, text] of fields.filter((field) => field[1])) {
@@ -90,6 +135,7 @@ function drawTotals(id, counts) {
   const rest = counts.slice(MOST_TOTALS);
   const shown = counts.slice(0, MOST_TOTALS);
   if (rest.length) shown.push([`${number(rest.length)} others`, rest.reduce((sum, [, n]) => sum + n, 0)]);
+  shown.push(["All calls", counts.reduce((sum, [, n]) => sum + n, 0)]);
   byId(id).replaceChildren();
   for (const [name, n] of shown) {
     const line = add(byId(id), "tr");
@@ -129,6 +175,7 @@ function choose() {
   drawTimeline(calls);
   drawTotals("by-status", count(calls, (row) => words[row[STATUS]]));
   drawTotals("by-outcome", count(calls, (row) => words[row[OUTCOME]]));
+  drawTotals("by-level", count(calls, (row) => LEVELS[words[row[LEVEL]]]));
   drawTotals("by-tool", count(calls, subject));
   drawRows();
 }
