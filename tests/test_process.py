@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,3 +57,15 @@ def test_code_is_loaded_without_root_even_from_a_closed_folder(root, tmp_path, m
     loading, after = call_in_child(work, list[tuple[set[int], int]])
     assert loading == ({65534}, 4 if closed else 0)  # CAP_DAC_READ_SEARCH
     assert after == ({65534}, 0)
+
+
+def test_importing_the_launcher_starts_no_thread():
+    """Each thread has its own capabilities, so one would stop `serve` in a closed folder."""
+    code = """
+import os, sys
+seen = set()
+sys.addaudithook(lambda name, _: name == "import" and seen.add(len(os.listdir("/proc/self/task"))))
+import ecl_sidecar.launcher
+print(*seen)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
