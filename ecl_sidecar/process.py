@@ -6,6 +6,7 @@ import operator
 import os
 import socket
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -116,8 +117,12 @@ def switch_account(account: Account, load: Callable[[], T]) -> T:
     import_by_descriptor()
     loaded = load()
     linux.drop_capabilities()
-    if len(os.listdir("/proc/self/task")) > 1:
-        raise RuntimeError("an import started a thread, which would keep the capability")
+    # Each thread has its own capabilities. Importing caio starts one that ends in milliseconds.
+    deadline = time.monotonic() + 10
+    while len(os.listdir("/proc/self/task")) > 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError("an import started a thread, which would keep the capability")
+        time.sleep(0.005)
     return loaded
 
 

@@ -59,13 +59,13 @@ def test_code_is_loaded_without_root_even_from_a_closed_folder(root, tmp_path, m
     assert after == ({65534}, 0)
 
 
-def test_importing_the_launcher_starts_no_thread():
-    """Each thread has its own capabilities, so one would stop `serve` in a closed folder."""
+def test_the_launcher_loads_from_a_closed_folder_and_keeps_no_thread(root, tmp_path):
+    (tmp_path / "hidden_early.py").touch()
     code = """
-import os, sys
-seen = set()
-sys.addaudithook(lambda name, _: name == "import" and seen.add(len(os.listdir("/proc/self/task"))))
-import ecl_sidecar.launcher
-print(*seen)
+import hidden_early, os
+from ecl_sidecar.instance import Account
+from ecl_sidecar.process import switch_account
+switch_account(Account("nobody", 65534, 65534), lambda: __import__("ecl_sidecar.launcher"))
+print(len(os.listdir("/proc/self/task")))
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"1\n"

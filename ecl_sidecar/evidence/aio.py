@@ -5,15 +5,12 @@ The kernel then merges their requests to the device, and no thread competes for 
 
 import contextlib
 import errno
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ecl_sidecar.evidence.disk import Disk
+from caio import linux_aio, linux_aio_asyncio
 
-# Importing caio would probe io_uring with a kernel thread, which `switch_account` must refuse.
-sys.modules["caio.linux_uring"] = None  # type: ignore[assignment]
-from caio import linux_aio, linux_aio_asyncio  # noqa: E402
+from ecl_sidecar.evidence.disk import Disk
 
 _MOST_AT_ONCE = 128
 
