@@ -4,7 +4,7 @@ Each step leaves a policy, a lock and keys that work together, so a crash can co
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -34,6 +34,7 @@ _MOST_KEYS = 128
 _KEY_FILE = re.compile(rf"\.?({'|'.join(role.name for role in keys.ROLES)})-[0-9]+\.pem(\..*)?")
 """Also the temporary file that a crash can leave."""
 _CLOCK_SKEW = 86_400 * SECOND
+_NOTICE = 90 * 86_400 * SECOND
 
 
 def trust_keys(
@@ -125,6 +126,34 @@ def in_use(instance: Instance, trust: TrustPolicy) -> dict[keys.Role, str]:
     newest = {key.principal: key.key_id for key in trust.keys.values()}
     principals = {role: role.principal(instance).id for role in keys.ROLES}
     return {role: newest[name] for role, name in principals.items() if name in newest}
+
+
+def overdue(instance: Instance, trust: TrustPolicy, at: int) -> list[str]:
+    """The keys in use whose lifetime has ended by then."""
+    used = in_use(instance, trust).values()
+    return [key_id for key_id in used if keys.rotate_by(trust.keys[key_id]) <= at]
+
+
+def key_warnings(instance: Instance, now: int) -> Iterator[str]:
+    """What `status` says, from 90 days before, of our own keys' lifetime and others' validity."""
+    trust, soon = keys.read_trust_policy(instance), now + _NOTICE
+    if due := overdue(instance, trust, soon):
+        end = min(keys.rotate_by(trust.keys[key_id]) for key_id in due)
+        yield (
+            f"The lifetime of {', '.join(short_name(instance, each) for each in due)}"
+            f" {'ended' if end <= now else 'ends'} on {timestamp(end)[:10]}. Calls go on, but"
+            f" ECL-1 wants new keys by then. Run `{instance.command('keys', 'rotate')}`."
+        )
+    held = [key for key in trust.keys.values() if not key.revoked(now)]
+    lasting = {(key.principal, key.purposes) for key in held if not key.ended(soon)}
+    for key in held:
+        if key.valid_until and (key.principal, key.purposes) not in lasting:
+            if key.principal.startswith(instance.urn) or now > key.valid_until + _NOTICE:
+                continue
+            yield (
+                f"The key {key.key_id} is valid only until {timestamp(key.valid_until)[:10]}, and"
+                " calls that need it stop then. Get its successor, and run `keys trust`."
+            )
 
 
 def short_name(instance: Instance, key_id: str) -> str:

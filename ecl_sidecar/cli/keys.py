@@ -20,7 +20,7 @@ from ecl_sidecar.ecl.models import to_json
 from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.ecl.trust import Key
 from ecl_sidecar.instance import Instance
-from ecl_sidecar.keystore.keys import load_policy, read_trust_policy
+from ecl_sidecar.keystore.keys import load_policy, read_trust_policy, rotate_by
 from ecl_sidecar.text import visible
 
 
@@ -37,20 +37,25 @@ def list_keys(instance: Instance, as_json: bool) -> None:
     trust, now = read_trust_policy(instance), Clock().wall()
     used = list(trust_policy.in_use(instance, trust).values())
     rows = [(e, *_status(trust.keys[e.key_id], instance, used, now)) for e in trust.document.keys]
+    ends = {key_id: timestamp(rotate_by(trust.keys[key_id])) for key_id in used}
     if as_json:
-        listed = [to_json(key) | {"status": status, "since": since} for key, status, since in rows]
+        listed = [
+            to_json(key) | {"status": status, "since": since, "rotate_by": ends.get(key.key_id)}
+            for key, status, since in rows
+        ]
         return print_json({"trust_policy": trust.reference, "keys": listed})
     table = [
         (
             trust_policy.short_name(instance, key.key_id),
             status,
             local_time(since) if status in ("revoked", "retired") else "",
+            ends.get(key.key_id, "")[:10],
             ", ".join(purpose.split(".")[2] for purpose in key.purposes),
             "this gateway" if key.principal.startswith(instance.urn) else key.principal,
         )
         for key, status, since in rows
     ]
-    print_table([("KEY", "STATUS", "SINCE", "SIGNS", "HELD BY"), *table])
+    print_table([("KEY", "STATUS", "SINCE", "ROTATE BY", "SIGNS", "HELD BY"), *table])
     return _print_version(instance)
 
 
@@ -85,7 +90,7 @@ def rotate(instance: Instance, retire: bool) -> None:
 @click.option("--reason", default="Revoked by the operator.", help="Kept in the trust policy.")
 @on_instance
 def revoke(instance: Instance, key: str, since: str | None, reason: str) -> None:
-    """Stop policy KEY for good. If the gateway signs with it, it gets a new one."""
+    """Stop trusting KEY for good. If the gateway signs with it, it gets a new one."""
     if not 0 < len(reason) <= 2048 or visible(reason) != reason:
         raise click.BadParameter("write one line of up to 2048 characters.", param_hint="--reason")
     revocation, made = trust_policy.revoke(instance, key, instant(since) if since else None, reason)

@@ -14,8 +14,8 @@ from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.models.common import Principal
 from ecl_sidecar.ecl.models.integrity import Revocation, TrustDocument, TrustedKey
 from ecl_sidecar.ecl.signing import ED25519, Signer
-from ecl_sidecar.ecl.timestamps import timestamp
-from ecl_sidecar.ecl.trust import MAX_POLICY_BYTES, TrustPolicy
+from ecl_sidecar.ecl.timestamps import SECOND, timestamp
+from ecl_sidecar.ecl.trust import MAX_POLICY_BYTES, Key, TrustPolicy
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.files import replace_file
 from ecl_sidecar.instance import Instance
@@ -37,6 +37,16 @@ DECISION = Role("decision", "service", ("decision-response",))
 REVIEW = Role("review", "service", ("control",))
 APPROVAL = Role("approval", "service", ("evidence-event", "approval"))
 ROLES = (GATEWAY, DECISION, REVIEW, APPROVAL)
+
+LIFETIME_DAYS = 730
+
+
+def rotate_by(key: Key) -> int:
+    """The end of one of our keys' declared lifetime (ECL1N-0158).
+
+    It is not the key's `valid_until`, which would stop calls and distrust all that the key signed.
+    """
+    return key.valid_from + LIFETIME_DAYS * 86_400 * SECOND
 
 
 def make_key(instance: Instance, role: Role, epoch: int, at: int) -> TrustedKey:
