@@ -8,12 +8,12 @@ import time
 class DecisionService:
     """It decides by the claim of the deployment `central`, on a free port of loopback."""
 
-    def __init__(self, central, authority):
-        self.central, self.log = central, central.folder / "decisions.log"
+    def __init__(self, central, authority, *options):
+        self.central, self.log = central, central.folder / f"decisions-{id(self)}.log"
         self.principal = central.json("desktops", "list")["principal"]
         words = ["serve-decisions", "--listen", "127.0.0.1:0", "--cert", authority.issue()]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([*central.command, *words], stderr=log)
+            self.process = subprocess.Popen([*central.command, *words, *options], stderr=log)
         while not (url := re.search(r"https://\S+:(\d+)/decide", self.log.read_text())):
             if self.process.poll() is not None:
                 raise AssertionError(f"the service did not start:\n{self.log.read_text()}")

@@ -24,15 +24,26 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--listen", required=True, metavar="HOST:PORT", help="Such as 10.0.0.5:8443.")
 @click.option("--cert", required=True, type=_FILE, help="The TLS certificate chain, in PEM.")
 @click.option("--key", type=_FILE, help="Its private key, unless that is in the same file.")
+@click.option(
+    "--max-connections",
+    type=click.IntRange(2, 1_000_000),
+    default=2048,
+    show_default=True,
+    help="More than this wait their turn.",
+)
 @on_instance
-def serve_decisions(instance: Instance, listen: str, cert: Path, key: Path | None) -> None:
+def serve_decisions(
+    instance: Instance, listen: str, cert: Path, key: Path | None, max_connections: int
+) -> None:
     """Decide for the enrolled desktops, by this gateway's grants and rules, over HTTPS."""
     from ecl_sidecar.decision_service import server
 
     address = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", listen)
     if not address or int(address[2]) > 65_535:
         raise click.BadParameter("write it as HOST:PORT.", param_hint="--listen")
-    sys.exit(server.serve_decisions(instance, address[1], int(address[2]), cert, key))
+    sys.exit(
+        server.serve_decisions(instance, address[1], int(address[2]), cert, key, max_connections)
+    )
 
 
 @click.group()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import socket
 import ssl
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 PATH = "/decide"
 _BODY_SECONDS = 20
 _BYTES_IN_FLIGHT = 128 << 20
+_OWN_FILES = 64
 
 Receive = Callable[[], Awaitable[Json]]
 Send = Callable[[Json], Awaitable[None]]
@@ -42,9 +44,9 @@ class _Refused(Exception):
 class Endpoint:
     """The ASGI application: HTTP's checks before `Service` decides."""
 
-    def __init__(self, instance: Instance, clock: Clock) -> None:
+    def __init__(self, instance: Instance, clock: Clock, is_full: Callable[[], bool]) -> None:
         self._policies, self._service = Policies(instance, clock), Service(instance, clock)
-        self._in_flight = 0
+        self._in_flight, self._is_full = 0, is_full
 
     async def __call__(self, scope: Json, receive: Receive, send: Send) -> None:
         headers = [(b"content-type", b"application/json")]
@@ -60,7 +62,7 @@ class Endpoint:
         headers.append((b"content-length", b"%d" % len(data)))
         if status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
-        if status != 200:  # the body may be unread
+        if status != 200 or self._is_full():  # the body may be unread, or others may be waiting
             headers.append((b"connection", b"close"))
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": data})
@@ -114,11 +116,18 @@ async def _body(receive: Receive) -> bytes:
 
 
 def serve_decisions(
-    instance: Instance, host: str, port: int, certificate: Path, key: Path | None
+    instance: Instance, host: str, port: int, certificate: Path, key: Path | None, connections: int
 ) -> int:
     """Root only opens the port and reads the TLS key. Returns when the service has ended."""
     instance.require_owner("serve decisions")
     context = _context(certificate, key)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if connections > (room := most_files - _OWN_FILES):
+        raise Problem(
+            f"This process may open {most_files} files, too few for {connections} connections.",
+            f"Raise that limit, or give --max-connections {room}.",
+        )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, port), family=family, backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -126,12 +135,20 @@ def serve_decisions(
     def load() -> Callable[[], int]:
         import uvicorn
 
-        from ecl_sidecar.decision_service.http_limits import LimitedProtocol
+        from ecl_sidecar.decision_service.http_limits import ConnectionLimit, LimitedProtocol
+
+        limit = ConnectionLimit(connections)
+
+        async def serve(server: uvicorn.Server) -> None:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(limit.accept, server, listener, context)
+                await server.serve(sockets=[])
+                tasks.cancel_scope.cancel()
 
         def work() -> int:
             logging.basicConfig(level=logging.INFO, format="%(message)s")
             config = uvicorn.Config(
-                Endpoint(instance, Clock()),
+                Endpoint(instance, Clock(), limit.is_full),
                 interface="asgi3",
                 http=LimitedProtocol,
                 ws="none",
@@ -141,15 +158,14 @@ def serve_decisions(
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=75,  # longer than a gateway keeps an idle connection
+                timeout_keep_alive=75,  # so that a busy desktop needs few handshakes
                 timeout_graceful_shutdown=2,
             )
             config.load()
-            config.ssl = context
             where = f"[{host}]" if ":" in host else host
             log.info("Deciding at https://%s:%d%s", where, listener.getsockname()[1], PATH)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # uvicorn raises it again as it ends
-            uvicorn.Server(config).run([listener])
+            anyio.run(serve, uvicorn.Server(config), backend_options={"use_uvloop": True})
             return 0
 
         return work

@@ -11,7 +11,7 @@ import psutil
 
 from harness import machine
 from harness.deployment import Deployment
-from scripts.benchmark import commands, compare, decisions, drive, features
+from scripts.benchmark import commands, compare, decisions, desktops, drive, features
 from scripts.benchmark.features import echo_claim
 
 TARGETS = [
@@ -88,6 +88,7 @@ def sustained(separate, options):
 def main():
     parts = {"peers": peers, "sustained": sustained}
     parts |= {"features": features.run, "decisions": decisions.run, "commands": commands.run}
+    parts |= {"desktops": desktops.run}
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default"
@@ -96,6 +97,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--calls", type=int, default=300)
     parser.add_argument("--total", type=int, default=100_000, help="calls in the sustained part")
+    parser.add_argument("--desktops", type=int, default=200, help="at one decision service")
+    parser.add_argument("--seconds", type=int, default=20, help="of each load from the desktops")
     parser.add_argument("--only", default="", help="the features whose names hold this word")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():

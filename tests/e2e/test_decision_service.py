@@ -1,5 +1,6 @@
 """`serve-decisions` and two desktops, set up through the real commands."""
 
+import contextlib
 import http.client
 import json
 import re
@@ -178,6 +179,40 @@ def test_a_stranger_cannot_hold_a_connection_open(team):
     with team.authority.client_context().wrap_socket(plain, server_hostname="127.0.0.1") as held:
         held.sendall(b"POST /decide HTTP/1.1\r\n")
         assert held.recv(1) == b""
+
+
+def test_connections_past_the_cap_wait_and_idle_ones_make_way(team):
+    def connect(port):
+        context = team.authority.client_context()
+        return http.client.HTTPSConnection("127.0.0.1", port, context=context, timeout=PATIENCE)
+
+    def held(port):
+        (worker,) = psutil.Process(capped.process.pid).children()
+        return [each for each in worker.net_connections() if each.laddr.port == port and each.raddr]
+
+    team.client.call("echo", text="x")
+    body = json.dumps(team.desktop.last_call()["bundle"]["envelopes"][0])
+    headers = {"authorization": f"Bearer {team.token}", "content-type": "application/json"}
+    with (
+        DecisionService(team.service.central, team.authority, "--max-connections", "4") as capped,
+        contextlib.ExitStack() as stack,
+    ):
+        for _ in range(10):  # none is closed on this side
+            connection = stack.enter_context(contextlib.closing(connect(capped.port)))
+            connection.request("POST", "/decide", body, headers)
+            response = connection.getresponse()
+            assert (response.status, bool(response.read())) == (200, True)
+            assert len(held(capped.port)) <= 4
+        silent = [socket.create_connection(("127.0.0.1", capped.port)) for _ in range(10)]
+        ports = {stack.enter_context(each).getsockname()[1] for each in silent}
+
+        def strangers():
+            return sum(each.raddr.port in ports for each in held(capped.port))
+
+        eventually(lambda: strangers() >= 2)
+        time.sleep(0.2)
+        assert (strangers(), len(held(capped.port))) == (2, 4)
+    assert (capped.process.returncode, "Traceback" in capped.log.read_text()) == (0, False)
 
 
 def test_a_desktop_is_enrolled_again_after_a_rotation_and_can_be_removed(team):
