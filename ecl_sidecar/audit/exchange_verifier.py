@@ -14,14 +14,14 @@ from ecl_sidecar.ecl.extensions import MCP_BINDING, METHOD_BINDING
 from ecl_sidecar.ecl.findings import SCHEMA_INVALID, Finding, Invalid
 from ecl_sidecar.ecl.models import decode_text
 from ecl_sidecar.ecl.models.ebmp import Event, Execution
-from ecl_sidecar.ecl.models.record import Server
+from ecl_sidecar.ecl.models.record import OWN_VERSION, Server
 from ecl_sidecar.ecl.record import check_record
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, VerificationReport
 from ecl_sidecar.ecl.strict_json import MAX_BYTES
 from ecl_sidecar.ecl.trust import Trust
 from ecl_sidecar.ecl.verification import check_message, verify_exchange
 from ecl_sidecar.errors import Problem
-from ecl_sidecar.evidence.entries import OWN_RECORD_VERSION, RECORD_VERSION, Damaged, History
+from ecl_sidecar.evidence.entries import RECORD_VERSION, Damaged, History
 from ecl_sidecar.evidence.summary import Summary
 
 BODY_DIGEST = "chain-body-digest"
@@ -114,7 +114,7 @@ class LooseFile(NamedTuple):
             return verify_envelope(data, self._require(trust))
         if outline.protocol:
             return check_message(data)
-        if outline.schema_version == OWN_RECORD_VERSION:
+        if outline.schema_version == OWN_VERSION:
             raise Problem(
                 f"{self.path} can be checked only with its bundle.",
                 f"Also name its file in {BUNDLES}/, or name the export's folder.",

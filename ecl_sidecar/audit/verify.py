@@ -207,8 +207,6 @@ def _conclude(
     for finding in found:
         tally.add_finding("the chain", finding)
     tally.loss = verifier.loss
-    head, kept = (
-        f"{verifier.length}:{verifier.link.hex()}",
-        verifier.kept and "{}:{}".format(*verifier.kept),
-    )
+    head = f"{verifier.length}:{verifier.link.hex()}"
+    kept = verifier.kept and "{}:{}".format(*verifier.kept)
     tally.chain = ChainStatus(not tally.chain_is_broken, head, verifier.head, kept, chosen)

@@ -30,10 +30,8 @@ def export(instance: Instance, path: Path, html: bool, **filters: str | None) ->
     chosen = {name: value for name, value in filters.items() if value is not None}
     with contextlib.ExitStack() as stack:
         with open_client(instance) as client:
-            ends, folder = (
-                client.request(GetEnds()),
-                stack.enter_context(PrivateFolder.opened(path)),
-            )
+            ends = client.request(GetEnds())
+            folder = stack.enter_context(PrivateFolder.opened(path))
             with progress("Exporting", ends.last) as advance:
                 counts = export_to(folder, instance, client, ends, chosen, advance)
             status, damage = client.request(GetStatus()), client.damage()

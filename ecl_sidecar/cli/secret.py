@@ -20,14 +20,12 @@ def secret() -> None:
     """Store the credentials that servers get. They are encrypted, and never shown."""
 
 
-def _store(instance: Instance, name: str = "a", variable: str = "A") -> Secrets:
-    instance.require_owner("use the secrets")
+def _check_names(name: str, variable: str) -> None:
     if not re.fullmatch(f"_?{SERVER_NAME}", name):
         raise click.BadParameter("it is not the name of a server.", param_hint="NAME")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", variable):
         hint = "give only the variable's name. Its value is read from standard input."
         raise click.BadParameter(hint, param_hint="VAR")
-    return Secrets(instance)
 
 
 def read_secret(prompt: str) -> bytes:
@@ -54,7 +52,8 @@ def _needed(instance: Instance) -> set[tuple[str, str]]:
 @on_instance
 def set_(instance: Instance, name: str, variable: str) -> None:
     """Store the value on standard input as the variable VAR of the server NAME."""
-    _store(instance, name, variable)
+    instance.require_owner("use the secrets")
+    _check_names(name, variable)
     if click.get_current_context().args:
         raise click.UsageError(
             "Leave out the value, which is asked for or read from standard input."
@@ -75,7 +74,8 @@ def set_(instance: Instance, name: str, variable: str) -> None:
 @on_instance
 def list_(instance: Instance, as_json: bool) -> None:
     """List the secrets that are stored or needed."""
-    stored, needed = set(_store(instance).names()), _needed(instance)
+    instance.require_owner("use the secrets")
+    stored, needed = set(Secrets(instance).names()), _needed(instance)
     rows = [
         (*key, "not stored" if key not in stored else "in use" if key in needed else "unused")
         for key in sorted(stored | needed)
@@ -92,6 +92,8 @@ def list_(instance: Instance, as_json: bool) -> None:
 @on_instance
 def remove(instance: Instance, name: str, variable: str) -> None:
     """Delete a stored secret."""
-    if not _store(instance, name, variable).remove(name, variable):
+    instance.require_owner("use the secrets")
+    _check_names(name, variable)
+    if not Secrets(instance).remove(name, variable):
         raise Problem(f"{name} has no stored secret {variable}.", "`secret list` shows them.")
     click.echo(f"Removed {variable} of {name}.")

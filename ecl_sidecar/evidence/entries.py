@@ -15,7 +15,7 @@ from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.models import decode_text
 from ecl_sidecar.ecl.models.common import Digest, Payload
 from ecl_sidecar.ecl.models.extensions import Discharge
-from ecl_sidecar.ecl.models.record import Mapping, Server
+from ecl_sidecar.ecl.models.record import MAX_BASE64, OWN_VERSION, Mapping, Recovery, Server
 from ecl_sidecar.ecl.signing import Signed, envelope_of
 from ecl_sidecar.evidence.state import Changes, UnknownOutcome, set_unknown_outcome
 from ecl_sidecar.evidence.summary import Summary
@@ -23,10 +23,7 @@ from ecl_sidecar.evidence.summary import Summary
 FORMAT = 1
 OPENING = "open"
 RECORD_VERSION = "ecl_mcp_gateway_exchange_v1"
-OWN_RECORD_VERSION = "ecl_sidecar_exchange_v1"
-"""The same members, for an exchange that the published format cannot hold."""
 
-_MAX_ENCODED = 1_398_104
 _CONTENT = ("call", "tool_definition", "server_response", "returned")
 
 Role = Literal[
@@ -63,11 +60,6 @@ class NoDecision(Struct, omit_defaults=True):
     error: str | None = None
 
 
-class Recovered(Struct):
-    recovered_at: str
-    classification: Literal["outcome-recorded", "outcome-unknown", "not-released"]
-
-
 class RecordMembers(Struct, omit_defaults=True):
     """The members of the exchange record that one entry sets, other than signed objects.
 
@@ -85,7 +77,7 @@ class RecordMembers(Struct, omit_defaults=True):
     release_guard_milliseconds: int | None = None
     prior_uses: int | None = None
     obligation_discharge: Discharge | None = None
-    recovery: Recovered | None = None
+    recovery: Recovery | None = None
     forwarded: Forwarded | None = None
     server_response: Any = None
     returned: Any = None
@@ -259,12 +251,12 @@ class History:
             record["forwarded"] = {"request": record["call"]} | record["forwarded"]
         if "returned_at" in record and "returned" not in record:
             record["returned"] = record["server_response"]
-        version = RECORD_VERSION if self._publishable(record) else OWN_RECORD_VERSION
+        version = RECORD_VERSION if self._publishable(record) else OWN_VERSION
         return {"schema_version": version} | record
 
     def _publishable(self, record: Json) -> bool:
         def too_large(held: Any) -> bool:
-            return len(held) == 1 and len(held.get("rfc8785", "")) > _MAX_ENCODED
+            return len(held) == 1 and len(held.get("rfc8785", "")) > MAX_BASE64
 
         return (
             not self.note.unpublishable

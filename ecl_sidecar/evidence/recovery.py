@@ -9,6 +9,7 @@ from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.attempt import NOT_WRITTEN, STATE_OF_OUTCOME, Attempt
 from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
 from ecl_sidecar.ecl.models.ebmp import TerminalState
+from ecl_sidecar.ecl.models.record import Recovery
 from ecl_sidecar.ecl.signing import Signer
 from ecl_sidecar.ecl.timestamps import instant, timestamp
 from ecl_sidecar.evidence.archive import Archive, Item
@@ -18,7 +19,6 @@ from ecl_sidecar.evidence.entries import (
     History,
     Note,
     RecordMembers,
-    Recovered,
     Roles,
     entry_line,
     whole_lines,
@@ -116,20 +116,19 @@ def _decide(
 
 def _decision(history: History, signer: Signer, at: int) -> bytes:
     """The entry of recovery's decision. It holds the terminal event, so a second run signs none."""
-    recovery = Recovered(timestamp(at), "outcome-recorded")
-    record = RecordMembers(recovery=recovery)
+    record = RecordMembers(recovery=Recovery(timestamp(at), "outcome-recorded"))
     note = Note(recovered=True, writes=[f"records/{history.id}", f"bundles/{history.id}"])
     signed: Roles = []
     if not history.signed("terminal"):
         state: TerminalState
         attempt = _resume(history, signer)
         if released := history.signed("released"):
-            recovery.classification = "outcome-unknown"
+            record.recovery = Recovery(timestamp(at), "outcome-unknown")
             record.forwarded = Forwarded(timestamp(released.payload.time))
             state, residual, reason = "unknown", _UNKNOWN, None
             note.why, note.unknown_outcome = _UNKNOWN, True
         else:
-            recovery.classification = "not-released"
+            record.recovery = Recovery(timestamp(at), "not-released")
             state, residual, reason = _unreleased(attempt)
             note.why = "The gateway stopped before the release. The call was not sent."
         terminal = attempt.terminal(

@@ -13,7 +13,6 @@ from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.chain import PRUNED
 from ecl_sidecar.evidence.journal import SUFFIX
 from ecl_sidecar.evidence.state import ControlState, prune
-from ecl_sidecar.evidence.state import pruned_before as pruned_before
 from ecl_sidecar.evidence.summary import control_summary
 from ecl_sidecar.files import flush_folder, replace_file
 

@@ -19,7 +19,8 @@ from ecl_sidecar.ecl.models.common import (
 )
 from ecl_sidecar.ecl.models.extensions import Discharge, McpRevision, ReviewedTool
 
-MAX_ENCODED_BYTES = 1_398_104 // 4 * 3
+MAX_BASE64 = 1_398_104
+MAX_ENCODED_BYTES = MAX_BASE64 // 4 * 3
 OWN_VERSION = "ecl_sidecar_exchange_v1"
 
 McpContent = dict[str, Any]
