@@ -51,6 +51,7 @@ class Instance:
         self.secrets = self.config / "secrets"
         self.evidence = self.state / "evidence"
         self.sign_ins = self.state / "sign-ins"
+        self.late_tools = self.state / "late-tools"
         self.server_homes = self.state / "servers"
         self.desktops_file = self.config / "desktops.json"
         self.packages = self.state / "packages"

@@ -85,6 +85,13 @@ class NumberAdapter:
         return answer.replace(tools, page.text) if page.positions else answer
 
 
+def with_declaration(definition: str) -> str:
+    """A definition as this adapter would list it, if the adapter was not there to."""
+    if numbers.KEYWORD in definition:
+        return definition
+    return _page(f"[{definition}]".encode()).text[1:-1].decode()
+
+
 def _page(tools: bytes) -> _Page:
     texts, found = [], {}
     for raw in msgspec.json.decode(tools, type=list[msgspec.Raw]):

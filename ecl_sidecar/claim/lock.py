@@ -37,6 +37,8 @@ class Mapped(msgspec.Struct, frozen=True):
     """The gateway answers it itself."""
     listed: str | msgspec.UnsetType = msgspec.UNSET
     """The definition with its server's own order and digits, if those differ."""
+    late: bool | msgspec.UnsetType = msgspec.UNSET
+    """A new session lists it only after a while, or after some call."""
 
     @property
     def as_listed(self) -> str:
@@ -51,7 +53,8 @@ class LockedServer(msgspec.Struct, frozen=True, kw_only=True):
     identity: record.Server
     instructions: str | None
     features: tuple[str, ...]
-    """Which of `resources`, `prompts`, `completions`, `logging` and `tasks` it declared."""
+    """Which of `resources`, `prompts`, `completions`, `logging` and `tasks` it declared, and
+    `apps` if it uses MCP Apps."""
     tools: dict[str, Mapped]
     methods: dict[str, Mapped]
 

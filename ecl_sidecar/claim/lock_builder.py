@@ -53,6 +53,7 @@ def lock_server(
         kept = known.listed if known and known.definition == definition else None
         listed = kept or seen.listed.get(name, definition)
         new = mapped("tool", name, definition, controls_of(name, definition), bool(server.scopes))
+        new = replace(new, late=True) if name in seen.late else new
         return new if listed == definition else replace(new, listed=listed)
 
     tools = {name: tool(name, text) for name, text in seen.tools.items()}

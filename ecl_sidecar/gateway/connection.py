@@ -32,6 +32,7 @@ from ecl_sidecar.gateway.request import (
 )
 from ecl_sidecar.gateway.screening import screen
 from ecl_sidecar.text import brief
+from ecl_sidecar.upstream.late_tools import LateTools
 from ecl_sidecar.upstream.listing import Listing, differences
 from ecl_sidecar.upstream.server import Upstream
 from ecl_sidecar.upstream.transport import ServerFault
@@ -43,6 +44,8 @@ _READ_AHEAD = 4
 _OPEN_BYTES = 48 * MIB
 _EXCHANGE_BYTES = 2048
 _POLL_SECONDS = 0.2
+_MOST_RELISTINGS = 8
+"""Between two calls, since some servers announce a change whenever they are listed."""
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +81,7 @@ class Connection:
         self._held_bytes = self._unsent_bytes = 0
         self._room = asyncio.Event()
         self._compared: Listing | None = None
+        self._relistings = 0
         self.state = ConnectionState(
             id=new_id()[:12],
             server=name,
@@ -185,7 +189,7 @@ class Connection:
     async def _answer_at_once(self, call: Request, server: LockedServer, policy: Policy) -> None:
         if call.method != discovery.LISTEN:
             # Reviewed text may hold a value that has since been made a secret.
-            answer = rpc.result(call.id, discovery.from_the_lock(call.method, server))
+            answer = rpc.result(call.id, discovery.from_the_lock(call, server))
             await self._send(self._gateway.known_secrets.latest.message(answer).message)
             if call.method == "tools/list" and server.runs and not self._upstream.session:
                 self._upstream.refresh_soon(server, policy.limits)  # ready for the first call
@@ -223,6 +227,9 @@ class Connection:
             server, limits = self._policy.lock.servers.get(self._name), self._policy.limits
             if call.method in discovery.LISTS and server and not call.flaw:
                 return await discovery.forward_list(call, server, limits, self._upstream)
+            self._relistings = 0
+            if server and server.runs and call.is_tool_call and call.name not in server.tools:
+                self._relist(server)
             return await handle_call(self._gateway, self.state, call)
         except Exception:  # its journal stays, and the next start settles it
             log.exception("a call on %s failed inside the gateway", self._name)
@@ -260,8 +267,17 @@ class Connection:
 
     async def _on_server_notification(self, message: Json) -> None:
         if server := self._policy.lock.servers.get(self._name):
+            if message["method"] == "notifications/tools/list_changed" and not server.launch.remote:
+                self._relist(server)
             for notice in list(self._subscriptions.for_agent(message, server, self._open.values())):
                 await self._send(notice)
+
+    def _relist(self, server: LockedServer) -> None:
+        """The server may have a new tool, which a review can offer only once it has been seen."""
+        self._relistings += 1
+        if self._relistings <= _MOST_RELISTINGS:
+            self._upstream.expire_listing()
+            self._upstream.refresh_soon(server, self._policy.limits)
 
     def _on_listing(self, listing: Listing | ServerFault) -> None:
         """Keeps what `status` says of the server up to date."""
@@ -270,6 +286,9 @@ class Connection:
             problem, self._compared = f"{listing} {brief(listing.detail[-400:], 400)}".strip(), None
         elif server and not (self._compared and self._compared.same_as(listing)):
             problem, self._compared = differences(listing, server), listing
+            if problem and (late := self._upstream.late_tools(listing, server)):
+                add = LateTools(self._gateway.instance, server.launch).add
+                self._tasks.start_soon(anyio.to_thread.run_sync, add, listing.version, late)
         else:
             return
         if problem and self._gateway.backends.problems.get(self._name) != problem:

@@ -19,6 +19,7 @@ LISTS = {
     "prompts/list": ("prompts", "prompts"),
 }
 """For each: the capability that it needs, and the member that holds its items."""
+EXTENSIONS = {"tasks": mcp.TASKS, "apps": mcp.APPS}
 LISTEN = "subscriptions/listen"
 UNDECIDED = (*FROM_THE_LOCK, *LISTS, LISTEN)
 
@@ -33,11 +34,20 @@ def own_result(server: LockedServer, **members: object) -> Json:
     return members | {"resultType": "complete", "_meta": {mcp.SERVER_INFO: info}}
 
 
-def from_the_lock(method: str, server: LockedServer) -> Json:
+def _is_only_for_apps(tool: Json) -> bool:
+    visibility = rpc.member(tool, "_meta", "ui", "visibility")
+    return isinstance(visibility, list) and "model" not in visibility
+
+
+def from_the_lock(call: Request, server: LockedServer) -> Json:
     """The agent sees only reviewed text, and need not wait for the server to start."""
-    if method == "tools/list":
+    if call.method == "tools/list":
         granted = (each for each in server.tools.values() if each.controls.grant != "deny")
-        return own_result(server, tools=list(map(stage.listed, granted)), **mcp.NOT_CACHED)
+        tools = list(map(stage.listed, granted))
+        apps = rpc.member(call.params, "_meta", mcp.CLIENT_CAPABILITIES, "extensions", mcp.APPS)
+        if "apps" in server.features and apps is None:  # this client would show them to its model
+            tools = [each for each in tools if not _is_only_for_apps(each)]
+        return own_result(server, tools=tools, **mcp.NOT_CACHED)
     features = server.features
     capabilities: Json = {"tools": {"listChanged": True}}
     capabilities |= {name: {} for name in ("completions", "logging") if name in features}
@@ -45,8 +55,8 @@ def from_the_lock(method: str, server: LockedServer) -> Json:
         capabilities["prompts"] = {"listChanged": True}
     if "resources" in features:
         capabilities["resources"] = {"listChanged": True, "subscribe": "subscribe" in features}
-    if "tasks" in features:
-        capabilities["extensions"] = {mcp.TASKS: {}}
+    if extensions := [name for feature, name in EXTENSIONS.items() if feature in features]:
+        capabilities["extensions"] = {name: {} for name in extensions}
     result = own_result(server, supportedVersions=[mcp.REVISION], capabilities=capabilities)
     instructions = {"instructions": server.instructions} if server.instructions else {}
     return result | mcp.NOT_CACHED | instructions

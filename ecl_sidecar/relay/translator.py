@@ -26,7 +26,10 @@ _LEADING_RESULT_TYPE = re.compile(
     r'\{"jsonrpc":"2.0","id":(\d+|"[^"\\]*"),"result":\{"resultType":'
 )
 _MOST_HELD_BYTES, _ENTRY_BYTES = 64 << 20, 4096
-_OWN_META = {mcp.PROTOCOL_VERSION: f'"{mcp.REVISION}"', mcp.CLIENT_CAPABILITIES: "{}"}
+_OWN_META = {
+    mcp.PROTOCOL_VERSION: f'"{mcp.REVISION}"',
+    mcp.CLIENT_CAPABILITIES: json.dumps({"extensions": mcp.APPS_CLIENT}),
+}
 
 
 def _key(identifier: object) -> object:
@@ -126,13 +129,18 @@ class Translator:
             for name in ("elicitation", "sampling")
             if isinstance(get(declared, name), dict)
         }
+        if isinstance(apps := get(declared, "extensions", mcp.APPS), dict):
+            capabilities["extensions"] = {mcp.APPS: apps}
         meta = {mcp.PROTOCOL_VERSION: mcp.REVISION, mcp.CLIENT_CAPABILITIES: capabilities}
         if isinstance(get(params, "clientInfo"), dict):
             meta[mcp.CLIENT_INFO] = {n: get(params, "clientInfo", n) for n in ("name", "version")}
         self._meta = {name: json.dumps(each, separators=(",", ":")) for name, each in meta.items()}
 
         def hello(found: "Any") -> object:
-            found["capabilities"].pop("extensions", None)
+            if mcp.APPS in found["capabilities"].pop(
+                "extensions", ()
+            ):  # the others need 2026-07-28
+                found["capabilities"]["extensions"] = {mcp.APPS: {}}
             if "logging" in found["capabilities"] and mcp.LOG_LEVEL not in self._meta:
                 self._meta |= {mcp.LOG_LEVEL: '"debug"', mcp.LOG_LEVEL_UNSET: "true"}
             revision = asked if asked in mcp.LEGACY_REVISIONS else mcp.LEGACY_REVISIONS[0]

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.files import make_folder
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import fork, switch_account
 from ecl_sidecar.spawner.messages import HASH_SECRETS, SupervisorMessage
@@ -51,6 +52,8 @@ def split(
 
     `handed_over` are descriptors that only the worker keeps.
     """
+    with contextlib.suppress(OSError):  # a full disk must not stop the gateway
+        make_folder(instance.late_tools, 0o700, instance.gateway.uid, instance.gateway.gid)
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
     def load_worker() -> Callable[[], int | None]:

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from ecl_sidecar.claim.definitions import are_equivalent
 from ecl_sidecar.claim.lock import UNPINNED, LockedServer
-from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, canonical, content
+from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, canonical, content, parse
 from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.upstream.session import Refused, ServerSession
 from ecl_sidecar.upstream.transport import ServerFault
@@ -85,10 +86,24 @@ def _by_name(definitions: list[Any]) -> dict[str, Content]:
         name = rpc.member(definition, "name")
         if not (isinstance(name, str) and 0 < len(name) <= 128 and content(name).restricted):
             raise ServerFault("The server lists a tool without a name of 1 to 128 characters.")
-        if name in tools:
-            raise ServerFault("The server lists two tools under one name.", detail=name)
-        tools[name] = content(definition)
+        first = tools.setdefault(name, tool := content(definition))
+        if first is not tool and not are_equivalent(
+            first.canonical.decode(), tool.canonical.decode()
+        ):
+            raise ServerFault("The server lists two different tools under one name.", detail=name)
     return tools
+
+
+def in_reviewed_order(listing: Listing, server: LockedServer) -> Listing:
+    """A definition that differs only in orders without meaning is given as it was reviewed."""
+    reordered = {
+        name: content(parse(known.definition.encode()))
+        for name, tool in listing.tools.items()
+        if (known := server.tools.get(name))
+        and (text := tool.canonical.decode()) != known.definition
+        and are_equivalent(text, known.definition)
+    }
+    return listing._replace(tools=listing.tools | reordered) if reordered else listing
 
 
 def contradicts(listing: Listing, server: LockedServer) -> bool:
@@ -104,7 +119,11 @@ def differences(listing: Listing, server: LockedServer) -> str:
     """How the server differs from its review, in words for the operator; empty if it does not."""
     if not listing.has_identity(server):
         return "Its name or version has changed since its review."
-    reviewed = {name: tool.definition for name, tool in server.tools.items() if not tool.builtin}
+    reviewed = {
+        name: tool.definition
+        for name, tool in server.tools.items()
+        if not tool.builtin and (name in listing.tools or not tool.late)
+    }
     current = {name: tool.canonical.decode() for name, tool in listing.tools.items()}
     changed = {name for name, _ in reviewed.items() ^ current.items()}
     return f"Tools new, changed or gone since its review: {len(changed)}." if changed else ""

@@ -10,13 +10,15 @@ from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.adaptation import adapted_tools
 from ecl_sidecar.claim.lock import UNPINNED, Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
-from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.upstream.listing import Listing, contradicts, list_tools
+from ecl_sidecar.ecl.canonical import Json, verbatim
+from ecl_sidecar.upstream.listing import Listing, contradicts, in_reviewed_order, list_tools
 from ecl_sidecar.upstream.session import Notify, Pace, ServerSession
 from ecl_sidecar.upstream.stdio import StdioTransport
 from ecl_sidecar.upstream.transport import Connect, Declined, ServerFault
 
 _FAILURES_BEFORE_PAUSE, _LONGEST_PAUSE = 3, 30
+_LATE_SECONDS, _LATE_POLL_SECONDS = 5, 0.25
+"""How long after its start a server is given to list a tool that is known to come late."""
 
 ListedServer = tuple[ServerSession, Listing]
 
@@ -38,8 +40,8 @@ async def start_session(
     return ServerSession(transport, launch, settings.legacy, tasks, notify)
 
 
-def _adapters(server: LockedServer) -> tuple[Era, bool]:
-    return server.era, bool(adapted_tools(server))
+def _adapters(server: LockedServer) -> tuple[Era, bool, bool]:
+    return server.era, bool(adapted_tools(server)), "apps" in server.features
 
 
 def _has_stale_share(session: ServerSession) -> bool:
@@ -86,7 +88,8 @@ class Upstream:
         self.session: ServerSession | None = None
         self._checked_against: LockedServer | None = None
         self._listing: Listing | None = None
-        self._fresh_until, self._changes_seen = 0.0, 0
+        self._first_tools: set[str] | None = None
+        self._fresh_until, self._changes_seen, self._started_at = 0.0, 0, 0.0
         self._next: tuple[_Refresh, LockedServer, Limits] | None = None
         self._refreshing = self._subscribing = self._closed = False
         self._fault, self._failures, self._paused_until = ServerFault(""), 0, 0.0
@@ -122,6 +125,28 @@ class Upstream:
             kind = Declined if isinstance(outcome, Declined) else ServerFault
             raise kind(outcome.cause, outcome.fix, outcome.detail)
         return outcome
+
+    async def await_tool(self, name: str, server: LockedServer, limits: Limits) -> ListedServer:
+        """A listing that has this tool, if the server has only just started and soon lists it."""
+        while True:
+            self.expire_listing()
+            listed = await self.refresh_tools(server, limits)
+            if name in listed[1].tools or anyio.current_time() > self._started_at + _LATE_SECONDS:
+                return listed
+            await anyio.sleep(_LATE_POLL_SECONDS)
+
+    def late_tools(self, listing: Listing, server: LockedServer) -> dict[str, str]:
+        """The definitions in it that a review, which sees a new session, would miss."""
+        first = self._first_tools or ()
+        found = {
+            name: verbatim(tool.value)
+            for name, tool in listing.tools.items()
+            if (server.tools[name].late if name in server.tools else name not in first)
+        }
+        masker = self.session and self.session.transport.masker.latest
+        return {
+            n: text.decode() for n, text in found.items() if masker and not masker.holds_mask(text)
+        }
 
     async def _run_refreshes(self) -> None:
         while self._next:
@@ -194,6 +219,7 @@ class Upstream:
                 self._connect, server.launch, server.era, limits, self._tasks, self._notify, numbers
             )
             session.pace, session.busy_seconds = self._pace, limits.call_seconds
+            session.apps, self._first_tools = "apps" in server.features, None
             if self._closed:
                 raise ServerFault("The connection is closing.")
             await session.open()
@@ -211,7 +237,9 @@ class Upstream:
         asked_at, changes = anyio.current_time(), session.tools_changed
         self._fresh_until = 0.0
         with anyio.move_on_after(seconds):
-            listing = await list_tools(session, self._listing)
+            listing = in_reviewed_order(await list_tools(session, self._listing), server)
+            if self._first_tools is None:
+                self._first_tools, self._started_at = set(listing.tools), anyio.current_time()
             if server.identity.version == UNPINNED:
                 listing = listing._replace(version=UNPINNED)
             self._listing = listing

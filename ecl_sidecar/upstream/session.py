@@ -93,6 +93,8 @@ class ServerSession:
         self.busy_seconds = 0
         """How long a retired server may go on with a call that was abandoned."""
         self.pace: Pace | None = None
+        self.apps = False
+        """Whether the server is offered MCP Apps."""
         self.alive = True
         self._exit_reason = self.stderr_tail = ""
         self.ended = anyio.Event()
@@ -107,6 +109,8 @@ class ServerSession:
             chosen["roots"] = {}
         if self.launch.sampling:
             chosen["sampling"] = {}
+        if self.apps:
+            chosen["extensions"] = mcp.APPS_CLIENT
         return chosen
 
     async def open(self) -> None:

@@ -15,13 +15,14 @@ from ecl_sidecar.output.masker import Masker
 from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.connector import connector
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
-from ecl_sidecar.upstream.listing import list_tools
+from ecl_sidecar.upstream.late_tools import LateTools
+from ecl_sidecar.upstream.listing import Listing, list_tools
 from ecl_sidecar.upstream.server import start_session
 from ecl_sidecar.upstream.session import Refused, ServerSession
 from ecl_sidecar.upstream.transport import Connect, ServerFault
 from ecl_sidecar.wire import mcp, rpc
 
-_PROBE_SECONDS = 10
+_PROBE_SECONDS, _SETTLE_SECONDS = 10, 1
 
 
 def survey_each(
@@ -29,7 +30,12 @@ def survey_each(
 ) -> dict[str, Survey | Failure]:
     async def one_by_one() -> dict[str, Survey | Failure]:
         connect = connector(instance, spawner, KnownSecrets(instance, spawner, lambda: launches))
-        return {launch.name: await survey(connect, launch, limits) for launch in launches}
+        found = {}
+        for launch in launches:
+            seen = found[launch.name] = await survey(connect, launch, limits)
+            if isinstance(seen, Survey):
+                found[launch.name] = LateTools(instance, launch).added_to(seen)
+        return found
 
     return anyio.run(one_by_one, backend_options={"use_uvloop": True})
 
@@ -49,6 +55,7 @@ async def survey(connect: Connect, launch: Launch, limits: Limits) -> Survey | F
 async def _survey(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGroup) -> Survey:
     async def observe(era: Era) -> Survey:
         session = await start_session(connect, launch, era, limits, tasks, _ignore, numbers=True)
+        session.apps = True
         try:
             seen = await _observe(session, era, limits)
             _refuse_secrets(seen, session.transport.masker.latest)
@@ -98,17 +105,23 @@ async def _era(connect: Connect, launch: Launch, limits: Limits, tasks: TaskGrou
 
 
 async def _observe(session: ServerSession, era: Era, limits: Limits) -> Survey:
-    with anyio.move_on_after(limits.start_seconds):
+    with anyio.move_on_after(limits.start_seconds) as waiting:
         await session.open()
-        listing = await list_tools(session)
+        first = listing = await list_tools(session)
         about = await session.describe()
+        may_grow = rpc.member(about, "capabilities", "tools", "listChanged") is True
+        if may_grow and not session.launch.remote:
+            waiting.deadline += _SETTLE_SECONDS
+            await anyio.sleep(_SETTLE_SECONDS)
+            listing = await list_tools(session)
         instructions = about.get("instructions")
         return Survey(
             era=era,
             name=listing.name,
             version=listing.version,
             instructions=instructions if isinstance(instructions, str) else None,
-            features=_features(about.get("capabilities"), era),
+            features=_features(about.get("capabilities"), era, listing),
+            late=tuple(name for name in listing.tools if name not in first.tools),
             tools={name: tool.canonical.decode() for name, tool in listing.tools.items()},
             listed={name: verbatim(tool.value).decode() for name, tool in listing.tools.items()},
         )
@@ -121,10 +134,18 @@ async def _observe(session: ServerSession, era: Era, limits: Limits) -> Survey:
     )
 
 
-def _features(capabilities: object, era: Era) -> tuple[str, ...]:
+def _features(capabilities: object, era: Era, listing: Listing) -> tuple[str, ...]:
     paths = {name: [name] for name in ("resources", "prompts", "completions", "logging")}
     paths["subscribe"] = ["resources", "subscribe"]
     if era == "modern":
         paths["tasks"] = ["extensions", mcp.TASKS]
+    paths["apps"] = ["extensions", mcp.APPS]
     declared = {name: rpc.member(capabilities, *path) for name, path in paths.items()}
+    marks = (
+        rpc.member(t.value, "_meta", n)
+        for t in listing.tools.values()
+        for n in ("ui", "ui/resourceUri")
+    )
+    if any(marks):  # a server need not declare the extension
+        declared["apps"] = True
     return tuple(name for name, value in declared.items() if value is True or type(value) is dict)

@@ -10,6 +10,9 @@ SERVER_INFO = "io.modelcontextprotocol/serverInfo"
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 LOG_LEVEL = "io.modelcontextprotocol/logLevel"
 TASKS = "io.modelcontextprotocol/tasks"
+APPS = "io.modelcontextprotocol/ui"
+APPS_CLIENT = {APPS: {"mimeTypes": ["text/html;profile=mcp-app"]}}
+"""The `extensions` of a client that can show MCP Apps."""
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 NOT_CACHED = {"ttlMs": 0, "cacheScope": "private"}

@@ -69,7 +69,12 @@ class Target:
     def surveys(self) -> dict[str, Survey | Failure]:
         """Each server, run just as the lock says."""
         launches = [server.launch for server in self.lock.servers.values() if server.runs]
-        return survey_all(self.instance, launches, self.lock.claim.limits)
+        return {
+            name: each.continuing(self.lock.servers[name], self.lock.claim.servers[name])
+            if isinstance(each, Survey)
+            else each
+            for name, each in survey_all(self.instance, launches, self.lock.claim.limits).items()
+        }
 
     def fix_by_running(self, *words: str) -> str:
         return f"Run `{self.instance.command(*words)}`."

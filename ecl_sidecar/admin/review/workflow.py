@@ -89,7 +89,8 @@ class Review:
             if isinstance(outcome, Failure):
                 self.failures[name] = outcome
             else:
-                self.seen[name] = launch, outcome
+                known = self._reviewed.get(name)
+                self.seen[name] = launch, outcome.continuing(known, claim.servers[name])
 
     def proposal(self) -> Lock:
         """Servers that were not examined keep their last review, whatever the claim now says."""

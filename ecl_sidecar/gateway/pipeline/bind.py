@@ -80,9 +80,10 @@ def unknown_server(gateway: Gateway, name: str) -> Refusal:
     if problem := gateway.policies.current().problem:
         return _not_mapped(problem.cause, f"Tell the user. {problem.fix}")
     add = gateway.instance.command("add", name, "--", "COMMAND")
+    review = gateway.instance.command("review", name)
     return _not_mapped(
         f"The gateway has no reviewed server named `{name}`.",
-        f"Ask the user to run `{add}`, or `{gateway.instance.command('status')}` to list them.",
+        f"Ask the user to run `{add}`, or `{review}` if the claim has it already.",
     )
 
 
@@ -112,7 +113,7 @@ def _find_mapping(
         review = gateway.instance.command("review", server_name)
         raise _not_mapped(
             f"No reviewed {kind} is named `{brief(call.name or '')}`.",
-            f"If it should be available, ask the user to run `{review}`.",
+            f"Check the name. If the server has gained it, ask the user to run `{review}`.",
         )
     return known[call.name]
 
@@ -230,6 +231,10 @@ async def compare_with_review(
         callee, listing = listed or await upstream.refresh_tools(
             bound.server, exchange.policy.limits
         )
+        if bound.mapped.late and bound.mapped.mapping.tool not in listing.tools:
+            callee, listing = await upstream.await_tool(
+                bound.mapped.mapping.tool, bound.server, exchange.policy.limits
+            )
     except ServerFault as fault:
         exchange.record_tool_definition(None)
         why = f"The server's tools could not be compared with their review. {fault.cause}"
@@ -237,14 +242,23 @@ async def compare_with_review(
             return Refusal(Cause.UNREVIEWED_CHANGE, why, Declined.AGENT_ADVICE)
         if bound.server.launch.remote and not (fault.fix or fault.detail):
             return Refusal(Cause.UNREVIEWED_CHANGE, why, "Tell the user.")
-        fix = fault.fix or f"`{gateway.instance.command('review', connection.server)}` shows more."
+        status, review = (
+            gateway.instance.command(*each) for each in (["status"], ["review", connection.server])
+        )
+        fix = fault.fix or f"`{status}` shows more, and `{review}` tries the server afresh."
         return Refusal(Cause.UNREVIEWED_CHANGE, why, f"Tell the user. {fix}")
     exchange.record_server(Server(bound.server.identity.id, listing.name, listing.version))
     exchange.record_tool_definition(listing.tools.get(bound.mapped.mapping.tool))
     if change := _change(bound, listing):
         review = gateway.instance.command("review", connection.server)
         advice = f"Ask the user to run `{review}`, which shows what changed."
+        advice += " If it finds no change, they should reconnect this client."
         upstream.expire_listing()
+        tool = bound.mapped.mapping.tool
+        if listing.has_identity(bound.server) and bound.mapped.late and tool not in listing.tools:
+            change = f"The server does not list the tool `{brief(tool)}` at present."
+            advice = "It appears after a while, or after the call that enables it. Call it then."
+            return Refusal(Cause.UNREVIEWED_CHANGE, change, advice)
         as_reviewed = listing._replace(version=bound.server.identity.version)
         if bound.server.launch.remote and not differences(as_reviewed, bound.server):
             change = "Only the server's version has changed since it was reviewed."

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ecl_sidecar.admin.assessment.checks.claim import endpoints
 from ecl_sidecar.admin.assessment.target import Faults, NotCheckable, Target
 from ecl_sidecar.claim.adaptation import adapted_tools, without_declaration
+from ecl_sidecar.claim.definitions import are_equivalent
 from ecl_sidecar.claim.lock import UNPINNED, LockedServer
 from ecl_sidecar.claim.survey import Failure, Survey
 from ecl_sidecar.errors import Problem
@@ -43,6 +44,7 @@ def match_their_pins(target: Target) -> Faults:
         } | {
             f"the tool `{brief(tool)}`": (pinned.get(tool), tools.get(tool))
             for tool in pinned | tools
+            if not are_equivalent(pinned.get(tool, ""), tools.get(tool, ""))
         }
         if changed := [what for what, (then, now) in pairs.items() if then != now]:
             more = f" and {len(changed) - _MAX_LISTED} more" if changed[_MAX_LISTED:] else ""
@@ -56,7 +58,7 @@ def match_their_pins(target: Target) -> Faults:
 
 def offer_what_is_mapped(target: Target) -> Faults:
     for name, locked, seen in _surveyed(target):
-        if changed := sorted({*locked.features} ^ {*seen.features}):
+        if changed := sorted(({*locked.features} ^ {*seen.features}) - {"apps"}):
             yield Problem(
                 f"{name} has gained or lost {', '.join(changed)} since its methods were mapped.",
                 target.fix_by_running("review", name),
