@@ -55,8 +55,9 @@ def test_a_listing_is_reused_only_for_its_ttl_and_until_a_change_is_announced(de
     client.call("echo")
     listings = len(gateway.received(method="tools/list"))
     gateway.instruct(ttlMs=600_000, tools=[ECHO])
-    client.call("run", code="send(method='notifications/tools/list_changed')")
+    assert "result" in client.call("echo")
     assert len(gateway.received(method="tools/list")) == listings
+    client.call("run", code="send(method='notifications/tools/list_changed')")
     assert code_of(client.call("echo")) == -31008
 
 
