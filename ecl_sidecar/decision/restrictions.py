@@ -1,12 +1,13 @@
 """The checks that read what the agent supplied. They can only make a grant stricter."""
 
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from ecl_sidecar.claim import adaptation
 from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
 from ecl_sidecar.claim.register import ARGUMENTS, RULES
-from ecl_sidecar.decision.bounds import out_of_bounds
+from ecl_sidecar.decision.bounds import out_of_bounds, paths_to_resolve
 from ecl_sidecar.decision.numbers import readings
 from ecl_sidecar.decision.schemas import SchemaChecker
 from ecl_sidecar.decision.verdict import POLICY, SCHEMA_INVALID, Verdict, deny
@@ -15,6 +16,9 @@ from ecl_sidecar.wire import rpc
 
 LOCAL = "local"
 """The desktop that rules see when the decision point is embedded."""
+
+LinkedPaths = Callable[[list[tuple[str, str]]], Awaitable[set[str] | None]]
+"""Of paths and their folders, the paths that a link leads out, as the server sees its files."""
 
 
 class Checks(NamedTuple):
@@ -43,11 +47,23 @@ class Restrictions:
 
             self._rules = Rules(lock.rules)
 
-    async def check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
+    async def check(
+        self,
+        entry: Checks,
+        arguments: Json,
+        desktop: str,
+        at: int,
+        links: LinkedPaths | None = None,
+    ) -> Verdict | None:
         """`arguments` are as they cross the gateway. A denial outranks a challenge."""
+        paths = paths_to_resolve(entry.mapped.controls, arguments) if links else []
+        if (linked := await links(paths) if links and paths else set()) is None:
+            return Verdict(
+                "deny", POLICY, "the paths for `inside` could not be resolved", ARGUMENTS
+            )
         challenge = None
         for reading in readings(arguments, adaptation.positions(entry.mapped)):
-            if (verdict := await self._check(entry, reading, desktop, at)) is None:
+            if (verdict := await self._check(entry, reading, desktop, at, linked)) is None:
                 continue
             if verdict.outcome == "deny":
                 return verdict
@@ -57,13 +73,15 @@ class Restrictions:
             challenge = first._replace(unlisted=unlisted)
         return challenge
 
-    async def _check(self, entry: Checks, arguments: Json, desktop: str, at: int) -> Verdict | None:
+    async def _check(
+        self, entry: Checks, arguments: Json, desktop: str, at: int, linked: set[str]
+    ) -> Verdict | None:
         server, tool = entry.server.launch.name, entry.mapped.mapping.tool
         if entry.schema and (
             why := await self.checkers[server].mismatch(entry.schema, verbatim(arguments))
         ):
             return Verdict("deny", SCHEMA_INVALID, why, ARGUMENTS)
-        bounded = out_of_bounds(entry.mapped.controls, arguments, entry.declared)
+        bounded = out_of_bounds(entry.mapped.controls, arguments, entry.declared, linked)
         if self._rules and not (bounded and bounded.outcome == "deny"):
             ruled = await self._rules.check(desktop, server, tool, arguments, entry.declared, at)
             if ruled:  # it outranks a bound's `ask`, which an earlier answer could meet

@@ -21,7 +21,7 @@ from ecl_sidecar.claim.launch import Launch, ServerLimits
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import call_in_child, fork, import_by_descriptor
-from ecl_sidecar.spawner import cgroup, sandbox
+from ecl_sidecar.spawner import cgroup, path_check, sandbox
 from ecl_sidecar.spawner.git_config import read_git_settings, write_git_settings
 from ecl_sidecar.spawner.messages import SupervisorMessage
 from ecl_sidecar.spawner.watchdog import INTERVAL_SECONDS, Watchdog
@@ -215,7 +215,7 @@ def _watch(
         return True
 
     allowed, next_check = True, time.monotonic() + INTERVAL_SECONDS
-    while allowed and not ended and not select.select([control], [], [], 0)[0]:
+    while allowed and not ended and _is_wanted(control):
         wait(max(0, next_check - time.monotonic()))
         if time.monotonic() >= next_check:
             allowed, next_check = is_within_limits(), time.monotonic() + INTERVAL_SECONDS
@@ -228,6 +228,19 @@ def _watch(
     while wait(0.01):
         if time.monotonic() > deadline:
             _signal_tree(signal.SIGKILL)
+
+
+def _is_wanted(control: socket.socket) -> bool:
+    """Until the launcher closes the socket. Meanwhile it may send sockets to check paths on."""
+    if not select.select([control], [], [], 0)[0]:
+        return True
+    try:
+        message, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+    except OSError:
+        return False
+    for descriptor in descriptors:
+        path_check.answer_soon(descriptor)
+    return bool(message)
 
 
 def _signal_tree(number: int) -> None:

@@ -18,11 +18,12 @@ from ecl_sidecar.output.masker import ServerMasker
 from ecl_sidecar.spawner.messages import SupervisorMessage
 from ecl_sidecar.upstream.output_meter import OutputMeter
 from ecl_sidecar.upstream.transport import LastCheck, ServerFault
-from ecl_sidecar.wire.channel import Channel
+from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
 from ecl_sidecar.wire.lines import wide_pipe
 from ecl_sidecar.wire.rpc import Oversize
 
 _STDERR_KEPT, _STDERR_SHOWN = 128 << 10, 2000
+_PATH_CHECK_SECONDS = 5
 
 
 class SupervisorLink:
@@ -146,6 +147,20 @@ class StdioTransport:
     def has_stale_share(self) -> bool:
         """Whether a shared folder was moved or deleted, so that its path now means another."""
         return self._shares is not None and self._shares.have_changed()
+
+    async def linked_paths(self, pairs: list[tuple[str, str]]) -> set[str] | None:
+        """The paths that a link leads out of their folders. None if the supervisor did not say."""
+        with contextlib.ExitStack() as stack, anyio.move_on_after(_PATH_CHECK_SECONDS):
+            stack.enter_context(contextlib.suppress(OSError, EOFError, NotWritten, PartlyWritten))
+            ours, theirs = socket.socketpair()
+            channel = Channel(descriptor := ours.detach(), descriptor, len(pairs) + 1)
+            stack.callback(channel.close)
+            with theirs:
+                socket.send_fds(self._supervisor.socket, [b"?"], [theirs.fileno()])
+            await channel.send(msgspec.json.encode(pairs))
+            if isinstance(marks := await channel.receive(), bytes):
+                return {path for at, (path, _) in enumerate(pairs) if marks[at : at + 1] != b"y"}
+        return None
 
     async def _follow(self) -> None:
         """Reads the supervisor's reports, up to that of the server's end."""
