@@ -1,4 +1,4 @@
-"""`pending`, `approve`, `reject` and `watch`."""
+"""`pending`, `approve`, `reject`, `watch`, `remembered` and `forget`."""
 
 import contextlib
 import os
@@ -17,12 +17,14 @@ from ecl_sidecar.cli.common import (
     local_time,
     on_instance,
     print_json,
+    print_table,
     seconds_in,
     warn,
 )
 from ecl_sidecar.cli.request_view import show_request
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.client import Client, Stopped, client_if_running, open_client
+from ecl_sidecar.decision.destinations import spelt_out
 from ecl_sidecar.decision.verdict import GRANT_ASKS
 from ecl_sidecar.ecl.models.common import Digest
 from ecl_sidecar.errors import Problem
@@ -33,9 +35,10 @@ from ecl_sidecar.text import visible
 _LOOK_SECONDS = 0.25
 _READING_SECONDS = 0.5
 """A key pressed sooner than this after a request appears was meant for something else."""
-_TOOL_SECONDS = 900
+_TOOL_SECONDS, _REMEMBER_SECONDS = 900, 90 * 86_400
 _KEYS = "[a]pprove, [r]eject, {}[s]kip, [q]uit"
 _TOOL_KEY = "approve this [t]ool for 15 minutes, "
+_REMEMBER_KEY = "approve and re[m]ember, "
 
 
 @click.command()
@@ -62,10 +65,20 @@ def _answer(
     click.echo("Approved." if operation == "approve" else "Rejected.")
 
 
-def _approve_for(client: Client, server: str, tool: str, seconds: int) -> None:
-    until = client.request(api.ApproveFor(server, tool, seconds))
-    ending = f"is approved until {local_time(until)}" if seconds else "needs approval again"
-    click.echo(visible(f"{server} / {tool} {ending}."))
+def _remember(client: Client, request: api.PendingView, seconds: int) -> None:
+    shown = Digest.of(request.text.encode()).value
+    kept = client.request(api.ApproveAndRemember(request.id, shown, request.shown_at, seconds))
+    click.echo("Approved.")
+    for each in kept:
+        about = f"{each.id[:8]}, `{each.argument}`: {spelt_out(each.value)}"
+        click.echo(visible(f"Remembered until {local_time(each.until)} as {about}"))
+
+
+def _approve_for(client: Client, request: api.ApproveFor | api.ApproveServerFor) -> None:
+    until = client.request(request)
+    tool = f" / {request.tool}" if isinstance(request, api.ApproveFor) else ""
+    ending = f"is approved until {local_time(until)}" if request.seconds else "needs approval again"
+    click.echo(visible(f"{request.server}{tool} {ending}."))
 
 
 def _show_one(client: Client, prefix: str) -> api.PendingView:
@@ -79,25 +92,81 @@ def _show_one(client: Client, prefix: str) -> api.PendingView:
 
 @click.command()
 @click.argument("identifier", metavar="[ID]", required=False)
+@click.option("--remember", is_flag=True, help="Ask no more about the values that made it ask.")
 @click.option("--tool", nargs=2, metavar="SERVER TOOL", help="With --for, in place of an ID.")
-@click.option("--for", "time_", metavar="TIME", help="Approve the tool for 30m, 2h…; 0s ends that.")
+@click.option("--server", metavar="NAME", help="With --for: every tool of a server.")
+@click.option(
+    "--for",
+    "time_",
+    metavar="TIME",
+    help="Approve the tool for 30m, 2h…; 0s ends that. With --remember: how long (90d).",
+)
 @on_instance
 def approve(
-    instance: Instance, identifier: str | None, tool: tuple[str, str] | None, time_: str | None
+    instance: Instance,
+    identifier: str | None,
+    remember: bool,
+    tool: tuple[str, str] | None,
+    server: str | None,
+    time_: str | None,
 ) -> None:
     """Let the waiting call ID through, once."""
     seconds = seconds_in(time_ or "")
-    if time_ and seconds is None:
+    if time_ is not None and seconds is None:
         raise click.BadParameter("write a time such as 90s, 30m, 2h or 1d.", param_hint="--for")
-    if bool(identifier) == bool(tool) or (tool and not time_):
-        raise click.UsageError("Give an ID, or --tool SERVER TOOL with --for TIME.")
+    if sum(map(bool, (identifier, tool, server))) != 1 or not (identifier or time_):
+        raise click.UsageError(
+            "Give an ID, or --tool SERVER TOOL or --server NAME with --for TIME."
+        )
+    if remember and not identifier:
+        raise click.UsageError("--remember goes with an ID.")
     with open_client(instance) as client:
         if identifier:
             request = _show_one(client, identifier.lower())
+            if remember:
+                return _remember(client, request, _REMEMBER_SECONDS if seconds is None else seconds)
             _answer(client, request, "approve")
             tool = request.server, request.tool
-        if tool and seconds is not None:
-            _approve_for(client, *tool, seconds)
+        if seconds is not None:
+            _approve_for(
+                client,
+                api.ApproveFor(*tool, seconds)
+                if tool
+                else api.ApproveServerFor(server or "", seconds),
+            )
+    return None
+
+
+@click.command()
+@json_option
+@on_instance
+def remembered(instance: Instance, as_json: bool) -> None:
+    """List the remembered answers that are in force."""
+    with open_client(instance) as client:
+        answers = client.request(api.ListRemembered())
+    if as_json:
+        print_json(answers)
+    elif not answers:
+        click.echo("No answer is remembered.")
+    else:
+        rows = [
+            (a.id[:8], a.server, a.tool, a.argument, local_time(a.until), a.by, spelt_out(a.value))
+            for a in answers
+        ]
+        print_table([("ID", "SERVER", "TOOL", "ARGUMENT", "UNTIL", "BY", "VALUE"), *rows])
+
+
+@click.command()
+@click.argument("identifiers", metavar="[ID]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Forget every one.")
+@on_instance
+def forget(instance: Instance, identifiers: tuple[str, ...], everything: bool) -> None:
+    """Forget remembered answers, so that their values ask again."""
+    if bool(identifiers) == everything:
+        raise click.UsageError("Give IDs from `remembered`, or --all.")
+    with open_client(instance) as client:
+        count = client.request(api.ForgetAnswers([each.lower() for each in identifiers] or None))
+    click.echo(f"Answers forgotten: {count}.")
 
 
 @click.command()
@@ -145,18 +214,27 @@ def _prompt(instance: Instance, request: api.PendingView) -> None:
     termios.tcdrain(0)
     time.sleep(_READING_SECONDS)
     termios.tcflush(0, termios.TCIFLUSH)
-    # A timed approval answers only the gateway's own grant.
+    # A timed approval answers no rule, and is too wide an answer to one new value.
     offers_tool = request.grant == "ask" and request.why == GRANT_ASKS
     # Long arguments can push the first line off the screen, so this one repeats it.
     about = visible(f"{request.id[:8]}  {request.server}: {request.tool}")
-    click.secho(f"{about}\n{_KEYS.format(_TOOL_KEY if offers_tool else '')}", bold=True)
+    more = _REMEMBER_KEY * request.can_remember + _TOOL_KEY * offers_tool
+    click.secho(f"{about}\n{_KEYS.format(more)}", bold=True)
     while (key := _key(_LOOK_SECONDS)) != "s":
-        if key in ("a", "r") or (key == "t" and offers_tool):
+        if (
+            key in ("a", "r")
+            or (key == "t" and offers_tool)
+            or (key == "m" and request.can_remember)
+        ):
             try:
                 with open_client(instance) as client:
+                    if key == "m":
+                        return _remember(client, request, _REMEMBER_SECONDS)
                     _answer(client, request, "reject" if key == "r" else "approve")
                     if key == "t":
-                        _approve_for(client, request.server, request.tool, _TOOL_SECONDS)
+                        _approve_for(
+                            client, api.ApproveFor(request.server, request.tool, _TOOL_SECONDS)
+                        )
             except Problem as problem:
                 warn(str(problem))
             return None

@@ -35,8 +35,10 @@ _SECTIONS = {
     "Decide": {
         "watch": ("approvals", "Approve or reject each call as it arrives."),
         "pending": ("approvals", "List the calls that wait for approval."),
-        "approve": ("approvals", "Let a waiting call through, or a tool for a time."),
+        "approve": ("approvals", "Let a waiting call through, or a tool or server for a time."),
         "reject": ("approvals", "Refuse a waiting call."),
+        "remembered": ("approvals", "List the values that no longer ask."),
+        "forget": ("approvals", "Make remembered values ask again."),
         "halt": ("controls", "Stop every call at once."),
         "resume": ("controls", "Lift a halt."),
         "acknowledge": ("controls", "Mark an unknown outcome as looked into."),

@@ -23,13 +23,22 @@ def show_request(request: PendingView) -> None:
     width, room = max(columns - len(_INDENT), 20), max(height - _ROWS_BELOW, 3)
     title, *lines = request.text.split("\n")
     # Left to the terminal, a wrapped argument could start a row and pose as the product's own.
-    rows = [row for line in lines for row in _wrapped(line.removeprefix(_INDENT), width)]
-    click.echo(f"\n{_INDENT}".join([title, *rows]))
+    rows = [row for line in lines for row in _indented(line, width)]
+    click.echo("\n".join([title, *rows]))
     if len(rows) > room:
         click.secho(f"That is {len(rows):,} rows: scroll up for them all. In short:", fg="yellow")
         outline = _outline(parse(bytes(request.params)), width, room)
-        click.echo("\n".join(_INDENT + row for row in outline))
+        new = (row for line in lines if line.startswith("  new") for row in _indented(line, width))
+        click.echo("\n".join([*(_INDENT + row for row in outline), *new]))
     return None
+
+
+def _indented(line: str, width: int) -> Iterator[str]:
+    """Only the first row of a fact starts further left than the arguments."""
+    indent = _INDENT if line.startswith(_INDENT) else ""
+    for row in _wrapped(line.removeprefix(indent), width):
+        yield indent + row
+        indent = _INDENT
 
 
 def _wrapped(line: str, width: int) -> Iterator[str]:

@@ -7,8 +7,9 @@ import socket
 
 import msgspec
 
-from ecl_sidecar.control.handlers import Operator, handle
+from ecl_sidecar.control.handlers import handle
 from ecl_sidecar.control.messages import ReplyLine, RequestLine
+from ecl_sidecar.control.operator import Operator
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.listener import PeerCredentials

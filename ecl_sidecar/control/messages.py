@@ -12,7 +12,13 @@ from msgspec import Raw, Struct
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.queries import Damage, Ends, Filter, Stored
 from ecl_sidecar.evidence.recovery import DamagedJournal, SettledJournal
-from ecl_sidecar.evidence.state import Halt, QuarantinedResult, TimedApproval, UnknownOutcome
+from ecl_sidecar.evidence.state import (
+    Halt,
+    QuarantinedResult,
+    RememberedAnswer,
+    TimedApproval,
+    UnknownOutcome,
+)
 from ecl_sidecar.evidence.summary import LogRow
 
 Reply = TypeVar("Reply")
@@ -87,6 +93,7 @@ class PendingView(Struct):
     expires_at: str
     text: str
     shown_at: int
+    can_remember: bool = False
 
 
 class OperatorRequest(Struct, Generic[Reply], array_like=True, forbid_unknown_fields=True):
@@ -139,6 +146,33 @@ class AnswerPending(OperatorRequest[None], tag="answer"):
     operation: Literal["approve", "reject"]
     shown_digest: str
     shown_at: int
+
+
+class ApproveAndRemember(OperatorRequest[list[RememberedAnswer]], tag="remember"):
+    """Approves a call, and for a time the values that made it ask."""
+
+    prefix: str
+    shown_digest: str
+    shown_at: int
+    seconds: int
+
+
+class ListRemembered(OperatorRequest[list[RememberedAnswer]], tag="remembered"):
+    """Those that are in force."""
+
+
+class ForgetAnswers(OperatorRequest[int], tag="forget"):
+    """Replies with how many were forgotten."""
+
+    prefixes: list[str] | None
+    """None for all of them."""
+
+
+class ApproveServerFor(OperatorRequest[str], tag="stand_server"):
+    """As `ApproveFor`, for each tool of the server that can ask."""
+
+    server: str
+    seconds: int
 
 
 class ApproveFor(OperatorRequest[str], tag="stand"):

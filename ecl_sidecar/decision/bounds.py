@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ecl_sidecar.claim.model import Bound, Range, Tool
+from ecl_sidecar.claim.register import ARGUMENTS
 from ecl_sidecar.decision import destinations
 from ecl_sidecar.decision.destinations import quoted
 from ecl_sidecar.decision.numbers import by_value
@@ -18,6 +19,8 @@ from ecl_sidecar.text import brief
 from ecl_sidecar.wire.numbers import decode
 
 LINKED = "a symbolic link leads it elsewhere"
+_NO_VALUE = "an argument is left out or empty, which only `optional` in the claim can allow"
+_EMPTY: tuple[object, ...] = (None, "", [])
 _MOST_VALUES, _LONGEST_VALUE, _LONGEST_TEXT = 100, 4096, 256 << 10
 
 # Also as a server would see it that trims a path, decodes it, or takes a backslash for a slash.
@@ -34,28 +37,36 @@ def out_of_bounds(
     if denial := deny_lookalike({argument for _, argument, _ in bounds}, arguments, declared):
         return denial
     unlisted: dict[Unlisted, None] = {}
-    detail = ""
     for bound, name, limit in bounds:
-        if name in (controls.optional or ()) and arguments.get(name) in (None, "", []):
+        if name in (controls.optional or ()) and arguments.get(name) in _EMPTY:
             continue
         for value, obstacle in _outside(bound, limit, arguments, name, linked):
-            held_to = (
-                brief(limit, 200)
-                if bound == "inside"
-                else "its ends"
-                if bound == "range"
-                else "its list"
-            )
-            detail = detail or f"`{bound}` holds `{brief(name)}` to {held_to}"
             if controls.otherwise != "ask":
-                return deny(POLICY, f"{detail}, and {LINKED}" if obstacle == LINKED else detail)
-            if len(value) > _LONGEST_VALUE:
+                held_to = (
+                    brief(limit, 200)
+                    if bound == "inside"
+                    else "its ends"
+                    if bound == "range"
+                    else "its list"
+                )
+                linked_out = f", and {LINKED}" if obstacle == LINKED else ""
+                return deny(POLICY, f"`{bound}` holds `{brief(name)}` to {held_to}{linked_out}")
+            if arguments.get(name) in _EMPTY:
+                obstacle = _NO_VALUE
+            elif len(value) > _LONGEST_VALUE:
                 value, obstacle = value[:_LONGEST_VALUE], obstacle or "it is too long"
             unlisted[Unlisted(bound, name, value, obstacle)] = None
             if len(unlisted) > _MOST_VALUES:
                 unlisted[Unlisted(bound, name, "…", "the call has too many new values")] = None
                 break
-    return Verdict("challenge", POLICY, detail, unlisted=tuple(unlisted)) if unlisted else None
+    return ask_about(tuple(unlisted)) if unlisted else None
+
+
+def ask_about(unlisted: tuple[Unlisted, ...]) -> Verdict:
+    names = ", ".join(dict.fromkeys(f"`{brief(each.argument)}`" for each in unlisted))
+    return Verdict(
+        "challenge", POLICY, f"the bounds do not cover {names}", ARGUMENTS, unlisted=unlisted
+    )
 
 
 def _outside(
@@ -71,7 +82,7 @@ def _outside(
             yield from ((host, "") for host in hosts if not destinations.is_listed(host, limit))
         return
     if name not in arguments:  # the server's default for it could be anything
-        yield "", ""
+        yield "", _NO_VALUE
         return
     listed = msgspec.to_builtins(list(limit)) if bound == "one_of" else []
     choices = set(map(quoted, decode(listed, False, by_value)))

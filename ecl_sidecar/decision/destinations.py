@@ -37,6 +37,11 @@ def quoted(value: object) -> str:
     return (held.canonical if held.exact else verbatim(value)).decode()
 
 
+def spelt_out(value: str) -> str:
+    """An `Unlisted.value` for a person, in ASCII so that a look-alike shows."""
+    return value.encode("ascii", "backslashreplace").decode() or "(left out)"
+
+
 def is_listed(host: str, entries: Collection[str]) -> bool:
     """`*.example.com` covers the names below it, and not `example.com` itself."""
     return bool(_HOST.fullmatch(host)) and any(

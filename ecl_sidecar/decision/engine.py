@@ -1,5 +1,6 @@
 """The decision point: it decides from the reviewed lock, and signs with its own key."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from ecl_sidecar.claim import register
@@ -8,8 +9,16 @@ from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.claim.register import APPROVAL, ARGUMENTS, CONTROLS, GRANT, DecisionInput, pinned
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision import verdict as reasons
-from ecl_sidecar.decision.restrictions import LOCAL, Checks, Restrictions
-from ecl_sidecar.decision.verdict import NO_AUTHORITY, POLICY, REPEAT_OF_UNKNOWN, Verdict, deny
+from ecl_sidecar.decision.bounds import LINKED, ask_about
+from ecl_sidecar.decision.restrictions import LOCAL, Checks, LinkedPaths, Restrictions
+from ecl_sidecar.decision.verdict import (
+    NO_AUTHORITY,
+    POLICY,
+    REPEAT_OF_UNKNOWN,
+    Unlisted,
+    Verdict,
+    deny,
+)
 from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.builders import decision_response
 from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, WITNESS_OBLIGATION
@@ -24,7 +33,7 @@ from ecl_sidecar.ecl.models.record import Mapping
 from ecl_sidecar.ecl.signing import Signed, Signer
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.ecl.trust import TrustPolicy
-from ecl_sidecar.evidence.state import TimedApproval
+from ecl_sidecar.evidence.state import RememberedAnswer, TimedApproval
 
 Answer = Signed[Event[Intervention]]
 _OWN_TASK_METHODS = ("tasks/get", "tasks/cancel")
@@ -53,6 +62,12 @@ class Circumstances(NamedTuple):
     """The operator's answer to the challenge that this request continues."""
     desktop: Desktop | None = None
     """Set when another gateway asks."""
+    remembered: Callable[[Unlisted], RememberedAnswer | None] | None = None
+    """Finds the remembered answer about a value, if one is in force."""
+    shown: tuple[Unlisted, ...] = ()
+    """The values that `answer` was asked about."""
+    linked_paths: LinkedPaths | None = None
+    """Set for a server on this machine."""
 
 
 class DecisionPoint:
@@ -88,9 +103,8 @@ class DecisionPoint:
         stricter = await self._by_supplied_inputs(entry, binding.method, request, known)
         if stricter is None:
             return base
-        # Only an answer to this very call meets a rule's `ask`. A timed approval does not.
-        if stricter.outcome == "challenge" and (known.answer or base.reason == REPEAT_OF_UNKNOWN):
-            return base
+        if stricter.outcome == "challenge":
+            return _by_approvals(base, stricter, known)
         return stricter._replace(verifiable_outcome=base.outcome)
 
     def _by_verifiable_inputs(
@@ -112,7 +126,7 @@ class DecisionPoint:
         if controls.grant == "allow":
             return Verdict("admit", POLICY, "the grant is `allow`")
         if timed := known.timed_approval:
-            return Verdict("admit", POLICY, f"the tool is approved until {timed.until}")
+            return _by_timed_approval(timed)
         return Verdict("challenge", POLICY, reasons.GRANT_ASKS, GRANT)
 
     async def _by_supplied_inputs(
@@ -128,8 +142,8 @@ class DecisionPoint:
         if not isinstance(arguments := request.action.parameters, dict):
             why = "the request does not carry its arguments"
             return Verdict("deny", reasons.SCHEMA_INVALID, why, ARGUMENTS)
-        desktop = known.desktop or self._own
-        return await self._restrictions.check(entry, arguments, desktop.name, self._clock.wall())
+        desktop, now = (known.desktop or self._own).name, self._clock.wall()
+        return await self._restrictions.check(entry, arguments, desktop, now, known.linked_paths)
 
     def respond(
         self, request: Signed[DecisionRequest], known: Circumstances, verdict: Verdict
@@ -159,11 +173,14 @@ class DecisionPoint:
         self, action: Action, mapping_id: str, known: Circumstances, verdict: Verdict
     ) -> DecisionBasis:
         state = [known.stop and known.stop.detail, known.unknown_outcome, known.timed_approval]
+        earlier = verdict.approvals and pinned(
+            f"{self._lock.instance}:approvals", verdict.approvals
+        )
         references = {
             GRANT: self._grants.get(mapping_id),
             register.CALLER: known.caller,
             CONTROLS: pinned(f"{self._lock.instance}:controls", state),
-            APPROVAL: known.answer.reference if known.answer else None,
+            APPROVAL: known.answer.reference if known.answer else earlier or None,
             ARGUMENTS: PinnedResource(uri=action.action_id, digest=action.parameters_digest),
             register.RULES: self._rules,
         }
@@ -172,6 +189,34 @@ class DecisionPoint:
 
     def close(self) -> None:
         self._restrictions.close()
+
+
+def _by_approvals(base: Verdict, asks: Verdict, known: Circumstances) -> Verdict:
+    """Whether the operator has met the `ask` of a bound or a rule. At best `base` then stands."""
+    answers = {
+        each: known.remembered(each) if known.remembered and not each.obstacle else None
+        for each in asks.unlisted
+    }
+    new = tuple(each for each, answer in answers.items() if not answer)
+    relinked = any(each.obstacle == LINKED and each not in known.shown for each in new)
+    if base.reason == REPEAT_OF_UNKNOWN or (known.answer and not relinked):
+        return base._replace(unlisted=new)
+    if asks.restricted_by is register.RULES:  # only an answer to this very call meets it
+        return asks._replace(verifiable_outcome=base.outcome, unlisted=new)
+    if known.timed_approval and not known.answer:
+        return _by_timed_approval(known.timed_approval)
+    if new:
+        return ask_about(new)._replace(verifiable_outcome=base.outcome)
+    if base.outcome != "admit":
+        return base
+    used = tuple(filter(None, answers.values()))
+    named = ", ".join(f"{each.id[:8]} of {each.by}" for each in used)
+    return base._replace(detail=f"it passes on the remembered answer {named}", approvals=used)
+
+
+def _by_timed_approval(timed: TimedApproval) -> Verdict:
+    detail = f"the tool is approved until {timed.until}, by {timed.by}"
+    return Verdict("admit", POLICY, detail, approvals=(timed,))
 
 
 def _by_answer(request: DecisionRequest, answer: Answer, trust: TrustPolicy, now: int) -> Verdict:

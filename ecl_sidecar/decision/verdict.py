@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from ecl_sidecar.claim.model import Bound
 from ecl_sidecar.claim.register import DecisionInput
-from ecl_sidecar.ecl.models.common import Outcome
+from ecl_sidecar.ecl.models.common import Digest, Outcome
+from ecl_sidecar.evidence.state import TimedApproval
 
 POLICY = "ecl.reason.native-policy-disposition.v1"
 NO_AUTHORITY = "ecl.error.no-authority.v1"
@@ -28,6 +29,10 @@ class Unlisted(NamedTuple):
     obstacle: str = ""
     """Why an answer about it cannot be remembered."""
 
+    def answer_id(self, server: str, tool: str) -> str:
+        """What a remembered answer about it is filed under."""
+        return Digest.of_json([server, tool, self.bound, self.argument, self.value]).value
+
 
 class Verdict(NamedTuple):
     """An outcome and its cause. `detail` is signed and logged, so it holds no argument's value."""
@@ -40,6 +45,8 @@ class Verdict(NamedTuple):
     """The outcome from verifiable inputs alone, if what the agent supplied made it stricter."""
     unlisted: tuple[Unlisted, ...] = ()
     """The values that made a bound ask."""
+    approvals: tuple[TimedApproval, ...] = ()
+    """The timed approval, or the remembered answers, that an admit rests on."""
 
 
 def deny(reason: str, detail: str) -> Verdict:

@@ -38,6 +38,8 @@ class Attempt:
         self.response: Signed[DecisionResponse] | None = None
         self.authority: Resource | None = None
         """Set once a use is consumed: a non-release state must not name it (EBMP2-053)."""
+        self.grounds: list[Extension] = []
+        """What else the admit rested on, for `release_prepared` to carry."""
 
     def answered(self, response: Signed[DecisionResponse]) -> None:
         self.response = self.last = response
@@ -53,7 +55,7 @@ class Attempt:
         return self._sign("authority_consumed", body, at, [])
 
     def prepared(self, at: int) -> Signed[Event[Execution]]:
-        return self._sign("release_prepared", self._execution("prepared"), at, [])
+        return self._sign("release_prepared", self._execution("prepared"), at, self.grounds)
 
     def released(
         self, at: int, guard_ms: int, discharge: Discharge | None

@@ -1,10 +1,10 @@
-"""The state that outlives a restart: the halt, timed approvals, unknown outcomes and quarantine.
+"""The state that outlives a restart: the halt, approvals, unknown outcomes and quarantine.
 
 It changes only through entries of the chain, so that `verify` can replay it. An entry carries its
 `Changes`, which the functions here build and `ControlState` applies.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +18,7 @@ Changes = dict[str, Json | None]
 _HALT, _PRUNED = "halt", "pruned"
 _APPROVED, _UNKNOWN = "standing:", "uncertain:"
 _QUARANTINED, _RELEASED = "quarantined:", "released:"
+_REMEMBERED = "remembered:"
 RESTRICTIONS = _HALT, f"{_UNKNOWN}*"
 """Patterns of the names that hold calls back, and so must outlive a lost archive."""
 
@@ -36,6 +37,17 @@ class TimedApproval(Struct, frozen=True):
     until: str
     by: str
     reviewed_as: str
+
+
+class RememberedAnswer(TimedApproval, frozen=True):
+    """An approval of one value that a bound of the tool does not cover."""
+
+    id: str
+    bound: str
+    argument: str
+    value: str
+    request: str
+    """The exchange whose approval it was given with."""
 
 
 class UnknownOutcome(Struct, frozen=True):
@@ -63,6 +75,7 @@ class ControlState:
     def __init__(self) -> None:
         self.halt: Halt | None = None
         self.timed_approvals: dict[str, TimedApproval] = {}  # by mapping id
+        self.remembered: dict[str, RememberedAnswer] = {}  # by id
         self.unknown_outcomes: dict[str, UnknownOutcome] = {}  # by the call's fingerprint
         self.quarantined: dict[str, QuarantinedResult] = {}  # by exchange id
         self.released: dict[str, QuarantinedResult] = {}  # by exchange id
@@ -83,6 +96,8 @@ class ControlState:
                 self.unknown_outcomes.pop(key, None)
             elif kind == _APPROVED:
                 _put(self.timed_approvals, key, value, TimedApproval)
+            elif kind == _REMEMBERED:
+                _put(self.remembered, key, value, RememberedAnswer)
             elif kind == _QUARANTINED:
                 _put(self.quarantined, key, value, QuarantinedResult)
             elif kind == _RELEASED:
@@ -102,6 +117,13 @@ def set_halt(halt: Halt | None) -> Changes:
 
 def set_timed_approval(mapping_id: str, approval: TimedApproval | None) -> Changes:
     return {_APPROVED + mapping_id: msgspec.to_builtins(approval)}
+
+
+def set_remembered(
+    kept: Iterable[RememberedAnswer], dropped: Iterable[RememberedAnswer]
+) -> Changes:
+    changes: Changes = {_REMEMBERED + each.id: None for each in dropped}
+    return changes | {_REMEMBERED + each.id: msgspec.to_builtins(each) for each in kept}
 
 
 def set_unknown_outcome(fingerprint: str, outcome: UnknownOutcome | None) -> Changes:

@@ -10,7 +10,7 @@ import anyio
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import MIB
-from ecl_sidecar.decision.verdict import POLICY
+from ecl_sidecar.decision.verdict import POLICY, Unlisted
 from ecl_sidecar.ecl.builders import event_record, workflow_after
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.extensions import APPROVAL_RECORD
@@ -46,6 +46,16 @@ class Question(NamedTuple):
     grant: str | None
     params: Json
     why: str
+    facts: tuple[str, ...] = ()
+    """The target, and the verifiable inputs that the decision rested on (ECL1N-0174)."""
+    unlisted: tuple[Unlisted, ...] = ()
+
+    def why_not_remember(self) -> str:
+        if not self.unlisted:
+            return "no bound of this gateway made it ask"
+        if self.grant != "allow":
+            return f"the tool's grant is `{self.grant}`, so it would ask all the same"
+        return next((each.obstacle for each in self.unlisted if each.obstacle), "")
 
 
 @dataclass(eq=False)

@@ -1,9 +1,12 @@
 """Keeping a challenged call open while the operator looks at it."""
 
+from collections.abc import Iterator
+
 import anyio
 
 from ecl_sidecar.claim import adaptation
 from ecl_sidecar.claim.register import APPROVAL
+from ecl_sidecar.decision.verdict import REPEAT_OF_UNKNOWN
 from ecl_sidecar.ecl.extensions import DECISION_BASIS
 from ecl_sidecar.ecl.refusals import Cause, Refusal
 from ecl_sidecar.ecl.timestamps import SECOND, instant
@@ -72,11 +75,13 @@ async def ask_operator(
         told = f"This call needed approval. {call.withdrawn}"
         raise Refusal(Cause.CHALLENGED, told, "", challenge.reason, f"{why}. {call.withdrawn}")
     if pending in approvals.current(gateway.clock.wall()) and pending.answer is None:
-        pending.announced = True
+        pending.announced, short, run = True, pending.id[:8], gateway.instance.command
         raise Refusal(
             Cause.CHALLENGED,
-            "This call is pending: it waits for the operator's approval.",
-            "Tell the user. Once it is approved, make the same call with the same arguments.",
+            f"This call is pending: it waits for the operator's approval, as request {short}.",
+            f"Ask the user to answer it in `{run('watch')}`, or run `{run('approve', short)}`."
+            " Do not run either yourself."
+            " Once it is approved, make the same call with the same arguments.",
             challenge.reason,
             f"{why}, and no answer came in time",
         )
@@ -89,9 +94,29 @@ def new_pending(
     params = {name: value for name, value in call.params.items() if name != "_meta"}
     if call.is_tool_call:
         params = adaptation.decoded(params, adaptation.positions(bound.mapped))
-    question = Question(exchange.connection.server, call.method, tool, grant, params, why)
+    server, facts = exchange.connection.server, tuple(_facts(exchange, bound, decision))
+    question = Question(server, call.method, tool, grant, params, why, facts, decision.unlisted)
     messages = decision.attempt.request, decision.response
     return Pending(exchange.id, bound.fingerprint, question, *messages, deadline, call.weight())
+
+
+def _facts(exchange: Exchange, bound: BoundCall, decision: Decision) -> Iterator[str]:
+    """The target, the outcome and the verifiable inputs, in words (ECL1N-0174)."""
+    response, policy = decision.response.payload, exchange.policy
+    pid = exchange.connection.caller.uri.rpartition(":")[2]
+    repeats = decision.reason == REPEAT_OF_UNKNOWN
+    yield f"target: {bound.action.target.uri}"
+    yield f"caller: the agent's account, process {pid}"
+    yield (
+        f"outcome: {response.outcome}; grant `{bound.mapped.controls.grant}` in lock"
+        f" {policy.lock.version}; no halt or limit{'; repeats an unknown outcome' * repeats}"
+    )
+    if response.author != policy.point.principal:
+        basis = DECISION_BASIS.of(response)
+        yield f"decided by: {response.author}"
+        for each in basis.inputs if basis else ():
+            if each.input_class == "verifiable" and each.reference:
+                yield f"its input {each.input}: {each.reference.uri}"
 
 
 async def wait_for_answer(exchange: Exchange, pending: Pending) -> None:

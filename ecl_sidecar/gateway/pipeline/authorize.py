@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from ecl_sidecar.claim.model import DecisionService
 from ecl_sidecar.claim.register import CONTROLS
 from ecl_sidecar.decision import verdict as reasons
@@ -9,25 +11,30 @@ from ecl_sidecar.decision.engine import Circumstances
 from ecl_sidecar.decision.http_binding import wait_out_skew, with_approval
 from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.decision.remote import NoAnswer
-from ecl_sidecar.decision.verdict import Verdict
+from ecl_sidecar.decision.verdict import Unlisted, Verdict
 from ecl_sidecar.ecl.attempt import Attempt
 from ecl_sidecar.ecl.builders import continuation
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import verify_response
 from ecl_sidecar.ecl.findings import RESPONSE_INVALID, Invalid
+from ecl_sidecar.ecl.models.common import Extension
 from ecl_sidecar.ecl.models.dcmp import DecisionResponse
 from ecl_sidecar.ecl.refusals import CAUSE_OF_OUTCOME, Cause, Refusal
 from ecl_sidecar.ecl.signing import Signed
 from ecl_sidecar.ecl.trust import DECISION_RESPONSE
 from ecl_sidecar.evidence.entries import NoDecision
+from ecl_sidecar.evidence.state import RememberedAnswer
 from ecl_sidecar.evidence.store import Unavailable
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.pending import Pending, is_in_force
-from ecl_sidecar.gateway.pipeline.bind import BoundCall
+from ecl_sidecar.gateway.pipeline.bind import BoundCall, Callee
 from ecl_sidecar.gateway.pipeline.exchange import Exchange, evidence_unavailable
 from ecl_sidecar.text import brief
+from ecl_sidecar.upstream.session import ServerSession
+from ecl_sidecar.upstream.stdio import StdioTransport
 
 _ENVELOPE_OVERHEAD = 6000
+_EARLIER_APPROVALS = "urn:ecl-sidecar:extension:earlier-approvals:1"
 _LATER = "Wait a minute before the next call."
 _STOP = "Do not retry or work around it; tell the user."
 _EXPLANATIONS = {
@@ -44,6 +51,8 @@ class Decision(NamedTuple):
 
     attempt: Attempt
     response: Signed[DecisionResponse]
+    unlisted: tuple[Unlisted, ...] = ()
+    """The values that made a bound ask."""
 
     @property
     def reason(self) -> str | None:
@@ -60,6 +69,7 @@ async def decide(
     gateway: Gateway,
     exchange: Exchange,
     bound: BoundCall,
+    callee: Callee,
     over_limit: Verdict | None,
     answered: Pending | None,
 ) -> Decision:
@@ -79,6 +89,12 @@ async def decide(
             request = with_approval(request, answered.request, answered.answer)
     attempt = exchange.begin_attempt(request)
 
+    def remembered(value: Unlisted) -> RememberedAnswer | None:
+        name, tool = exchange.connection.server, bound.mapped.mapping.tool
+        found = state.remembered.get(value.answer_id(name, tool))
+        return found if found and is_in_force(found, bound.server, bound.mapped, now) else None
+
+    transport = callee.transport if isinstance(callee, ServerSession) else None
     timed = state.timed_approvals.get(bound.mapped.mapping.mapping_id)
     known = Circumstances(
         caller=exchange.connection.caller,
@@ -88,6 +104,9 @@ async def decide(
         if timed and is_in_force(timed, bound.server, bound.mapped, now)
         else None,
         answer=answered.answer if answered else None,
+        remembered=remembered,
+        shown=answered.question.unlisted if answered else (),
+        linked_paths=transport.linked_paths if isinstance(transport, StdioTransport) else None,
     )
     verdict = await policy.point.judge(attempt.request.payload, known)
     if verdict.outcome == "challenge" and not can_wait(gateway, exchange, bound):
@@ -117,7 +136,10 @@ async def decide(
         raise Refusal(Cause.DECISION_INVALID, why, "Tell the user.", invalid.id, detail) from None
     attempt.answered(response)
     exchange.add("decision_response", response)
-    return Decision(attempt, response)
+    if verdict.approvals:  # in the gateway's own event, since a service's response knows of none
+        value = {"approvals": list(msgspec.to_builtins(verdict.approvals))}
+        attempt.grounds = [Extension(_EARLIER_APPROVALS, 1, False, value)]
+    return Decision(attempt, response, verdict.unlisted)
 
 
 async def _ask_decision_service(

@@ -73,7 +73,7 @@ async def _bind_and_authorize(
 
         # 3. Get a verified decision (MG1-005, MG1-007): -31004, -31005, then -31001 to -31003.
         answered = None if over_limit else approval.take_answer(gateway, exchange, bound)
-        decision = await authorize.decide(gateway, exchange, bound, over_limit, answered)
+        decision = await authorize.decide(gateway, exchange, bound, callee, over_limit, answered)
         if decision.response.payload.outcome == "admit":
             return bound, callee, decision
         if not (may_ask_operator and approval.can_ask(gateway, exchange, bound, decision)):
