@@ -16,6 +16,7 @@ from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.chain import NEW_CHAIN
 from ecl_sidecar.evidence.checkpoint import Checkpoint, CheckpointFile
 from ecl_sidecar.evidence.queries import Queries
+from ecl_sidecar.evidence.salvage import PAGE
 from ecl_sidecar.evidence.schema import FILE_NAME, is_damage
 from ecl_sidecar.evidence.state import Changes, Halt, set_halt
 from ecl_sidecar.evidence.summary import control_summary
@@ -128,7 +129,8 @@ class CheckedArchive:
         had = f", and its chain had reached entry {kept.length}" if kept.length else ""
         if not self._path.exists():
             return f"it is missing{had}"
-        if self.queries.holds(kept.length, kept.link):
+        # SQLite would make a new archive in an emptied file, and delete its write-ahead log.
+        if self._path.stat().st_size >= PAGE and self.queries.holds(kept.length, kept.link):
             return None
         return f"it was emptied, rolled back or replaced{had}"
 

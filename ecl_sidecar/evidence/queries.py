@@ -16,7 +16,7 @@ from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence.chain import Entry, has_its_body
-from ecl_sidecar.evidence.salvage import salvage
+from ecl_sidecar.evidence.salvage import PAGE, salvage
 from ecl_sidecar.evidence.schema import is_damage, stored_format, stored_state
 from ecl_sidecar.evidence.summary import LogRow, Summary, read_summary
 from ecl_sidecar.text import brief
@@ -165,7 +165,7 @@ class Queries:
         """With `any_copy`, a copy from before the last write will do if the query finds a row."""
         try:
             stamp = self._stamp()
-            if stamp[0][0] and not self.only_salvage:  # SQLite deletes the log of an empty file
+            if stamp[0][0] >= PAGE and not self.only_salvage:  # SQLite drops an empty file's log
                 try:
                     with self._connected() as db:
                         return query(db)

@@ -23,7 +23,7 @@ from ecl_sidecar.evidence.entries import Damaged, History
 from ecl_sidecar.evidence.state import pruned_before
 from ecl_sidecar.evidence.summary import read_summary
 
-_PAGE, _TABLE_LEAF = 4096, 13
+PAGE, _TABLE_LEAF = 4096, 13
 _WAL_HEADER, _FRAME_HEADER = 32, 24
 _FIXED_SIZES = (0, 1, 2, 3, 4, 6, 8, 8, 0, 0)
 _UNREADABLE = (ValueError, LookupError, RecursionError, struct.error, zstandard.ZstdError, Damaged)
@@ -90,11 +90,11 @@ class _Pages:
         self._frames: dict[int, int] = {}
         with contextlib.suppress(FileNotFoundError):
             self._file = _opened(path, path.stat().st_ino)
-            self.count = os.fstat(self._file).st_size // _PAGE
+            self.count = os.fstat(self._file).st_size // PAGE
         with contextlib.suppress(FileNotFoundError):
             self._wal = Path(f"{path}-wal").read_bytes()
         uncommitted = {}
-        for at in range(_WAL_HEADER, len(self._wal) - _PAGE, _FRAME_HEADER + _PAGE):
+        for at in range(_WAL_HEADER, len(self._wal) - PAGE, _FRAME_HEADER + PAGE):
             if self._wal[at + 8 : at + 16] == self._wal[16:24]:  # the salt of this log
                 number, count = struct.unpack_from(">II", self._wal, at)
                 uncommitted[number] = at + _FRAME_HEADER
@@ -105,11 +105,11 @@ class _Pages:
         """Zeros stand for a page that the disk cannot give."""
         page = b""
         if at := self._frames.get(number):
-            page = self._wal[at : at + _PAGE]
+            page = self._wal[at : at + PAGE]
         else:
             with contextlib.suppress(OSError):
-                page = os.pread(self._file, _PAGE, (number - 1) * _PAGE)
-        return page.ljust(_PAGE, b"\0")
+                page = os.pread(self._file, PAGE, (number - 1) * PAGE)
+        return page.ljust(PAGE, b"\0")
 
 
 def _rows(pages: _Pages) -> Iterator[tuple[int, list[str | bytes | None]]]:
@@ -124,10 +124,10 @@ def _rows(pages: _Pages) -> Iterator[tuple[int, list[str | bytes | None]]]:
 
 
 def _payload(pages: _Pages, page: bytes, at: int, size: int) -> bytes:
-    most, least = _PAGE - 35, (_PAGE - 12) * 32 // 255 - 23
+    most, least = PAGE - 35, (PAGE - 12) * 32 // 255 - 23
     if size <= most:
         return page[at : at + size]
-    local = least + (size - least) % (_PAGE - 4)
+    local = least + (size - least) % (PAGE - 4)
     end = at + (local if local <= most else least)
     data, following, seen = bytearray(page[at:end]), int.from_bytes(page[end : end + 4]), {0}
     while len(data) < size and following not in seen:

@@ -1,7 +1,10 @@
 """An archive that is lost, rolled back, damaged or on read-only media, and a frozen launcher."""
 
 import contextlib
+import grp
 import json
+import os
+import pwd
 import random
 import shutil
 import subprocess
@@ -9,7 +12,9 @@ import subprocess
 import psutil
 import pytest
 
+from ecl_sidecar.control.client import halt_calls
 from ecl_sidecar.evidence.queries import FIRST, Queries
+from ecl_sidecar.process import fork
 from ecl_sidecar.spawner.main import evidence_mutex
 from harness.auditor import copy_of, instance_at, run, verify
 from harness.client import code_of, eventually, text_of
@@ -192,3 +197,41 @@ def test_a_halt_does_not_wait_for_another_command(home):
     with evidence_mutex(instance_at(home)):
         assert run("halt", home=home).status == 0
     assert "Halted by" in attention(home)
+
+
+@pytest.mark.parametrize("left", [b"", b"\n"])
+def test_an_emptied_archive_is_a_loss_though_its_log_holds_the_head(home, left):
+    with Queries(home / ARCHIVE)._connected():
+        run("resume", home=home)
+    wal = (home / f"{ARCHIVE}-wal").read_bytes()
+    (home / ARCHIVE).write_bytes(left)
+    assert verify(home=home).findings[:1] == ["archive-lost"]
+    assert (home / f"{ARCHIVE}-wal").read_bytes() == wal
+
+
+def test_an_operator_who_is_not_root_halts_a_frozen_launcher(root, deploy):
+    gateway = deploy(puppet(), serve=False)
+    identity, nobody = gateway.home / "instance.json", pwd.getpwnam("nobody")
+    group = {"operator_group": grp.getgrgid(nobody.pw_gid).gr_name}
+    identity.write_text(json.dumps(json.loads(identity.read_text()) | group))
+    shutil.rmtree(gateway.home / "checkpoint")
+    client = gateway.serve().client()
+    client.call("echo", text="before")
+    launcher = psutil.Process(gateway.launcher.pid).children()[0]
+    instance = instance_at(gateway.home)
+
+    def as_operator():
+        os.setgid(nobody.pw_gid)
+        os.setuid(nobody.pw_uid)
+        return 0 if "does not answer" in halt_calls(instance, "") else 1
+
+    launcher.suspend()
+    try:
+        waiting = client.start("echo", text="while frozen")
+        assert os.waitpid(fork(as_operator), 0)[1] == 0
+    finally:
+        launcher.resume()
+    assert "halted" in client.answer(waiting)["error"]["message"]
+    assert gateway.json("status")["halted"]["by"] == "nobody"
+    gateway.run("resume")
+    assert "result" in client.call("echo", text="again")

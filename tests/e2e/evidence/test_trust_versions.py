@@ -89,6 +89,8 @@ def test_the_gateway_does_not_make_good_a_head_that_a_revoked_key_backdated(home
         (link,) = db.execute("SELECT link FROM entries WHERE position = 2").fetchone()
         head = verbatim(signed_head(leaked, 2, link, then)).decode()
         db.execute("UPDATE head SET signed = ?", (head,))
+    assert verify(home=home).findings[0] == "archive-lost"
+    (home / "checkpoint/chain.json").unlink()
     found = verify(home=home)
     assert (found.json["verdict"], found.findings) == (
         "current-trust-failed",
