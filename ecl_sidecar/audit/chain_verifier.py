@@ -59,15 +59,19 @@ class _Head(msgspec.Struct, forbid_unknown_fields=True):
     at: Time
 
 
-class _SignedHead(msgspec.Struct):
+class SignedHead(msgspec.Struct):
     head: _Head
     signature: Signature
 
 
-def _verify_head(given: Json | None, trust: Trust) -> tuple[_SignedHead, str | None]:
+KeptHeads = dict[tuple[int, str], SignedHead | None]
+"""Heads that were kept elsewhere, by length and link. One that a person copied is not signed."""
+
+
+def _verify_head(given: object, trust: Trust) -> tuple[SignedHead, str | None]:
     """The head, and why its key is no longer trusted, if so (TP1-006). Raises `Invalid`."""
     try:
-        signed = msgspec.convert(given, _SignedHead, dec_hook=decode_text)
+        signed = msgspec.convert(given, SignedHead, dec_hook=decode_text)
         at, data = instant(signed.head.at), canonical(signed.head)
     except ValueError:
         raise Invalid(HEAD_INVALID, "It cannot be read.") from None
@@ -95,18 +99,18 @@ class ChainVerifier:
     """The verifier of one chain. Give each entry to `step` in order, then call `end`.
 
     `pruned_before` is how far the archive or export says that pruning has reached, which `end`
-    checks. `kept` is the length and link of a head that was kept elsewhere.
+    checks. The chain must pass through all of `kept`.
     """
 
     def __init__(
-        self, head: Json | None, trust: Trust, pruned_before: str, kept: tuple[int, str] | None
+        self, head: Json | None, trust: Trust, pruned_before: str, kept: KeptHeads | None
     ) -> None:
-        self.head, self._trust, self._pruned_before, self.kept = head, trust, pruned_before, kept
+        self.head, self._trust, self._pruned_before = head, trust, pruned_before
+        self.last_kept, self._unmet = max(kept or (), default=None), dict(kept or {})
         self.length, self.link = 0, START
         self.state: dict[str, Json] = {}
         self.loss: Summary | None = None
         """The entry which says that an earlier archive was given up."""
-        self._passed_kept = False
         self._to_be_pruned = ""
         """The latest time of an absent body that no pruning has covered yet."""
         self._last_policy: str | None = None
@@ -139,7 +143,7 @@ class ChainVerifier:
         if entry.body is not None and not has_its_body(entry):
             found.append(Finding(BODY_EDITED, "The entry's body is not the one that it names."))
         self.length, self.link = entry.position, entry.link
-        self._passed_kept |= self.kept == (self.length, self.link.hex())
+        self._unmet.pop((self.length, self.link.hex()), None)
         return summary, found
 
     def accept_as_pruned(self, summary: Summary) -> bool:
@@ -182,9 +186,24 @@ class ChainVerifier:
         elif self._to_be_pruned:
             detail = f"A body of {self._to_be_pruned} is gone, and no pruning follows it."
             yield Finding(BODY_MISSING, detail)
-        if self.kept and not self._passed_kept:
-            how = "cut short" if self.length < self.kept[0] else "rewritten, or is another one"
-            yield Finding(TRUNCATED, f"The chain does not hold the kept head: it was {how}.")
+        yield from self._check_kept()
+
+    def _check_kept(self) -> Iterator[Finding]:
+        """A head that the gateway did not sign proves no rollback, but it does not pass either."""
+        doubt = None
+        for (length, _), signed in sorted(self._unmet.items()):
+            try:
+                if signed:
+                    _verify_head(signed, self._trust)
+            except Invalid as invalid:
+                doubt = f"The kept head of entry {length} does not verify. {invalid.detail}"
+                continue
+            how = "cut short" if self.length < length else "rewritten, or is another one"
+            when = f" of {signed.head.at}" if signed else ""
+            yield Finding(TRUNCATED, f"The chain does not hold the kept head{when}: it was {how}.")
+            return
+        if doubt:
+            yield Finding(HEAD_INVALID, doubt)
 
     def _apply(self, summary: Summary) -> None:
         for name, value in summary.sets.items():

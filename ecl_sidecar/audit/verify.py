@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ecl_sidecar.audit import chain_verifier, export_format
-from ecl_sidecar.audit.chain_verifier import ChainVerifier
+from ecl_sidecar.audit.chain_verifier import ChainVerifier, KeptHeads
 from ecl_sidecar.audit.exchange_verifier import ChainedExchange, LooseFile, failed
 from ecl_sidecar.audit.export_format import BUNDLES, CHAIN, EARLIER, FOLDERS, POLICY, Header
 from ecl_sidecar.audit.parallel import Step, verify_all
@@ -41,7 +41,7 @@ def policies(
 
 
 def check_archive(
-    client: Client, ends: Ends, trust: Trust, kept: tuple[int, str] | None, tally: Tally
+    client: Client, ends: Ends, trust: Trust, kept: KeptHeads | None, tally: Tally
 ) -> None:
     damage, status = client.damage(), client.request(GetStatus())
     if loss := status.archive_loss:
@@ -77,7 +77,7 @@ def unarchived_calls(status: Status) -> Iterator[Finding]:
 
 
 def check_export(
-    folder: Path, trust: Trust, kept: tuple[int, str] | None, tally: Tally, *, accept_partial: bool
+    folder: Path, trust: Trust, kept: KeptHeads | None, tally: Tally, *, accept_partial: bool
 ) -> None:
     """Nobody signs an export's filter, so what it leaves out passes only if the caller agrees."""
     with (folder / CHAIN).open("rb") as chain:
@@ -208,5 +208,5 @@ def _conclude(
         tally.add_finding("the chain", finding)
     tally.loss = verifier.loss
     head = f"{verifier.length}:{verifier.link.hex()}"
-    kept = verifier.kept and "{}:{}".format(*verifier.kept)
+    kept = verifier.last_kept and "{}:{}".format(*verifier.last_kept)
     tally.chain = ChainStatus(not tally.chain_is_broken, head, verifier.head, kept, chosen)

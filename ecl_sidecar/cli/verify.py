@@ -9,7 +9,9 @@ import click
 
 from ecl_sidecar.audit import tally as tallying
 from ecl_sidecar.audit import verify as verifying
+from ecl_sidecar.audit.chain_verifier import KeptHeads
 from ecl_sidecar.audit.export_format import CHAIN, POLICY
+from ecl_sidecar.audit.heads import read_heads
 from ecl_sidecar.audit.tally import Result, Tally
 from ecl_sidecar.cli.common import chosen_instance, home_option, json_option, print_json, warn
 from ecl_sidecar.cli.filters import moment
@@ -53,6 +55,7 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
     callback=_head,
     help="An earlier head that the chain must hold.",
 )
+@click.option("--heads", type=_FILE, help="Telemetry, all of whose heads the chain must hold.")
 @click.option(
     _ACCEPT, "accept", is_flag=True, help="Pass evidence whose key was later revoked or retired."
 )
@@ -68,6 +71,7 @@ def verify(
     earlier_policies: Path | None,
     at: str | None,
     kept: tuple[int, str] | None,
+    heads: Path | None,
     accept: bool,
     accept_partial: bool,
     require_trusted_time: bool,
@@ -80,8 +84,8 @@ def verify(
         raise click.UsageError("Name one folder, or only files.")
     if export:
         verifying.require_export(export)
-    if kept and paths and not (export and (export / CHAIN).is_file()):
-        raise click.UsageError(f"--head needs the archive, or an export with its {CHAIN}.")
+    if (kept or heads) and paths and not (export and (export / CHAIN).is_file()):
+        raise click.UsageError(f"A head needs the archive, or an export with its {CHAIN}.")
     tally = Tally(lists_all=bool(paths) and not export)
 
     def trust_in(path: Path, source: Path | None, trusted: Path | None) -> Trust:
@@ -90,9 +94,14 @@ def verify(
             policy, earlier, instant(at) if at else Clock().wall(), accept, require_trusted_time
         )
 
+    def all_kept(trust: Trust) -> KeptHeads:
+        return (read_heads(heads, trust) if heads else {}) | ({kept: None} if kept else {})
+
     trust: Trust | None
     if not paths:
         instance = chosen_instance(home)
+        # Before the archive is read, because a file that is still being written runs ahead of it.
+        held = all_kept(trust_in(trust_policy or instance.trust_policy_file, None, None))
         with open_client(instance) as client:
             ends = client.request(
                 GetEnds()
@@ -103,7 +112,7 @@ def verify(
                 trust = trust_in(instance.trust_policy_file, None, instance.earlier_policies)
             with progress("Verifying", ends.last) as advance:
                 tally.watch = lambda result: advance()
-                verifying.check_archive(client, ends, trust, kept, tally)
+                verifying.check_archive(client, ends, trust, held, tally)
     else:
         own = export / POLICY if export and (export / POLICY).is_file() else None
         trust = trust_in(path, export, None) if (path := trust_policy or own) else None
@@ -116,7 +125,9 @@ def verify(
             elif not (export / CHAIN).is_file():
                 verifying.check_chainless(export, trust, tally)
             else:
-                verifying.check_export(export, trust, kept, tally, accept_partial=accept_partial)
+                verifying.check_export(
+                    export, trust, all_kept(trust), tally, accept_partial=accept_partial
+                )
     found = tallying.run_report(tally, trust, from_export=bool(export and not trust_policy))
     print_json(found) if as_json else _print_outcome(tally, found)
     sys.exit(0 if tally.verdict == "verified" else 1)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ecl_sidecar.ecl.canonical import verbatim
+from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.evidence.archive import Archive, Item
 from ecl_sidecar.evidence.chain import PRUNED
@@ -61,13 +61,18 @@ class ClockHistory(msgspec.Struct):
 
 
 def pruning(
-    before: str, keep_days: int, state: ControlState, at: int, spared: Container[str] = ()
+    before: str,
+    keep_days: int,
+    state: ControlState,
+    at: int,
+    spared: Container[str] = (),
+    event: Json | None = None,
 ) -> Item:
     """The entry that must be in the chain before any body dated `before` that time may go."""
     why = f"Content from before {before[:19]}Z was pruned, as `keep_days = {keep_days}` asks."
     summary = control_summary(PRUNED, why, at)
     summary.sets = prune(state, before, spared)
-    return Item(summary, verbatim({"before": before, "keep_days": keep_days}))
+    return Item(summary, verbatim({"before": before, "keep_days": keep_days, "event": event}))
 
 
 def remove_settled(archive: Archive, settled: Path) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from ecl_sidecar.evidence.queries import Filter, Queries
+from ecl_sidecar.evidence.queries import Queries
 from ecl_sidecar.files import replace_file
 
 _FILE_NAME = "telemetry-cursor.json"
@@ -28,17 +28,10 @@ def read_cursor(queries: Queries) -> Cursor:
         cursor = msgspec.json.decode(queries.path.with_name(_FILE_NAME).read_bytes(), type=Cursor)
     except (FileNotFoundError, msgspec.DecodeError):
         return Cursor()
-    at_cursor = queries.page(cursor.position - 1)[:1]
-    holds = cursor.position == 0 or [cursor.link] == [each.link.hex() for each in at_cursor]
-    return cursor if holds else Cursor()
+    return (
+        cursor if not cursor.position or queries.holds(cursor.position, cursor.link) else Cursor()
+    )
 
 
 def write_cursor(queries: Queries, cursor: Cursor) -> None:
     replace_file(queries.path.with_name(_FILE_NAME), msgspec.json.encode(cursor), 0o600)
-
-
-def has_unsent(queries: Queries, before: str) -> bool:
-    """Whether an entry dated before that time has yet to be delivered."""
-    return bool(
-        queries.summaries(Filter(after=read_cursor(queries).position, until=before, last=1))
-    )

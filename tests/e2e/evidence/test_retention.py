@@ -1,15 +1,20 @@
 """`evidence.keep_days`."""
 
+import json
 import secrets
 import time
 
 import pytest
 from msgspec.structs import replace
 
+from ecl_sidecar.ecl.envelope import open_envelope
 from ecl_sidecar.ecl.timestamps import SECOND, instant, timestamp
+from ecl_sidecar.ecl.trust import EVIDENCE_EVENT
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.retention import ClockHistory, Reading
-from harness.auditor import database, items_of, rebuild, run, verify
+from ecl_sidecar.keystore.keys import read_trust_policy
+from harness import schemas
+from harness.auditor import database, instance_at, items_of, rebuild, run, verify
 from harness.client import eventually
 from harness.gateway import puppet
 
@@ -106,3 +111,30 @@ def test_old_content_leaves_the_disk_only_when_the_claim_says_so(gateway, tmp_pa
     with database(home) as db:
         db.execute("DELETE FROM bodies WHERE position = 2 OR prunable_at NOT NULL")
     assert verify(home=home).findings == ["body-missing"] * 2
+
+
+def test_pruning_waits_for_the_telemetry_and_emits_its_lifecycle_event(gateway, tmp_path):
+    home, before, file = gateway.home, stored_bodies(gateway.home), tmp_path / "logs/out.jsonl"
+    file.parent.mkdir()
+    gateway.declare(SERVERS + f'[evidence]\nkeep_days = 8\n[telemetry]\nfile = "{file}"')
+    file.parent.rmdir()
+    gateway.serve()
+    eventually(lambda: "telemetry waits" in gateway.service_log())
+    time.sleep(0.3)
+    assert stored_bodies(home).keys() > before.keys()
+
+    file.parent.mkdir()
+    eventually(lambda: b'"problem":null' in (home / "evidence/telemetry-cursor.json").read_bytes())
+    assert file.read_text().count('"ecl.ebmp.execution_terminal"') >= 3
+    gateway.stop()
+    gateway.serve()
+    eventually(lambda: '"ecl.ebmp.lifecycle_transition"' in file.read_text())
+    eventually(lambda: before.keys() - stored_bodies(home).keys())
+    envelope = json.loads(items_of(home)[-1].body)["event"]
+    schemas.check_bundle({"schema_version": "ecl_evidence_bundle_v1", "envelopes": [envelope]})
+    trust = read_trust_policy(instance_at(home))
+    event = open_envelope(envelope, trust, purpose=EVIDENCE_EVENT).payload.event
+    assert (event.operation, event.policy.id.endswith(":lock")) == ("destroy", True)
+    with database(home) as db:
+        _, (link,) = db.execute("SELECT link FROM entries ORDER BY position DESC LIMIT 2")
+    assert event.prior_digest.value == link.hex()

@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import secrets
+import shutil
 
 import pytest
 from google.protobuf.json_format import MessageToDict, Parse
@@ -14,7 +15,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 from ecl_sidecar.claim.parser import parse_claim
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.errors import Problem
-from harness.auditor import run
+from harness.auditor import run, verify
 from harness.client import eventually
 from harness.gateway import puppet
 from harness.scripted_https import Scripted
@@ -157,6 +158,44 @@ def test_a_file_gets_json_lines_with_the_declared_identifiers(deploy, open_folde
     gateway.client().call("echo", text="after a torn line")
     objects = signed_objects(gateway)
     eventually(lambda: {*ids_in(lines_of(file))} == objects.keys())
+
+
+def test_the_collected_heads_expose_a_rollback_that_the_gateway_went_on_from(deploy, tmp_path):
+    file = tmp_path / "evidence.jsonl"
+    gateway = deploy(SERVERS + f'[telemetry]\nfile = "{file}"', separate=False)
+    home = gateway.home
+
+    def call_and_stop():
+        gateway.client().call("echo", text="x")
+        objects = signed_objects(gateway)
+        eventually(lambda: {*ids_in(lines_of(file))} >= objects.keys())
+        gateway.stop()
+
+    call_and_stop()
+    backup = shutil.copytree(home, tmp_path / "backup", ignore=shutil.ignore_patterns("*.sock"))
+    gateway.serve()
+    call_and_stop()
+    found = verify("--heads", file, home=home)
+    assert (found.status, found.json["chain"]["kept_head"]) == (0, found.json["chain"]["head"])
+
+    head = json.dumps(found.json["chain"]["signed_head"])
+    (values := tmp_path / "values").write_text(f"\ufeff{head}\r\n")
+    run("export", tmp_path / "export", home=home)
+    assert verify(tmp_path / "export", "--heads", values).status == 0
+    values.write_text(head.replace('"length": ', '"length": 1'))
+    assert verify("--heads", values, home=home).findings == ["head-invalid"]
+    values.write_text(head[:-1])
+    assert "Line 1" in verify("--heads", values, home=home).err
+    values.write_text(head.replace("urn:ecl-sidecar:", "urn:ecl-sidecar:another"))
+    assert "holds no head" in verify("--heads", values, home=home).err
+
+    shutil.rmtree(home)
+    shutil.copytree(backup, home)
+    for _ in range(2):
+        gateway.serve()
+        call_and_stop()
+    assert verify(home=home).status == 0
+    assert verify("--heads", file, home=home).findings == ["kept-head-absent"]
 
 
 @pytest.mark.parametrize(
