@@ -11,7 +11,7 @@ from ecl_sidecar.decision.bounds import out_of_bounds, paths_to_resolve
 from ecl_sidecar.decision.numbers import readings
 from ecl_sidecar.decision.schemas import SchemaChecker
 from ecl_sidecar.decision.verdict import POLICY, SCHEMA_INVALID, Verdict, deny
-from ecl_sidecar.ecl.canonical import Json, parse, verbatim
+from ecl_sidecar.ecl.canonical import Json, OverLimit, parse, verbatim
 from ecl_sidecar.wire import rpc
 
 LOCAL = "local"
@@ -61,8 +61,12 @@ class Restrictions:
             return Verdict(
                 "deny", POLICY, "the paths for `inside` could not be resolved", ARGUMENTS
             )
+        try:
+            as_read = readings(arguments, adaptation.positions(entry.mapped))
+        except OverLimit as error:
+            return Verdict("deny", SCHEMA_INVALID, str(error), ARGUMENTS)
         challenge = None
-        for reading in readings(arguments, adaptation.positions(entry.mapped)):
+        for reading in as_read:
             if (verdict := await self._check(entry, reading, desktop, at, linked)) is None:
                 continue
             if verdict.outcome == "deny":

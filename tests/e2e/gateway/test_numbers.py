@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from ecl_sidecar.admin.review.workflow import Review
+from ecl_sidecar.claim.adaptation import without_declaration
+from ecl_sidecar.claim.survey import Survey
+from ecl_sidecar.instance import Instance
+from ecl_sidecar.paths import Layout
 from harness.client import META, code_of, eventually, text_of
 from harness.gateway import puppet
 
@@ -97,6 +102,14 @@ def test_bounds_lists_and_rules_hold(gateway, tool, arguments, passes):
     assert "result" in answer if passes else code_of(answer) == -31001
 
 
+def test_a_call_may_hold_many_but_not_without_limit(gateway):
+    client, vector = gateway.client("modern"), [n + 0.5 for n in range(20_000)]
+    assert "result" in client.call("load", doc={"v": vector})
+    assert gateway.received("modern")[-1]["params"]["arguments"] == {"doc": {"v": vector}}
+    refusal = client.call("load", doc={"v": [0.5] * 100_001})["error"]
+    assert refusal["code"] == -31001 and "at most 100,000" in refusal["message"]
+
+
 def test_an_approval_and_a_dry_run_read_the_number(gateway):
     client = gateway.client("modern")
     identifier = client.start("asked", kg=0.25, either=BIG)
@@ -139,20 +152,33 @@ def test_another_spelling_does_not_repeat_an_unknown_outcome_unasked(gateway):
     assert code_of(client.answer(identifier)) == -31001
 
 
-def test_an_open_connection_gains_the_adapter_at_a_review(deploy):
+def lock_as_the_first_release_did(gateway):
+    """With definitions that have no declaration, and only their RFC 8785 form."""
+    review = Review(Instance.open(Layout.under(str(gateway.home))))
+    server = review.before.servers["p"]
+    tools = {name: without_declaration(each.definition) for name, each in server.tools.items()}
+    seen = Survey(era="modern", name="puppet", version="1", tools=tools)
+    review.seen["p"] = server.launch, seen
+    review.accept(review.proposal())
+
+
+def test_an_older_lock_works_as_it_is_and_gains_the_adapter_at_a_review(deploy):
     def declared():
-        report = json.loads(gateway.run("verify-claim", "--json", check=False).stdout)
+        shown = gateway.run("verify-claim", "--json", check=False).stdout
+        assert "differs from its review" not in shown
+        report = json.loads(shown)
         about = report["declarations"]["servers"]["p"]
         return about["adapter"], about["tools_with_numbers_as_strings"]
 
     gateway = deploy(puppet())
-    client = gateway.client()
-    assert code_of(client.call("weigh", kg=0.5)) == -31007
-    assert text_of(client.call("echo", text="1")) == "1"
-    assert declared() == (False, [])
     gateway.instruct(tools=TOOLS[:1])
     gateway.run("review", "--yes")
-    client.call("echo")
+    lock_as_the_first_release_did(gateway)
+    client = gateway.client()
+    assert code_of(client.call("weigh", kg=0.5)) == -31007
+    assert "result" in client.call("weigh", kg=5)
+    assert declared() == (False, [])
+    assert "p / weigh: changed" in gateway.run("review", "--yes").stdout
     assert "result" in client.call("weigh", kg=0.5)
     assert gateway.received()[-1]["params"]["arguments"] == {"kg": 0.5}
     assert declared() == (True, ["weigh"])
