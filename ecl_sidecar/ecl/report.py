@@ -33,6 +33,7 @@ _CHECKS = {  # Each item's set of objects, and its checks, under their registere
     "object-rules": "bundle-objects object-schema object-semantics observation-kind"
     " identifiers-unique decision-basis-one-way",
     "decision-basis-recorded": "decision-responses decision-basis-present",
+    "decision-basis-register": "decision-responses decision-basis-register",
     "bindings": "request-response-pairs pairing continuation-history response-binding"
     " event-binding outcome-reasons",
     "release-within-authority": "released-attempts release-window",

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from cryptography.exceptions import InvalidSignature
 
 from ecl_sidecar.ecl import keys
+from ecl_sidecar.ecl.basis import DeclaredInputs
 from ecl_sidecar.ecl.findings import (
     EXPIRED,
     INTEGRITY_INVALID,
@@ -143,6 +144,7 @@ class Trust(NamedTuple):
 
     `accept_failures` passes, with a note, what a key signed before it was revoked or retired.
     `needs_trusted_time` fails a signature that no time authority attests (IE1-035).
+    With a `register`, each decision basis must agree with it (DCMP2-053).
     """
 
     policy: TrustPolicy
@@ -150,6 +152,7 @@ class Trust(NamedTuple):
     at: int
     accept_failures: bool = False
     needs_trusted_time: bool = False
+    register: DeclaredInputs | None = None
 
     @property
     def versions(self) -> tuple[TrustPolicy, ...]:

@@ -264,6 +264,13 @@ def test_the_scope_is_that_of_the_standard_s_table():
     assert verify_bundle(Exchange().bundle(), Trust(TRUST, [], START)).established == ()
 
 
+def test_an_invalid_bundle_still_lists_each_item_that_applies():
+    forged = {"envelopes.0.signatures.0.signature": b64(bytes(64))}
+    report = Exchange(obligations=[APPROVAL]).verify_bundle(forged)
+    assert (verdict(report), report.established) == (("invalid", SIGNATURE), ())
+    assert "prerelease-obligations-met" in report.unchecked
+
+
 def test_a_late_answer_is_reported_and_is_no_finding():
     late = {"terminal": {"extensions.0.value.forward_completed_at": time(15_010)}}
     report = Exchange(changes=late).verify_bundle()

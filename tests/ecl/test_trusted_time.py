@@ -41,6 +41,7 @@ def time_key(name, principal):
 
 
 KEYS = {"keys": [*POLICY["keys"], time_key("clock", "clock"), time_key("own", "gateway")]}
+KEYS["keys"].append(time_key("spare", "clock"))
 TRUST = policy(KEYS)
 
 
@@ -146,6 +147,15 @@ def test_an_edited_countersignature(changes):
     edit(whole["envelopes"][-1]["countersignatures"][0], changes)
     report = judged(whole)
     assert (primary(report), list(report.evidence_levels.values())) == (INVALID, ["none"])
+
+
+def test_a_spare_signature_of_the_time_authority_that_does_not_verify():
+    whole = bundle()
+    signatures = whole["envelopes"][-1]["countersignatures"][0]["attestation"]["signatures"]
+    signatures.append(signatures[0] | {"key_id": "urn:test:key:spare"})
+    report = judged(whole)
+    assert report.passed and "envelope-signatures" in report.established
+    assert "trusted-time" in report.unchecked
 
 
 def test_keys_are_judged_at_the_earliest_attested_time():

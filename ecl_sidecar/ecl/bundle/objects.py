@@ -55,7 +55,9 @@ def read_envelopes(data: bytes) -> list[BundleObject]:
     return held
 
 
-def object_findings(contents: BundleContents) -> list[Finding]:
+def object_findings(
+    contents: BundleContents, register: basis.DeclaredInputs | None
+) -> list[Finding]:
     """The rest of stage 3."""
     found = []
     by_id: dict[str, BundleObject] = {}
@@ -67,7 +69,7 @@ def object_findings(contents: BundleContents) -> list[Finding]:
         own = semantic_findings(payload)
         found += own + extension_findings(one.envelope)
         if isinstance(payload, DecisionResponse):
-            found += _basis_findings(payload, by_id, has_malformed(own))
+            found += _basis_findings(payload, by_id, register, has_malformed(own))
         if one.is_observation and not (
             isinstance(payload, Event) and payload.event_type == "verification"
         ):
@@ -78,7 +80,10 @@ def object_findings(contents: BundleContents) -> list[Finding]:
 
 
 def _basis_findings(
-    response: DecisionResponse, by_id: dict[str, BundleObject], malformed: bool
+    response: DecisionResponse,
+    by_id: dict[str, BundleObject],
+    register: basis.DeclaredInputs | None,
+    malformed: bool,
 ) -> list[Finding]:
     if not DECISION_BASIS.find(response):
         return [Finding(_BASIS_REQUIRED, "A response records no decision basis.")]
@@ -86,4 +91,6 @@ def _basis_findings(
     if asked is None or not asked.signed.of_type(DecisionRequest):
         return []
     rules = {basis.ONE_WAY: lambda request: basis.request_problem(response, request)}
+    if register:
+        rules[basis.MATCHES_REGISTER] = lambda request: register.problem(response, request)
     return violations(rules, asked.signed.payload, malformed=malformed)

@@ -10,9 +10,12 @@ from ecl_sidecar.ecl.models.dcmp import Challenge, ChallengeResponse, DecisionRe
 from ecl_sidecar.ecl.models.ebmp import Event, Execution, Verification, is_event
 from ecl_sidecar.ecl.models.integrity import PUBLISHED_BYTES
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED, Level
+from ecl_sidecar.ecl.trust import Trust
 
 
-def scope(contents: BundleContents, *, valid: bool, complete: bool) -> dict[str, bool]:
+def scope(
+    contents: BundleContents, trust: Trust, *, valid: bool, complete: bool
+) -> dict[str, bool]:
     """Each item that applies, in the standard's order, and whether it is established.
 
     Where the standard names a reason for an item that is not, it follows in brackets.
@@ -37,6 +40,7 @@ def scope(contents: BundleContents, *, valid: bool, complete: bool) -> dict[str,
     items = signature_items(contents) | {
         "object-rules": True,
         "decision-basis-recorded": True,
+        **({"decision-basis-register": all_named_held} if trust.register else {}),
         "bindings": all_named_held,
         f"release-within-authority{unreleased}": bool(releases),
         "causal-completeness": complete,
@@ -54,11 +58,12 @@ def scope(contents: BundleContents, *, valid: bool, complete: bool) -> dict[str,
 
 
 def signature_items(contents: BundleContents) -> dict[str, bool]:
-    sound = not any(one.historical_status for one in contents.dependencies)
+    """As in the published vectors, a time authority's bad spare signature costs only its item."""
+    unsound = {one.object_id for one in contents.dependencies if one.historical_status}
     return {
-        "envelope-signatures": sound,
+        "envelope-signatures": unsound.isdisjoint(contents.by_id),
         "current-trust": not contents.distrusted_now,
-        "trusted-time": sound and all(one.has_trusted_time for one in contents.objects),
+        "trusted-time": not unsound and all(one.has_trusted_time for one in contents.objects),
     }
 
 

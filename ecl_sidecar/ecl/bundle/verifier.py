@@ -33,7 +33,7 @@ def verify_contents(data: bytes, trust: Trust) -> tuple[VerificationReport, Bund
     else:
         # Each stage relies on those before it, so the first that has a finding is the last.
         found = (
-            objects.object_findings(contents)  # 3
+            objects.object_findings(contents, trust.register)  # 3
             or signers.signer_findings(contents, trust)  # 4
             or pairing.pairing_findings(contents)  # 5
             or bindings.response_findings(contents)  # 6
@@ -41,9 +41,11 @@ def verify_contents(data: bytes, trust: Trust) -> tuple[VerificationReport, Bund
             or causality.causal_findings(contents)  # 8
             or bindings.reason_findings(contents)  # 9
         )
+        if contents.by_id and not contents.histories:
+            pairing.pairing_findings(contents)  # The pairs say which items of the scope apply.
     absent = [] if found else _absent(contents)
     gap = _gap(contents, absent)
-    items = scope.scope(contents, valid=not found, complete=not gap)
+    items = scope.scope(contents, trust, valid=not found, complete=not gap)
     return _report(contents, found, trust, items, gap, absent), contents
 
 

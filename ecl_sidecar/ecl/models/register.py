@@ -1,8 +1,10 @@
-"""The Consequential Action Register, with the members that this gateway writes."""
+"""The Consequential Action Register, as this gateway writes it and as `verify` reads it."""
 
-from msgspec import field
+from typing import Annotated, Literal
 
-from ecl_sidecar.ecl.models.common import Model, PinnedResource, Resource
+from msgspec import Meta, Struct, field
+
+from ecl_sidecar.ecl.models.common import Model, PinnedResource, Resource, Uri
 
 
 class InputDeclaration(Model):
@@ -59,3 +61,27 @@ class Register(Model):
     capability_inventory: PinnedResource
     entries: list[ActionClass]
     negative_boundary_annex: list[OpenPath]
+
+
+class SuppliedInput(Model):
+    input: Uri
+    input_class: Literal["verifiable", "actor_supplied", "judgment"] = field(name="class")
+    required: bool
+    source: Uri
+    maximum_age_seconds: Annotated[int, Meta(ge=0, le=31_622_400)]
+    deadline_milliseconds: Annotated[int, Meta(ge=1, le=3_600_000)] = 0
+    derived_from: tuple[Uri, ...] = ()
+
+
+class SuppliedClass(Struct):
+    action_class_id: str
+    decision_inputs: tuple[SuppliedInput, ...] = ()
+
+
+class SuppliedRegister(Struct):
+    """Anyone's register, as far as a decision basis is compared with it."""
+
+    schema_version: Literal["ecl_action_register_v1"]
+    register_id: Uri
+    register_version: str
+    entries: list[SuppliedClass]
