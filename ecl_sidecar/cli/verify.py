@@ -10,6 +10,7 @@ import click
 from ecl_sidecar.audit import tally as tallying
 from ecl_sidecar.audit import verify as verifying
 from ecl_sidecar.audit.chain_verifier import KeptHeads
+from ecl_sidecar.audit.exchange_verifier import read_input
 from ecl_sidecar.audit.export_format import CHAIN, POLICY
 from ecl_sidecar.audit.heads import read_heads
 from ecl_sidecar.audit.tally import Result, Tally
@@ -19,6 +20,8 @@ from ecl_sidecar.cli.progress import progress
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.control.client import open_client
 from ecl_sidecar.control.messages import GetEnds
+from ecl_sidecar.ecl.basis import DeclaredInputs
+from ecl_sidecar.ecl.findings import Invalid
 from ecl_sidecar.ecl.report import NEVER_ESTABLISHED
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.ecl.trust import Trust
@@ -37,6 +40,13 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
     if not (match := re.fullmatch(r"([0-9]{1,18}):([0-9a-f]{64})", text.strip().lower())):
         raise click.BadParameter("give it as `verify` printed it: a length, `:` and 64 digits.")
     return int(match[1]), match[2]
+
+
+def _register(context: click.Context, option: click.Parameter, path: Path | None) -> object:
+    try:
+        return path and DeclaredInputs.load(read_input(path))
+    except Invalid as invalid:
+        raise click.BadParameter(visible(str(invalid))) from None
 
 
 @click.command()
@@ -61,6 +71,12 @@ def _head(context: click.Context, option: click.Parameter, text: str | None) -> 
 )
 @click.option("--accept-partial", is_flag=True, help="Pass an export that was made with filters.")
 @click.option(
+    "--register",
+    type=_FILE,
+    callback=_register,
+    help="A version of the action register, with which each decision's basis must agree.",
+)
+@click.option(
     "--require-trusted-time", is_flag=True, help="Fail a signature that no time authority attests."
 )
 @json_option
@@ -74,6 +90,7 @@ def verify(
     heads: Path | None,
     accept: bool,
     accept_partial: bool,
+    register: DeclaredInputs | None,
     require_trusted_time: bool,
     as_json: bool,
     home: str | None,
@@ -91,7 +108,12 @@ def verify(
     def trust_in(path: Path, source: Path | None, trusted: Path | None) -> Trust:
         policy, earlier = verifying.policies(path, source, earlier_policies or trusted)
         return Trust(
-            policy, earlier, instant(at) if at else Clock().wall(), accept, require_trusted_time
+            policy,
+            earlier,
+            instant(at) if at else Clock().wall(),
+            accept,
+            require_trusted_time,
+            register,
         )
 
     def all_kept(trust: Trust) -> KeptHeads:

@@ -78,7 +78,7 @@ def declarations(claim: Claim, lock: Lock | None) -> Json:
     }
 
 
-def departures(claim: Claim, lock: Lock | None) -> list[str]:
+def departures(claim: Claim, lock: Lock | None, overdue_keys: list[str]) -> list[str]:
     """Where the deployment does not do what the profile or the core standard requires."""
     servers, reviewed = claim.servers, lock.servers if lock else {}
     unpinned = ", ".join(name for name, each in servers.items() if not each.pin_version)
@@ -99,6 +99,8 @@ def departures(claim: Claim, lock: Lock | None) -> list[str]:
         days
         and days < _YEAR_DAYS
         and f"ECL1N-0050: Bundles are pruned after {days} days, which is less than 12 months.",
+        overdue_keys
+        and f"ECL1N-0158: These keys are past their lifetime: {', '.join(overdue_keys)}.",
         adapted
         and "MG1-005, MG1-010: An adapter in the launcher rewrites the call and its answer, so the"
         f" evidence holds what was on the wire only by digest, for: {adapted}.",

@@ -14,6 +14,7 @@ from ecl_sidecar.admin.assessment.declarations import (
 )
 from ecl_sidecar.admin.assessment.requirements import RequirementResult, check_requirements
 from ecl_sidecar.admin.assessment.target import NotCheckable, Target
+from ecl_sidecar.admin.trust import overdue
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.timestamps import timestamp
 
@@ -52,7 +53,8 @@ def assess(target: Target) -> Assessment:
         report.declarations, report.controls = declarations(claim, lock), controls_in_use(claim)
         if target.deployed and target.deployed.same_account:  # which confines no server
             report.controls = [c for c in report.controls if not c.control.startswith("egress")]
-        report.departures = departures(claim, lock)
+        old_keys = overdue(target.instance, target.trust, target.at) if lock else []
+        report.departures = departures(claim, lock, old_keys)
         controlled = any(each.control in OUTPUT_CONTROLS for each in report.controls)
         report.decisions = list(decisions(claim, lock, controlled))
     return report
