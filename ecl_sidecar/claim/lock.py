@@ -57,6 +57,8 @@ class LockedServer(msgspec.Struct, frozen=True, kw_only=True):
     `apps` if it uses MCP Apps."""
     tools: dict[str, Mapped]
     methods: dict[str, Mapped]
+    offered_apps: bool | msgspec.UnsetType = msgspec.UNSET
+    """Its review offered it MCP Apps, and so its sessions do. Those of 0.1.0 did not."""
 
     def all_mapped(self) -> list[Mapped]:
         """The tools, then the methods. A list, because a tool may be named as a method is."""

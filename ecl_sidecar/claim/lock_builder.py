@@ -71,7 +71,7 @@ def lock_server(
         tools[FETCH_TOOL] = mapped("tool", FETCH_TOOL, canonical(FETCH).decode(), fetch, True)
     _check_names(launch.name, "tools", list(server.tools), list(seen.tools))
     _check_names(launch.name, "methods", list(server.methods), offered)
-    return LockedServer(
+    locked = LockedServer(
         launch=launch,
         era=seen.era,
         identity=identity,
@@ -80,6 +80,7 @@ def lock_server(
         tools=tools,
         methods=methods,
     )
+    return locked if locked == before else replace(locked, offered_apps=True)
 
 
 def _check_names(server: str, table: str, named: list[str], offered: list[str]) -> None:

@@ -41,7 +41,7 @@ async def start_session(
 
 
 def _adapters(server: LockedServer) -> tuple[Era, bool, bool]:
-    return server.era, bool(adapted_tools(server)), "apps" in server.features
+    return server.era, bool(adapted_tools(server)), bool(server.offered_apps)
 
 
 def _has_stale_share(session: ServerSession) -> bool:
@@ -219,7 +219,7 @@ class Upstream:
                 self._connect, server.launch, server.era, limits, self._tasks, self._notify, numbers
             )
             session.pace, session.busy_seconds = self._pace, limits.call_seconds
-            session.apps, self._first_tools = "apps" in server.features, None
+            session.apps, self._first_tools = bool(server.offered_apps), None
             if self._closed:
                 raise ServerFault("The connection is closing.")
             await session.open()

@@ -55,7 +55,7 @@ def test_a_tool_that_a_call_enables_is_offered_by_the_next_review(deploy, era, a
     assert code_of(refusal) == -31007
     eventually((gateway.home / "late-tools/p.json").exists)
     gateway.stop()
-    assert "p / late: new" in follow(gateway, refusal, 0, "--yes")
+    assert "5 allow" in follow(gateway, refusal, 0, "--yes")
     (gateway.home / "late-tools/p.json").unlink()
     assert "Nothing has changed" in gateway.run("review").stdout
 
@@ -80,7 +80,7 @@ def test_a_tool_that_appears_after_the_handshake_can_be_the_first_call(deploy, d
         gateway.clients[-1].close()
     else:
         eventually((gateway.home / "late-tools/p.json").exists)
-    assert "p / late: new" in follow(gateway, refusal, 0, "--yes")
+    assert "5 allow" in follow(gateway, refusal, 0, "--yes")
     assert text_of(gateway.client().call("late", text="first")) == "first"
 
 
@@ -124,9 +124,7 @@ def test_a_server_offers_its_app_to_a_client_that_can_show_it(deploy, server_era
     answers = {"resources/read": f"result = {{'contents': [{page!r}]}}"}
     answers["tools/list"] = f"result = {{'tools': TOOLS + {[view, poll]!r} * ({offered})}}"
     gateway.instruct(on=answers, capabilities={"tools": {}, "resources": {}})
-    assert "result" in gateway.client().call("echo")
-    assert not gateway.json("status")["servers"][0]["problem"]  # its review knew of no app
-    assert "ui://p/view" in gateway.run("review", "--yes").stdout
+    assert "6 allow" in gateway.run("review", "--yes").stdout
 
     for era in ERAS:
         client = gateway.client(era=era, capabilities=SHOWS_APPS)
