@@ -183,6 +183,8 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Des
         "reviewed-text": "Discovery and tool lists come from the lock, without the denied tools.",
         "tool-lists": "A local server's tools are listed before each call, unless its own `ttlMs`"
         f" holds, up to {limits.tool_list_seconds} s.",
+        "tool-order": "A definition that differs only in the order of a set, such as `required`,"
+        " is put in its reviewed order before it is compared and recorded.",
         "remote-tool-lists": any(each.url for each in claim.servers.values())
         and _remote_listings(limits.remote_listing_seconds()),
         "capabilities": "The claim, not the agent, chooses each server's capabilities and roots.",
