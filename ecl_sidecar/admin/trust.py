@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from msgspec.structs import replace
 
 from ecl_sidecar.admin.review.workflow import changing, lock_in_force
+from ecl_sidecar.admin.second_operator import confirm
 from ecl_sidecar.claim.lock import read_lock, write_lock
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.control.client import record_change
@@ -64,6 +65,10 @@ def trust_keys(
                 revoked[name] = each
                 changed.append(name)
         if changed:
+            before = {key.key_id: key for key in trust.document.keys}
+            if new := [key for key in entries.values() if before.get(key.key_id) != key]:
+                what = f"trust keys of {principal}"
+                confirm(instance, lock_in_force(instance), "trust-policy", what, new)
             _publish(instance, trust, list(entries.values()), revoked.values())
     return list(dict.fromkeys(changed))
 

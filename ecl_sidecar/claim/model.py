@@ -279,15 +279,25 @@ class Telemetry(Endpoint, frozen=True):
     """The identifiers that may leave too, each with the class of data that it holds (OE1-005)."""
 
 
+class ChangeControl(Table, frozen=True):
+    second_operator: bool = False
+
+
 class Claim(Table, frozen=True):
     format: Literal[1] = 1
     rules: Word | None = None
     """A file of Cedar policies, named from the claim's own folder."""
     limits: Limits = Limits()
     evidence: Evidence = Evidence()
+    changes: ChangeControl | UnsetType = UNSET
     telemetry: Telemetry | UnsetType = UNSET
     decision: DecisionService | None = None
     obligations: dict[RegistryId, Obligation] = {}
     servers: dict[ServerName, Server] = {}
     disclosures: dict[Word, Word] = {}
     """The Negative Boundary Annex: each path that goes round the gateway, and why it may."""
+
+    @property
+    def needs_second_operator(self) -> bool:
+        """Whether it takes two people to loosen a control (ECL1N-0166, ECL1N-0170)."""
+        return bool(self.changes and self.changes.second_operator)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import click
 
-from ecl_sidecar.admin.review.workflow import changing
+from ecl_sidecar.admin.review.workflow import changing, lock_in_force
+from ecl_sidecar.admin.second_operator import confirm
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli.common import json_option, on_instance, print_json, print_table
 from ecl_sidecar.decision.restrictions import LOCAL
@@ -65,7 +66,10 @@ def add(instance: Instance, name: str, file: Path, new_token: bool) -> None:
         hint = f"use up to 64 letters, digits, - and _, other than `{LOCAL}`."
         raise click.BadParameter(hint, param_hint="NAME")
     with changing(instance):
-        token = enrol(instance, name, keys.load_policy(file), new_token)
+        theirs = keys.load_policy(file)
+        change = name, theirs.reference, new_token
+        confirm(instance, lock_in_force(instance), "desktops", f"enrol {name}", change)
+        token = enrol(instance, name, theirs, new_token)
     if token is None:
         return click.echo(
             f"Took the trust policy of {name}. Its credential is unchanged.", err=True

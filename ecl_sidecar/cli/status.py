@@ -1,5 +1,6 @@
 """`status`."""
 
+import contextlib
 from collections.abc import Iterator
 
 import click
@@ -7,6 +8,7 @@ import msgspec
 
 from ecl_sidecar.admin.review.pins import rules_news
 from ecl_sidecar.admin.review.workflow import lock_in_force
+from ecl_sidecar.admin.trust import key_warnings
 from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.claim.parser import read_claim
 from ecl_sidecar.cli.archive_trouble import archive_trouble
@@ -18,6 +20,7 @@ from ecl_sidecar.cli.common import (
     print_table,
     warn,
 )
+from ecl_sidecar.clock import Clock
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.client import open_client
 from ecl_sidecar.errors import Problem
@@ -132,6 +135,14 @@ def _attention(instance: Instance, state: api.Status) -> Iterator[str]:
         yield f"A loss of the archive could go unnoticed. Its checkpoint is not written: {problem}."
     if state.archive_problem and not state.archive_loss:
         yield f"The archive cannot be written: {state.archive_problem}."
+    if problem := state.telemetry_problem:
+        yield f"The telemetry waits, and what it has not sent is not pruned. {problem}"
+    if state.telemetry_lost:
+        yield f"The telemetry is incomplete: {state.telemetry_lost}."
+    for asked in state.requested_changes[-_MOST_LISTED:]:
+        yield f"Waiting for a second operator since {local_time(asked.at)}: {asked.why}"
+    with contextlib.suppress(Problem, OSError):  # `lock_problem` has it
+        yield from key_warnings(instance, Clock().wall())
     free = state.free_bytes
     if free < _LOW_BYTES or free < min(state.disk_bytes * _LOW_SHARE, _PLENTY_BYTES):
         yield (

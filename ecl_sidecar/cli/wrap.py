@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from ecl_sidecar.admin.review.workflow import Review
+from ecl_sidecar.admin.second_operator import confirm
 from ecl_sidecar.admin.wrap import clients, configs
 from ecl_sidecar.admin.wrap.convert import Overrides
 from ecl_sidecar.admin.wrap.entries import ServerEntry
@@ -252,6 +253,8 @@ def unwrap(
         if dry_run:
             return
         _confirm("Undo the wrapping?", yes)
+        if titles := [each.title for each in chosen]:
+            confirm(instance, review.before, "wrap", f"unwrap {', '.join(titles)}", titles)
         restored = [_restore(rollback, each) for each in reversed(chosen)]
         rollback.restore_scrubbed()
         unused = rollback.unused_servers(everything)

@@ -7,6 +7,7 @@ from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.register import operator_uri
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.operator import SEE_STATUS, Operator, record_change, summary_of
+from ecl_sidecar.control.second_operator import confirm_change
 from ecl_sidecar.decision.destinations import spelt_out
 from ecl_sidecar.ecl.canonical import verbatim
 from ecl_sidecar.ecl.models.common import Digest, Resource
@@ -52,7 +53,12 @@ async def approve_and_remember(
             "An answer can be remembered for 1 s to 366 days.",
             "For longer, list the value in the claim.",
         )
-    answer = api.AnswerPending(request.prefix, "approve", request.shown_digest, request.shown_at)
+    pending = gateway.approvals.find(request.prefix, gateway.clock.wall())
+    values = [[each.id, each.reviewed_as] for each in _to_remember(pending, operator, "")]
+    what = f"remember the answer to {pending.id[:8]} for {request.seconds} s"
+    change = api.ConfirmChange("approvals", what, values, request.seconds)
+    await confirm_change(gateway, operator, change)
+    answer = api.AnswerPending(pending.id, "approve", request.shown_digest, request.shown_at)
     return await _answer(gateway, operator, answer, request.seconds)
 
 
@@ -178,7 +184,13 @@ async def _approve_tools(
     what, server = "tool" if tool else "server", locked.launch.name
     if not 0 <= seconds <= _LONGEST_APPROVAL_SECONDS:
         raise Problem(f"A {what} can be approved for up to 7 days.", "For longer, grant `allow`.")
-    until = timestamp(gateway.clock.wall() + seconds * SECOND)
+    now = gateway.clock.wall()
+    if seconds:
+        asked = f"approve {server} / {brief(tool or 'every tool')} for {seconds} s"
+        same = [[each.mapping.mapping_id, reviewed_as(locked, each)] for each in tools]
+        change = api.ConfirmChange("approvals", asked, same, seconds)
+        now = await confirm_change(gateway, operator, change)
+    until = timestamp(now + seconds * SECOND)
     did = (
         f"approved the {what} until {until[:19]}Z." if seconds else f"ended the {what}'s approval."
     )

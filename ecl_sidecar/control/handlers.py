@@ -1,5 +1,6 @@
 """What the launcher does for each request of the operator's API. `HANDLERS` is the whole API."""
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from ecl_sidecar.claim.lock import LockedServer
 from ecl_sidecar.control import approvals
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.operator import SEE_STATUS, Operator, record_change, summary_of
+from ecl_sidecar.control.second_operator import confirm_change, open_requests
 from ecl_sidecar.ecl.timestamps import timestamp
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.evidence import state
@@ -18,6 +20,7 @@ from ecl_sidecar.evidence.queries import Damage, Ends, Stored, only_match
 from ecl_sidecar.evidence.summary import LogRow
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.spawner import cgroup
+from ecl_sidecar.telemetry.cursor import Cursor, read_cursor
 
 
 async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.Status:
@@ -25,6 +28,12 @@ async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.
     await store.maintain()
     unarchived = await anyio.to_thread.run_sync(store.unarchived) if store.problem else []
     free_bytes, disk_bytes = store.space()
+    cursor, requested = Cursor(), []
+    with contextlib.suppress(Problem):  # an archive that cannot be read is reported as that
+        if policy.lock.claim.telemetry:
+            cursor = await anyio.to_thread.run_sync(read_cursor, store.queries)
+        if policy.lock.claim.needs_second_operator:
+            requested = list((await open_requests(gateway)).values())
     return api.Status(
         serving=operator.serving,
         lock_version=policy.lock.version,
@@ -45,6 +54,9 @@ async def status(gateway: Gateway, operator: Operator, _: api.GetStatus) -> api.
         met_damage=bool(store.queries.fault),
         unarchived=unarchived,
         checkpoint_problem=store.archive.checkpoint_problem,
+        telemetry_problem=cursor.problem,
+        telemetry_lost=cursor.lost,
+        requested_changes=requested,
     )
 
 
@@ -120,6 +132,10 @@ async def halt(gateway: Gateway, operator: Operator, request: api.HaltCalls) -> 
 async def resume(gateway: Gateway, operator: Operator, _: api.ResumeCalls) -> None:
     if not gateway.store.is_halted():
         raise Problem("The gateway is not halted.")
+    halted = gateway.store.state.halt
+    await confirm_change(gateway, operator, api.ConfirmChange("halt", "lift the halt", halted))
+    if gateway.store.state.halt != halted:
+        raise Problem("The gateway has been halted again.", SEE_STATUS)
     summary = summary_of(gateway, operator, "resumed", "lifted the halt.")
     summary.sets = state.set_halt(None)
     await record_change(gateway, summary, {})
@@ -166,6 +182,7 @@ HANDLERS: dict[type[Any], Callable[[Gateway, Operator, Any], Awaitable[object]]]
     api.ForgetAnswers: approvals.forget,
     api.ApproveFor: approvals.approve_for,
     api.ApproveServerFor: approvals.approve_server_for,
+    api.ConfirmChange: confirm_change,
     api.HaltCalls: halt,
     api.ResumeCalls: resume,
     api.AcknowledgeUnknown: acknowledge,

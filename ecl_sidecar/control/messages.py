@@ -79,6 +79,10 @@ class Status(Struct):
     unarchived: list[str] | None = None
     """While the archive cannot be written, the ids that wait for it."""
     checkpoint_problem: str | None = None
+    telemetry_problem: str | None = None
+    telemetry_lost: str | None = None
+    requested_changes: list[LogRow] = []
+    """Those that wait for a second operator."""
 
 
 class PendingView(Struct):
@@ -181,6 +185,18 @@ class ApproveFor(OperatorRequest[str], tag="stand"):
     server: str
     tool: str
     seconds: int
+
+
+class ConfirmChange(OperatorRequest[int], tag="confirm"):
+    """Fails if the change needs a second operator, and no other has asked for the same one."""
+
+    control: str
+    what: str
+    """It completes the words "asks to"."""
+    content: Any
+    """What must be the same in both requests."""
+    seconds: int = 0
+    """For an approval that is given ahead of time: how long it lasts."""
 
 
 class HaltCalls(OperatorRequest[None], tag="halt"):

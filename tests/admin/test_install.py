@@ -160,6 +160,8 @@ def test_a_release_stands_alone(tmp_path):
     finally:
         os.umask(umask)
     assert subprocess.check_output([release / "bin/ecl-sidecar", "--version"], cwd="/")
+    with_extra = "from ecl_sidecar.telemetry import otlp; otlp.load_protobuf()"
+    subprocess.run([release / "bin/python", "-I", "-c", with_extra], check=True)
     (site,) = release.glob("lib/*/site-packages")
     assert sorted(os.listdir(site / "ecl_sidecar/systemd")) == sorted(units.TEMPLATES)
     assert not (site / "pytest").exists() and not list(site.glob("*.pth"))

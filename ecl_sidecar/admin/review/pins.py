@@ -80,6 +80,8 @@ def check_telemetry(instance: Instance, telemetry: Telemetry) -> None:
 
 def check_parties(instance: Instance, claim: Claim) -> None:
     """Each party that the claim accepts needs a key with the purpose of its role."""
+    if claim.needs_second_operator and instance.same_account:
+        raise Problem("A trial has one account, so it has no second operator.", "Remove `changes`.")
     parties = [(claim.decision.principal, "decision")] if claim.decision else []
     parties += [(who, each.verifier) for each in claim.obligations.values() for who in each.issuers]
     keys = read_trust_policy(instance).keys.values() if parties else ()

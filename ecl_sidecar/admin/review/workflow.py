@@ -13,6 +13,7 @@ from ecl_sidecar.admin.review.launch_plan import plan_launch, plan_services
 from ecl_sidecar.admin.review.pins import check_parties, check_telemetry, pinned_rules
 from ecl_sidecar.admin.review.survey import survey_all
 from ecl_sidecar.admin.review.validation import vet
+from ecl_sidecar.admin.second_operator import confirm_lock
 from ecl_sidecar.claim.editor import Draft
 from ecl_sidecar.claim.lock import Launch, Lock, read_lock, write_lock
 from ecl_sidecar.claim.lock_builder import builtin_survey, lock_server, next_lock
@@ -123,11 +124,13 @@ class Review:
         if old := self.before:
             servers = {other: each for other, each in old.servers.items() if other != name}
             rest = old.claim, servers, old.services, old.rules
-            self.before = next_lock(self.instance, old, *rest, invoking_user(), Clock().wall())
-            self.accept(self.before)
+            lock = next_lock(self.instance, old, *rest, invoking_user(), Clock().wall())
+            self.accept(lock)
+            self.before = lock
         self.draft.save()
 
     def accept(self, lock: Lock) -> None:
+        confirm_lock(self.instance, self.before, lock)
         self.draft.save()
         write_lock(self.instance, lock)
         self._in_force = set(lock.servers)

@@ -7,10 +7,12 @@ import shutil
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from ecl_sidecar.admin import trust
 from ecl_sidecar.clock import Clock
 from ecl_sidecar.decision.policy import Policies
+from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.keystore import keys
 from harness.auditor import copy_of, instance_at, run, verify
 from harness.client import eventually, text_of
@@ -169,3 +171,32 @@ def test_another_partys_keys_are_taken_for_one_purpose_with_their_revocations(ho
     trust.revoke(other, "decision-1", None, "leaked")
     assert take().status == 0 and theirs() == ["revoked", "trusted"]
     assert verify(home=home).status == 0
+
+
+def test_status_warns_of_an_old_key_in_good_time_and_calls_go_on(deploy):
+    gateway = deploy(puppet(), separate=False, serve=False)
+    home, day = gateway.home, 86_400 * SECOND
+    instance = instance_at(home)
+
+    def warnings_at_age(days, **others):
+        policy, born = keys.read_trust_policy(instance).document, Clock().wall() - days * day
+        aged = [replace(key, valid_from=timestamp(born)) for key in policy.keys[:4]]
+        if others:
+            public_key = keys.make_key(instance, keys.DECISION, 99, born).public_key
+            names = {"key_id": "urn:example:key", "principal": "urn:example:service"}
+            aged.append(replace(aged[1], public_key=public_key, **names, **others))
+        keys.write_trust_policy(instance, policy.epoch + 1, aged, [])
+        attention = run("status", "--json", home=home).json["attention"]
+        return [each for each in attention if "keys " in each]
+
+    assert warnings_at_age(600) == []
+    (theirs,) = warnings_at_age(600, valid_until=timestamp(Clock().wall() + 80 * day))
+    assert "urn:example:key" in theirs
+    (soon,) = warnings_at_age(650)
+    assert "gateway-1" in soon and "ends on" in soon
+    (late,) = warnings_at_age(800)
+    listed = run("keys", "list", "--json", home=home).json["keys"]
+    assert f"ended on {listed[0]['rotate_by'][:10]}" in late
+    assert text_of(gateway.serve().client().call("echo", text="x")) == "x"
+    gateway.run("keys", "rotate")
+    assert "keys rotate" not in run("status", home=home).out

@@ -127,12 +127,19 @@ def test_nothing_is_lost_or_repeated_across_an_outage_and_a_restart(deploy, coll
     collector.status = 503
     for _ in range(120):  # more than one batch
         assert "result" in client.call("echo", text="meanwhile")
-    eventually(lambda: "HTTP 503" in gateway.service_log())
+    eventually(
+        lambda: "HTTP 503" in str(run("status", "--json", home=gateway.home).json["attention"])
+    )
     gateway.stop()
     collector.status = 200
     gateway.serve()
     eventually(lambda: len(ids_in(collector.taken)) >= 121 * len(objects))
     assert len(ids_in(collector.taken)) == len({*ids_in(collector.taken)}) == 121 * len(objects)
+
+    collector.rejects = 2
+    gateway.client().call("echo", text="unwanted")
+    eventually(lambda: "rejected 2 records" in run("status", home=gateway.home).out)
+    assert run("status", "--json", home=gateway.home).json["telemetry_problem"] is None
 
 
 def test_a_file_gets_json_lines_with_the_declared_identifiers(deploy, open_folder):
