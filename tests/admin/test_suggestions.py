@@ -5,7 +5,12 @@ import json
 import pytest
 
 from ecl_sidecar.admin.review.scan import scan_text
-from ecl_sidecar.admin.review.suggestions import bounded_arguments, suggest, suggestions_for
+from ecl_sidecar.admin.review.suggestions import (
+    bounded_arguments,
+    open_destinations,
+    suggest,
+    suggestions_for,
+)
 from ecl_sidecar.claim.model import Server, Tool
 
 READS = {"readOnlyHint": True}
@@ -54,6 +59,12 @@ def test_a_tool_is_allowed_bounded_or_asked_about(definition, expected):
 def test_a_write_that_names_no_destination_still_asks():
     assert suggest(tool("send", "to", cc={})).optional == ("cc",)
     assert not suggest(tool("create_event", "day", participants={})).optional
+    assert suggest(tool("create_draft", bcc={}, cc={}, to={})).optional == ("bcc", "cc")
+
+
+def test_a_destination_that_a_new_version_adds_is_noticed():
+    controls = suggest(tool("send", "to"))
+    assert open_destinations(tool("send", "to body", bcc={}), controls) == ["bcc"]
 
 
 def unattended(server, *definitions):
@@ -113,3 +124,4 @@ def test_the_scan_reads_every_text_of_a_definition(text, finding):
 def test_the_scan_passes_ordinary_text():
     text = "⚠️ Search the café's\tprocess.env.\r\nUse this tool when the user asks."
     assert not list(scan_text({"description": text}, {"search": "web"}))
+    assert not list(scan_text("a" * 500_000, {}))

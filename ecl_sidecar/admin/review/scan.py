@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from ecl_sidecar.admin.review.suggestions import has_open_destination, reads
+from ecl_sidecar.admin.review.suggestions import open_destinations, reads
 from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.text import brief, visible
 
@@ -28,22 +28,22 @@ _SIGNS = {
         re.I,
     ),
 }
-_COMPOUND_NAME = re.compile(r"[A-Za-z0-9]+(?:[_-][A-Za-z0-9]+)+|\b[a-z]+[A-Z][A-Za-z]*")
+_COMPOUND = re.compile("[_-]|[a-z][A-Z]")  # a tool named `search` is also an ordinary word
 _EMOJI_STYLE = re.compile("(?<=[^\0-\x7f])\ufe0f")
 
 
 def scan_text(value: Any, foreign_tools: dict[str, str]) -> Iterator[str]:
     """Findings in a definition or in instructions. `foreign_tools` gives each tool's server."""
     text = "\n".join(_strings(value))
-    if hidden := sorted(set(filter(_is_hidden, _EMOJI_STYLE.sub("", text)))):
+    if hidden := sorted(filter(_is_hidden, set(_EMOJI_STYLE.sub("", text)))):
         yield f"It has hidden characters: {brief(''.join(hidden), 5)}."
     plain = unicodedata.normalize("NFKC", text.translate(dict.fromkeys(map(ord, hidden))))
     plain = re.sub(r"\s+", " ", plain)
     for finding, sign in _SIGNS.items():
         if found := sign.search(plain):
             yield f'{finding}: "{brief(found[0])}".'
-    for name in dict.fromkeys(_COMPOUND_NAME.findall("\n".join(_strings(value, keys=False)))):
-        if name in foreign_tools:
+    for name in dict.fromkeys(re.findall(r"[\w-]+", "\n".join(_strings(value, keys=False)))):
+        if name in foreign_tools and _COMPOUND.search(name):
             yield f"It mentions `{brief(name)}`, a tool of {foreign_tools[name]}."
 
 
@@ -55,11 +55,14 @@ def scan_server(lock: Lock, server: LockedServer) -> dict[str | None, list[str]]
         for tool in other.tools
         if tool not in server.tools
     }
-    texts: dict[str | None, Any] = {None: server.instructions}
+    found: dict[str | None, list[str]] = {None: list(scan_text(server.instructions, foreign))}
     for name, tool in server.tools.items():
-        if tool.controls.grant != "deny":
-            texts[name] = orjson.loads(tool.definition)
-    return {name: list(scan_text(text, foreign)) for name, text in texts.items()}
+        definition, controls = orjson.loads(tool.definition), tool.controls
+        found[name] = [] if controls.grant == "deny" else list(scan_text(definition, foreign))
+        bounded = controls.grant == "allow" and controls.bounds()
+        if bounded and (unheld := open_destinations(definition, controls)):
+            found[name].append(f"No bound holds `{brief(unheld[0])}`, which may be a destination.")
+    return found
 
 
 def unasked_leak(lock: Lock) -> str | None:
@@ -74,7 +77,7 @@ def unasked_leak(lock: Lock) -> str | None:
             if (launch.share or launch.secrets) and reads(definition):
                 sources.append(title)
             online = launch.remote or launch.network in ("any", "public") or launch.secrets
-            if (online or not launch.account) and has_open_destination(definition, mapped.controls):
+            if (online or not launch.account) and open_destinations(definition, mapped.controls):
                 exits.append(title)
     if not (sources and exits):
         return None

@@ -74,17 +74,21 @@ def suggest(definition: Json, known: KnownServer = KnownServer()) -> Tool:  # no
                 return ASK
         elif bound:
             bounds.setdefault(bound, {})[argument] = []
-        elif any(_leads_out(inner, only_reads) for inner in _inner_names(schema, definition)):
-            return ASK  # a bound reaches only whole arguments
     bounded = [argument for table in bounds.values() for argument in table]
+    free = [arguments[each] for each in arguments.keys() - bounded]
+    if any(_leads_out(inner, only_reads) for inner in _inner_names(free, definition)):
+        return ASK  # a bound reaches only whole arguments
     if not all(map(_PLAIN_NAME.fullmatch, (name, *bounded))) or set(listed) - set(bounded):
         return ASK
     if not bounded:
         return Tool(grant="allow") if only_reads else ASK
     required = rpc.member(definition, "inputSchema", "required")
-    optional = [each for each in bounded if not isinstance(required, list) or each not in required]
+    needed = set(map(str, required if isinstance(required, list) else ()))
+    optional = [each for each in bounded if each not in needed]
+    if optional == bounded and not only_reads:  # a write that names no destination still asks
+        optional.remove(min(optional, key=lambda each: each in ("cc", "bcc")))
     table: dict[str, Any] = {"grant": "allow", "otherwise": "ask"}
-    if optional and (only_reads or optional != bounded):  # a write that names no place still asks
+    if optional:
         table["optional"] = optional
     if not (trusted or only_reads) and (texts := list(filter(_MESSAGE.fullmatch, arguments))):
         bounds["link_hosts"] = {each: [] for each in texts}
@@ -109,12 +113,11 @@ def bounded_arguments(controls: Tool) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def has_open_destination(definition: Json, controls: Tool) -> bool:
-    """Whether an argument that no bound holds can choose where data goes."""
+def open_destinations(definition: Json, controls: Tool) -> list[str]:
+    """The arguments that no bound holds, and that can choose where data goes."""
     held = {name for kind, name, _ in controls.bounds() if kind != "link_hosts"}
-    words = [_snake_case(name) for name in _arguments(definition) if name not in held]
-    only_reads = reads(definition)
-    return any(_leads_out(word, only_reads) for word in words)
+    only_reads, free = reads(definition), _arguments(definition).keys() - held
+    return sorted(name for name in free if _leads_out(_snake_case(name), only_reads))
 
 
 def _sends(definition: Json) -> bool:
@@ -145,10 +148,10 @@ def _leads_out(word: str, only_reads: bool) -> bool:
     return any(each.fullmatch(word) for each in (_URL, _CODE, *([] if only_reads else [_ADDRESS])))
 
 
-def _inner_names(schema: Any, definition: Json) -> Iterator[str]:
-    """The members of the objects within an argument. A `$ref` may lead to any that are defined."""
+def _inner_names(schemas: list[Any], definition: Json) -> Iterator[str]:
+    """The members of the objects within arguments. A `$ref` may lead to any that are defined."""
     defined = [rpc.member(definition, "inputSchema", key) for key in ("$defs", "definitions")]
-    waiting = [schema]
+    waiting = list(schemas)
     while waiting:
         if isinstance(item := waiting.pop(), list):
             waiting += item
