@@ -30,6 +30,7 @@ Suggested = dict[tuple[str, str], Tool]
 def conclude(review: Review, yes: bool, suggest: bool = False, full: bool = False) -> None:
     """Shows what would change, and signs it if the reviewer agrees."""
     attended = not yes and sys.stdin.isatty()
+    _drop_suggestions_for_gone_tools(review)
     suggested = _suggest(review, attended, suggest) if attended or suggest else {}
     lock = review.proposal()
     lines = changes(review.instance, review.before, lock, full)
@@ -54,6 +55,19 @@ def warn_if_unrecorded(review: Review) -> None:
             f"The new lock is in force, but not yet in the evidence. {review.unrecorded}"
             " Mend that and run `status` before the next review."
         )
+
+
+def _drop_suggestions_for_gone_tools(review: Review) -> None:
+    """Such an entry would stop the review. Without it, a tool that comes back only asks."""
+    claim = review.draft.claim
+    for name, was in review.before.servers.items() if review.before else ():
+        if name in review.seen and not (server := claim.servers[name]).grant:
+            gone = was.tools.keys() - review.seen[name][1].tools.keys()
+            definitions = {tool: was.tools[tool].definition for tool in gone}
+            unstated = msgspec.structs.replace(server, tools={})
+            for tool, controls in suggestions_for(unstated, definitions, attended=True).items():
+                if server.tools.get(tool) == controls:
+                    review.draft.drop("servers", name, "tools", tool)
 
 
 def _suggest(review: Review, attended: bool, reviewed_too: bool) -> Suggested:

@@ -79,6 +79,17 @@ def test_the_grants_shown_are_those_signed_and_can_be_edited(gateway):
     assert [each["tool"] for each in gateway.json("pending")] == ["fetch"]
 
 
+def test_a_suggestion_goes_with_its_tool_and_a_denial_does_not(gateway):
+    before = gateway.claim.read_text()
+    gateway.instruct(drop=["echo"])
+    assert "tools.echo`, which is not on offer" in gateway.run("review", "-y", check=False).stderr
+    gateway.instruct(drop=["read"])
+    assert "p / fetch: gone" in gateway.run("review", "--yes").stdout
+    assert "fetch" not in gateway.claim.read_text()
+    gateway.instruct(tools=[FETCH], capabilities={"tools": {}, "resources": {}})
+    gateway.declare(before)
+
+
 def test_grant_signs_that_change_and_no_other(gateway):
     client = gateway.client()
     gateway.claim.write_text(gateway.claim.read_text().replace("seconds = 0", "seconds = 1"))
