@@ -73,7 +73,7 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A TOML table that has no keys but those listed."""
 
 
-class Number(Table, frozen=True, rename={"digits": FORM}):
+class Number(Struct, frozen=True, forbid_unknown_fields=True, rename={"digits": FORM}):
     """A fraction or a large integer, in a form that the lock's signature covers exactly."""
 
     digits: str
