@@ -1,6 +1,7 @@
 """`status`."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 import click
@@ -117,8 +118,10 @@ def _attention(instance: Instance, state: api.Status) -> Iterator[str]:
             yield f"{server.name}, at {local_time(at)}: {server.limit_reached}"
     if state.pending:
         yield f"Calls waiting for approval: {state.pending}. Run `{run('watch')}`."
-    for approval in state.standing:
-        yield f"{approval.server} / {approval.tool} is approved until {local_time(approval.until)}."
+    for (name, until), same in itertools.groupby(state.standing, lambda a: (a.server, a.until)):
+        tool, *others = (each.tool for each in same)
+        which = f"{len(others) + 1} tools of {name} are" if others else f"{name} / {tool} is"
+        yield f"{which} approved until {local_time(until)}."
     for each in state.unknown[-_MOST_LISTED:]:
         short = each.id[:8]
         yield (

@@ -13,7 +13,7 @@ from ecl_sidecar.adapter.factory import create_adapter
 from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.lock import Launch, Lock
 from ecl_sidecar.claim.lock_builder import lock_server
-from ecl_sidecar.claim.model import Claim, Number, Server, Tool
+from ecl_sidecar.claim.model import Claim, Number, Range, Server, Tool
 from ecl_sidecar.claim.survey import Survey
 from ecl_sidecar.decision.numbers import in_one_spelling
 from ecl_sidecar.decision.restrictions import Restrictions
@@ -27,14 +27,16 @@ NUMBER, EITHER = {"type": "number"}, {"type": ["number", "string"]}
 class Checked:
     """One tool with an argument `x`, behind the decision point's checks and the real adapter."""
 
-    def __init__(self, schema, one_of=(), rule=None):
+    def __init__(self, schema, one_of=(), rule=None, **bounds):
         self._adapter = create_adapter(Settings(1 << 20, numbers=True))
         tool = {"name": "t", "inputSchema": {"type": "object", "properties": {"x": schema}}}
         self._adapter.from_gateway(verbatim(rpc.request(1, "tools/list", {})))
         answer = json.dumps(rpc.result(1, {"tools": [tool]})).encode()
         [tool] = parse(self._adapter.from_server(answer).to_gateway[0].item)["result"]["tools"]
         texts = {"tools": {"t": canonical(tool).decode()}, "listed": {"t": verbatim(tool).decode()}}
-        server = Server(grant="allow", tools={"t": Tool(one_of={"x": one_of} if one_of else {})})
+        server = Server(
+            grant="allow", tools={"t": Tool(one_of={"x": one_of} if one_of else {}, **bounds)}
+        )
         seen = Survey(era="modern", name="s", version="1", **texts)
         lock = Lock(
             instance="urn:x",
@@ -104,6 +106,8 @@ CHECKS = [
     ({"schema": {"not": {"const": BIG}}}, BIG, lambda x: x != BIG),
     ({"one_of": (5, Number(digits="5.5"))}, 5, lambda x: x in (5, 5.5)),
     ({"one_of": (Number(digits=str(BIG)),)}, BIG, lambda x: x == BIG),
+    ({"range": {"x": Range(min="0.1")}}, 0.1, lambda x: x >= Fraction("0.1")),
+    ({"range": {"x": Range(max=str(BIG))}}, BIG, lambda x: x <= BIG),
     *(
         ({"rule": f"{X} {sign} {n}"}, n, lambda x, holds=holds, n=n: not holds(x, n))
         for sign, holds in COMPARISONS.items()

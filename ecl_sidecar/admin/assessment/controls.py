@@ -16,7 +16,8 @@ _NOT_COVERED = {
     "read-back": "A server that lies in both answers, other effects of the write, and later"
     " changes. The observation is the gateway's own, not an independent one, and undoes nothing.",
     "required read-back": "Tools marked `read_only`, which are taken at the claim's word.",
-    "inside": "Symbolic links: it compares the text of a path. Only `share` confines a server.",
+    "inside": "A symbolic link that is made during a call, or any at a remote server."
+    " Only `share` confines a server.",
     "egress: none": "What a server passes on through its results or a shared folder.",
     "egress: any": "Any address: the server can reach this machine and its local network.",
     "egress: public": "Sending data to any public address, and the agent's own network.",

@@ -95,7 +95,8 @@ def new_pending(
     if call.is_tool_call:
         params = adaptation.decoded(params, adaptation.positions(bound.mapped))
     server, facts = exchange.connection.server, tuple(_facts(exchange, bound, decision))
-    question = Question(server, call.method, tool, grant, params, why, facts, decision.unlisted)
+    unlisted = decision.unlisted if decision.response.payload.outcome == "challenge" else ()
+    question = Question(server, call.method, tool, grant, params, why, facts, unlisted)
     messages = decision.attempt.request, decision.response
     return Pending(exchange.id, bound.fingerprint, question, *messages, deadline, call.weight())
 

@@ -12,6 +12,8 @@ from harness.client import code_of, eventually, text_of
 from harness.gateway import puppet
 
 RULE = '@ask forbid (principal, action == Action::"echo", resource);'
+TOOLS = """tools.echo = "allow"
+tools.read = { grant = "allow", otherwise = "ask", one_of = { path = [] } }"""
 
 
 class Terminal:
@@ -43,7 +45,7 @@ class Terminal:
 def gateway(deploy_for_module):
     gateway = deploy_for_module(serve=False)
     (gateway.home / "rules.cedar").write_text(RULE)
-    gateway.declare('rules = "rules.cedar"\n' + puppet(more='tools = { echo = "allow" }'))
+    gateway.declare('rules = "rules.cedar"\n' + puppet(more=TOOLS))
     return gateway.serve()
 
 
@@ -84,6 +86,16 @@ def test_a_tool_is_approved_for_a_time_only_where_that_has_an_effect(gateway, wa
     watch.press("t")
     watch.until("is approved until")
     assert text_of(client.answer(sent)) == text_of(client.call("run", code="1")) == "done"
+
+
+def test_one_key_remembers_a_value_which_long_arguments_cannot_push_away(gateway, watch):
+    client = gateway.client()
+    sent = client.start("read", path="/dev/null", filler=list(range(100)))
+    rows = watch.until("[q]uit")
+    assert '  new in `path`: "/dev/null"' in rows[-5:] and "re[m]ember" in "".join(rows[-2:])
+    watch.press("m")
+    watch.until("Remembered until")
+    assert text_of(client.answer(sent)) == text_of(client.call("read", path="/dev/null")) == ""
 
 
 def test_it_outlasts_a_restart(gateway, watch):
