@@ -6,7 +6,7 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 NEW_MOUNTS, NEW_IPC, NEW_USER = 0x00020000, 0x08000000, 0x10000000
 NEW_PIDS, NEW_NETWORK = 0x20000000, 0x40000000
@@ -96,8 +96,10 @@ def enable_loopback() -> None:
         fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 0x1))  # SIOCSIFFLAGS, IFF_UP
 
 
-def drop_privileges(uid: int, gid: int, keep_reading: bool = False) -> None:
-    """Leaves root for good: no group, no capability in any set, and no way to gain one.
+def drop_privileges(
+    uid: int, gid: int, keep_reading: bool = False, groups: Sequence[int] = ()
+) -> None:
+    """Leaves root for good: no other group, no capability in any set, and no way to gain one.
 
     With `keep_reading`, the capability to read any file stays until `drop_capabilities`.
     """
@@ -105,7 +107,7 @@ def drop_privileges(uid: int, gid: int, keep_reading: bool = False) -> None:
     for capability in range(held.index(-1)):
         _prctl(_CAPBSET_DROP, capability)
     _prctl(_SET_KEEPCAPS, keep_reading)
-    os.setgroups([])
+    os.setgroups(groups)
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
     reading = _DAC_READ_SEARCH if held[_DAC_READ_SEARCH] else _DAC_OVERRIDE  # as in a container

@@ -161,7 +161,7 @@ def disclose(draft: Draft, name: str) -> None:
 
 def open_paths(server: Server) -> dict[str, str]:
     why = "The agent's account can use this folder directly, as well as through a server."
-    paths = {folder: why for folder, _ in map(split_share, server.share)}
+    paths = {folder: why for folder, _ in map(split_share, server.share + server.projects)}
     if server.url or server.network != "none":
         why = "The agent's account has a network of its own, without the servers' credentials."
         paths[NETWORK_PATH] = why

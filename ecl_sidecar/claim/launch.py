@@ -1,5 +1,6 @@
 """The part of the lock that the spawner needs. It stays small by importing next to nothing."""
 
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
@@ -41,6 +42,17 @@ class Remote(msgspec.Struct, frozen=True):
     proxy: str | msgspec.UnsetType = msgspec.UNSET
 
 
+class Projects(msgspec.Struct, frozen=True):
+    """Where a server's projects may lie. Each connection gets one of them."""
+
+    within: tuple[str, ...]
+    """Written as shares are."""
+    empty: str
+    """A folder in the server's home that stands in for a project, as it does at a review."""
+    required: bool
+    """Whether calls are refused while there is no project."""
+
+
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """All that is needed to reach a server. Without a command, the spawner gives only secrets."""
 
@@ -60,6 +72,42 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     sampling: bool = False
     limits: ServerLimits | msgspec.UnsetType = msgspec.UNSET
     """Unset at the defaults, which keeps the fingerprints of older locks."""
+    cwd: str | msgspec.UnsetType = msgspec.UNSET
+    projects: Projects | msgspec.UnsetType = msgspec.UNSET
+    secret_files: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+    """The secrets that it gets as files, each with its place below `~/`."""
+    project: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    """Never in a lock: the folders of one connection's project, the working folder first."""
+    reviewed_as: str | msgspec.UnsetType = msgspec.UNSET
+    """Never in a lock: the fingerprint that it had before it was given a project."""
+
+    def folders(self) -> tuple[str, ...]:
+        """Its shares, and the folders that hold its projects."""
+        return (*self.share, *(self.projects.within if self.projects else ()))
+
+    def in_project(self, folders: Sequence[str]) -> "Launch":
+        """With these folders as shares, and the first as its root and working folder."""
+        if not self.projects:
+            return self
+        folders = folders or [self.projects.empty]
+        modes = dict(map(split_share, self.projects.within))
+        shares = []
+        for folder in (each for each in folders if each != self.projects.empty):
+            nearest = max((each for each in modes if folder.startswith(f"{each}/")), key=len)
+            shares.append(folder + ":ro" * modes[nearest])
+        # Some servers take roots in place of the folders in their arguments.
+        others = self.roots or [split_share(each)[0] for each in self.share]
+        return msgspec.structs.replace(
+            self,
+            share=(*shares, *self.share),
+            roots=(folders[0], *others) if shares else (*others, folders[0]),
+            cwd=self.cwd or folders[0],
+            project=tuple(folders),
+        )
+
+    def request(self) -> bytes:
+        """What asks the spawner for it."""
+        return "\0".join((self.reviewed_as or self.fingerprint(), *(self.project or ()))).encode()
 
     def root_list(self) -> list[dict[str, str]]:
         return [{"uri": PurePosixPath(folder).as_uri()} for folder in self.roots]

@@ -34,6 +34,15 @@ Command = Annotated[
 Folder = Annotated[
     str, Meta(pattern=r"^/[^\0]*\Z", description="an absolute path, with no `~` or variable")
 ]
+ProjectsFolder = Annotated[
+    str, Meta(pattern=r"^(/|~/|~(:r[ow])?\Z)[^\0]*\Z", description="a folder such as ~/src")
+]
+HomeFile = Annotated[
+    str,
+    Meta(
+        pattern=r"^~(/(?!\.\.?(/|\Z))[^/\0]+){1,6}\Z", description="a path such as ~/.kube/config"
+    ),
+]
 Seconds = Annotated[int, Meta(ge=1, le=86_400, description="a whole number from 1 to 86400")]
 Pause = Annotated[int, Meta(ge=0, le=3600, description="a whole number from 0 to 3600")]
 Pointer = Annotated[
@@ -215,7 +224,12 @@ class Server(Controls, frozen=True):
     """Makes this the built-in server, with one tool for each scope."""
     env: dict[Variable, Word] = {}
     secrets: tuple[Variable, ...] = ()
+    secret_files: dict[Variable, HomeFile] = {}
+    """Those of `secrets` that are files in the server's home. The variable then holds the path."""
     share: tuple[Folder, ...] = ()
+    projects: tuple[ProjectsFolder, ...] = ()
+    """A connection gets the one folder beneath these in which its client was started."""
+    cwd: Folder | None = None
     code: tuple[Folder, ...] = ()
     """More that the command must read, beyond the installation that it is found to be part of."""
     network: Network = "none"

@@ -261,6 +261,9 @@ def _check_endpoint(endpoint: Endpoint | Server, key: Key) -> None:
         raise Mistake(key, "must start with https://", fix)
 
 
+_LOCAL_KEYS = ("env", "share", "code", "hosts", "projects", "cwd", "secret_files")
+
+
 def _check_server(server: Server, key: Key) -> None:
     kinds = [name for name in ("npm", "pypi", "url", "scopes", "command") if getattr(server, name)]
     if not kinds:
@@ -272,7 +275,7 @@ def _check_server(server: Server, key: Key) -> None:
     for name in () if server.oauth else server.__struct_fields__:
         if name.startswith("oauth_") and getattr(server, name):
             raise Mistake((*key, name), "has no effect without `oauth`", "Add oauth = true.")
-    elsewhere = ("env", "share", "code", "hosts") if server.url or server.scopes else ()
+    elsewhere = _LOCAL_KEYS if server.url or server.scopes else ()
     package = () if server.npm or server.pypi else ("program", "args")
     remote = () if server.url else ("headers", "oauth", "ca_file", "proxy")
     for name in elsewhere + package + remote:
@@ -284,6 +287,8 @@ def _check_server(server: Server, key: Key) -> None:
         raise Mistake((*key, "pin_version"), "is only for a remote server", "Remove it.")
     if bool(server.hosts) != (server.network == "hosts"):
         raise Mistake((*key, "hosts"), 'goes with network = "hosts"', "Write both, or neither.")
+    for variable in server.secret_files.keys() - server.secrets:
+        raise Mistake((*key, "secret_files", variable), "is no secret", "List it in `secrets` too.")
     for variable in server.env.keys() & server.secrets:
         raise Mistake((*key, "env", variable), "is also a secret", "Remove it from `env`.")
 

@@ -51,12 +51,14 @@ def grant(instance: Instance, name: str, words: tuple[str, ...], unbounded: bool
 @click.command()
 @_name_argument
 @click.argument("folder", metavar="DIR[:ro]", type=click.Path(file_okay=False, readable=False))
+@click.option("--projects", is_flag=True, help="Only the project in DIR that the client is in.")
 @click.option("--remove", is_flag=True, help="Take the folder away.")
 @on_instance
-def share(instance: Instance, name: str, folder: str, remove: bool) -> None:
+def share(instance: Instance, name: str, folder: str, projects: bool, remove: bool) -> None:
     """Let the server NAME use a folder, or with :ro only read it."""
     with _amending(instance, name) as server:
-        shares = {split_share(each)[0]: each for each in server.declared.share}
+        key = "projects" if projects else "share"
+        shares = {split_share(each)[0]: each for each in getattr(server.declared, key)}
         listed = remove and split_share(folder)[0] in shares  # it may no longer exist
         setting = folder if listed else share_setting(instance, folder)
         path, words = split_share(setting)[0], (*server.declared.command, *server.declared.args)
@@ -66,7 +68,7 @@ def share(instance: Instance, name: str, folder: str, remove: bool) -> None:
             shares[path] = setting
         elif not shares.pop(path, None):
             raise Problem(f"{name} does not have {path}.", suggestion(path, shares))
-        server.set_reach(share=list(shares.values()))
+        server.set_reach(**{key: list(shares.values())})
 
 
 @click.command()

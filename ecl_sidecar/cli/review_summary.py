@@ -49,6 +49,8 @@ def reach(instance: Instance, launch: Launch) -> str:
         parts = ["all that you can"]
     else:
         shares = [f"{f} ({'read' if ro else 'write'})" for f, ro in map(split_share, launch.share)]
+        for folder, ro in map(split_share, launch.projects.within if launch.projects else ()):
+            shares.append(f"the client's project in {folder} ({'read' if ro else 'write'})")
         parts = [
             *(shares or ["no folder"]),
             _NETWORKS.get(launch.network) or " ".join(launch.hosts),

@@ -60,8 +60,11 @@ class _TakesCommand(click.Command):
 @click.option("--scope", multiple=True, type=_choice(Scope), help="A tool of the built-in server.")
 @click.option("--grant", type=_choice(Grant), help="For every tool that has no grant of its own.")
 @click.option("--share", multiple=True, metavar="DIR[:ro]", help="A folder that it may use.")
+@click.option("--projects", multiple=True, metavar="DIR[:ro]", help="Where its projects lie.")
+@click.option("--cwd", metavar="DIR", help="Where it starts. [its project, or its own home]")
 @click.option("--code", multiple=True, metavar="DIR", help="More of its own code to read.")
 @click.option("--secret", multiple=True, metavar="VAR", help="A secret that it gets.")
+@click.option("--secret-file", multiple=True, metavar="VAR=~/PATH", help="A secret that is a file.")
 @click.option("--env", multiple=True, metavar="VAR=VALUE", help="A setting that is no secret.")
 @click.option("--network", metavar="none|any|public|HOST,…", help="What it may reach. [none]")
 @click.option("--output", type=_choice(Output), help="What the agent gets of its results. [pass]")
@@ -112,7 +115,8 @@ def add(
         if token:
             remote.store_token(instance, name)
         for variable in declared.secrets if sys.stdin.isatty() and not yes else ():
-            if (name, variable) not in Secrets(instance).names():
+            is_stored = (name, variable) in Secrets(instance).names()
+            if not (is_stored or variable in declared.secret_files):
                 store_secret(instance, name, variable, read_secret(f"Value of {visible(variable)}"))
         if declared.oauth and not sign_in_to(instance, name, declared):
             raise Problem("Nothing was added.")
@@ -138,10 +142,15 @@ def _settings(instance: Instance, **options: Any) -> dict[str, Any]:
         command[1:2] = [
             os.path.abspath(word) if os.path.isfile(word) else word for word in command[1:2]
         ]
+    files = _pairs(options.pop("secret_file"), "=", "--secret-file")
+    home = f"{AgentUser(instance.agent).home}/"  # a shell may have expanded the ~
     settings = {
         "args" if installed else "command": command,
         "scopes": list(options.pop("scope")),
-        "secrets": list(options.pop("secret")),
+        "secrets": list(dict.fromkeys([*options.pop("secret"), *files])),
+        "secret_files": {n: re.sub(f"^{re.escape(home)}", "~/", e) for n, e in files.items()},
+        "projects": [share_setting(instance, each) for each in options.pop("projects")],
+        "cwd": (cwd := options.pop("cwd")) and share_setting(instance, cwd),
         "share": [share_setting(instance, each) for each in options.pop("share")],
         "code": [resolved(instance.agent, each) for each in options.pop("code")],
         **network_settings(network or ""),

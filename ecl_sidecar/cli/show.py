@@ -11,7 +11,7 @@ from ecl_sidecar.cli.log import outcome_of
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.client import open_client
 from ecl_sidecar.ecl.canonical import Json, parse, verbatim
-from ecl_sidecar.ecl.models.dcmp import DecisionResponse
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
 from ecl_sidecar.evidence.entries import History
 from ecl_sidecar.evidence.summary import Summary, read_summary
 from ecl_sidecar.instance import Instance
@@ -55,6 +55,10 @@ def show(instance: Instance, identifier: str, full: bool, as_json: bool) -> None
 
 def _show_call(summary: Summary, history: History, full: bool) -> None:
     record = history.members()
+    request = history.signed("decision_request")
+    if request and isinstance(request.payload, DecisionRequest):
+        for folder in request.payload.constraints.get("project", ()):
+            _field("Project", folder)
     params = _content(record.call).get("params")
     if params is not None:
         params.pop("_meta", None)

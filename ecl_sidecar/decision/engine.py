@@ -134,7 +134,9 @@ class DecisionPoint:
     ) -> Verdict | None:
         # Roots are folders of one machine, so each desktop checks its own.
         offered = [] if known.desktop else request.constraints.get("roots", [])
-        if any({"uri": uri} not in entry.server.launch.root_list() for uri in offered):
+        launch = entry.server.launch
+        launch = launch.in_project(request.constraints.get("project", ())) if offered else launch
+        if any({"uri": uri} not in launch.root_list() for uri in offered):
             why = "it offers the server roots that the claim does not name"
             return Verdict("deny", reasons.OUT_OF_SCOPE, why, ARGUMENTS)
         if method.startswith("tasks/"):  # the call that made the task was checked

@@ -34,6 +34,7 @@ from ecl_sidecar.gateway.screening import screen
 from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.late_tools import LateTools
 from ecl_sidecar.upstream.listing import Listing, differences
+from ecl_sidecar.upstream.project import Project
 from ecl_sidecar.upstream.server import Upstream
 from ecl_sidecar.upstream.transport import ServerFault
 from ecl_sidecar.wire import mcp, rpc
@@ -82,6 +83,7 @@ class Connection:
         self._room = asyncio.Event()
         self._compared: Listing | None = None
         self._relistings = 0
+        self._has_spoken = False
         self.state = ConnectionState(
             id=new_id()[:12],
             server=name,
@@ -153,6 +155,12 @@ class Connection:
     async def _read(self, line: bytes | rpc.Oversize) -> None:
         if isinstance(line, bytes) and len(line) > LARGE_BYTES:
             await self._budgets.make_room(len(line), self._policy.limits, self._throttle_turn)
+        if not self._has_spoken:  # only the first line can name a project, so it never changes
+            self._has_spoken = True
+            instance, masker = self._gateway.instance, self._gateway.known_secrets.latest
+            if project := Project.named_in(line, instance, masker):
+                self._upstream.project = project
+                return None
         try:
             call = read_message(line)
             if not isinstance(call, Request):  # MG1-002: only a cancellation has any effect

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ecl_sidecar.claim.builtin_tools import FETCH_TOOL
-from ecl_sidecar.claim.lock import LockedServer, Mapped
+from ecl_sidecar.claim.lock import Launch, Mapped
 from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.decision.schemas import SchemaChecker
 from ecl_sidecar.ecl.canonical import Content, Json, canonical, content, parse, verbatim
@@ -61,9 +61,9 @@ class Stage:
     """Applies a tool's output controls to the answer to one call."""
 
     def __init__(
-        self, instance: Instance, server: LockedServer, mapped: Mapped, call: Json, exchange: str
+        self, instance: Instance, launch: Launch, mapped: Mapped, call: Json, exchange: str
     ) -> None:
-        self._launch, self._mapped, self._controls = server.launch, mapped, mapped.controls
+        self._launch, self._mapped, self._controls = launch, mapped, mapped.controls
         self._instance, self._call, self._exchange = instance, call, exchange
         self.quarantined: Content | None = None
         self.salt = ""

@@ -8,6 +8,7 @@ import time
 
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.paths import AGENT_SOCKET, IDENTITY_FILE, Layout, SocketAddress
+from ecl_sidecar.relay.project import project_folders
 from ecl_sidecar.wire import mcp
 
 _START_SECONDS = 20
@@ -51,8 +52,10 @@ def _open(layout: Layout, name: str) -> socket.socket:
     except OSError:
         connection.close()
         raise
+    # As a notification, which a launcher that knows of no projects ignores.
+    project = {"jsonrpc": "2.0", "method": mcp.PROJECT, "params": {"folders": project_folders()}}
     try:
-        connection.sendall(f"{mcp.GREETING}{name}\n".encode())
+        connection.sendall(f"{mcp.GREETING}{name}\n{json.dumps(project)}\n".encode())
     except OSError:  # the launcher has turned it away already, and says why
         return connection
     return connection

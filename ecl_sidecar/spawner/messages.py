@@ -7,7 +7,7 @@ import socket
 import msgspec
 
 HASH_SECRETS = b"hash-secrets"
-"""The launcher's request for hashes of the secrets. Any other is a server's fingerprint."""
+"""The launcher's request for hashes of the secrets. Any other is a `Launch.request`."""
 
 
 class SupervisorMessage(msgspec.Struct, omit_defaults=True):

@@ -1,8 +1,8 @@
 """The spawner's loop, and the fork that splits it from the unprivileged worker.
 
 The worker can ask for two things. One is to start the server with a given fingerprint, on pipes
-that it supplies. What that server is, and its account, come from `find`, never from the worker.
-The other is for hashes of the secrets, by which it masks them.
+that it supplies. What that server is, and its account, come from `find`, never from the worker,
+which can only choose its project. The other is for hashes of the secrets, by which it masks them.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from ecl_sidecar.files import make_folder
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import fork, switch_account
 from ecl_sidecar.spawner.messages import HASH_SECRETS, SupervisorMessage
+from ecl_sidecar.spawner.project import with_project
 from ecl_sidecar.spawner.supervisor import start_supervisor
 
 _DESCRIPTORS = 4  # stdin, stdout, stderr and the control socket
@@ -100,14 +101,15 @@ def split(
 
 
 def _serve_one(instance: Instance, find: Callable[[str], Launch], worker: socket.socket) -> bool:
-    fingerprint, descriptors, _, _ = socket.recv_fds(worker, 64, _DESCRIPTORS)
-    if fingerprint == HASH_SECRETS and descriptors:
+    request, descriptors, _, _ = socket.recv_fds(worker, 8192, _DESCRIPTORS)
+    if request == HASH_SECRETS and descriptors:
         with contextlib.suppress(OSError):  # the worker sees that it got no hashes
             fork(lambda: _hash_secrets(instance, descriptors[0]))
     elif len(descriptors) == _DESCRIPTORS:
         with socket.socket(fileno=descriptors.pop()) as control:
             try:
-                launch = find(fingerprint.decode("ascii", "replace"))
+                fingerprint, *project = request.decode(errors="surrogateescape").split("\0")
+                launch = with_project(instance, find(fingerprint), project)
                 if launch.account:
                     _require_own_pipes(instance, descriptors)
                 start_supervisor(instance, launch, descriptors, control)
@@ -118,7 +120,7 @@ def _serve_one(instance: Instance, find: Callable[[str], Launch], worker: socket
                 SupervisorMessage(cause=cause, fix="Try again.").send(control)
     for descriptor in descriptors:
         os.close(descriptor)
-    return bool(fingerprint)
+    return bool(request)
 
 
 def _require_own_pipes(instance: Instance, descriptors: list[int]) -> None:

@@ -1,11 +1,13 @@
 """A server's sandbox: a read-only system, its own home, and what it was given."""
 
 import errno
+import grp
 import os
 import pwd
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 
 from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch, ServerLimits, split_share
@@ -19,6 +21,7 @@ _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _PRIVATE = ("/home", "/root", "/run", "/media", "/mnt", CONFIG_ROOT, STATE_ROOT)
 _FILES_PER_MIB = 256
 _FIRST_USER_UID, _NOBODY_UID = 1000, 65534
+_SPARE_GIDS = range(65520, 65534)  # systemd's list of ranges leaves these unused
 _NO_SUID_DEV = linux.NO_SUID | linux.NO_DEVICES
 
 Mounts = list[tuple[str, int]]
@@ -59,19 +62,37 @@ def namespaces(launch: Launch) -> int:
     return linux.NEW_MOUNTS | linux.NEW_PIDS | linux.NEW_IPC | network
 
 
-def clone_mounts(instance: Instance, launch: Launch, account: Account, home: str) -> Mounts:
+def share_groups(instance: Instance, launch: Launch) -> dict[int, int]:
+    """Those of the user's other groups that own a share, each with the gid that stands for it.
+
+    The server joins only these stand-ins, which own nothing outside its shares.
+    """
+    folders = (split_share(each)[0] for each in launch.share)
+    owners = {os.stat(each).st_gid for each in folders if os.path.isdir(each)}
+    if not (owners := owners - {instance.agent.gid}):
+        return {}
+    owners &= {*os.getgrouplist(instance.agent.name, instance.agent.gid)}
+    spare = sorted({*_SPARE_GIDS} - {each.gr_gid for each in grp.getgrall()})
+    return dict(zip(sorted(owners), spare, strict=False))
+
+
+def clone_mounts(
+    instance: Instance, launch: Launch, account: Account, home: str, groups: dict[int, int]
+) -> Mounts:
     """Detached copies of all that the server is given, taken before anything is hidden."""
     # The agent's own files may be closed to other accounts.
     owned = {
         p for p in launch.code if os.path.exists(p) and os.stat(p).st_uid == instance.agent.uid
     }
-    as_agent = _id_map(instance.agent, account) if owned or launch.share else None
+    as_agent = _id_map(instance.agent, account, groups) if owned or launch.share else None
     mounts = [(home, _tree(home, _NO_SUID_DEV))]
     for path in launch.code:
         id_map = as_agent if path in owned else None
         mounts.append((path, _tree(path, _NO_SUID_DEV | linux.READ_ONLY, id_map)))
     for path, read_only in map(split_share, launch.share):
-        mounts.append((path, _tree(path, _NO_SUID_DEV | (linux.READ_ONLY * read_only), as_agent)))
+        owner = instance.agent if path in (launch.project or ()) else None
+        flags = _NO_SUID_DEV | (linux.READ_ONLY * read_only)
+        mounts.append((path, _tree(path, flags, as_agent, owner)))
     if as_agent is not None:
         os.close(as_agent)
     resolver = os.path.realpath("/etc/resolv.conf")
@@ -80,7 +101,7 @@ def clone_mounts(instance: Instance, launch: Launch, account: Account, home: str
     return sorted(mounts, key=lambda tree: tree[0])
 
 
-def _tree(path: str, flags: int, id_map: int | None = None) -> int:
+def _tree(path: str, flags: int, id_map: int | None = None, owner: Account | None = None) -> int:
     try:
         tree = linux.clone_tree(path)
     except OSError as error:
@@ -89,6 +110,10 @@ def _tree(path: str, flags: int, id_map: int | None = None) -> int:
             f"{path} {became or f'cannot be opened: {error.strerror}'}.",
             "Put it back, or correct the claim and review it.",
         ) from None
+    found = os.fstat(tree)
+    if owner and not (stat.S_ISDIR(found.st_mode) and found.st_uid == owner.uid):
+        fix = "To use it all the same, give it with `share`."
+        raise Problem(f"The project {path} is not a folder that {owner.name} owns.", fix)
     try:
         linux.restrict_tree(tree, flags, id_map)
     except OSError:
@@ -100,13 +125,27 @@ def _tree(path: str, flags: int, id_map: int | None = None) -> int:
     return tree
 
 
-def _id_map(owner: Account, server: Account) -> int:
+def _id_map(owner: Account, server: Account, groups: dict[int, int]) -> int:
     """The user namespace of an idmapped mount that shows the owner's files as the server's."""
     with idle_child(lambda: linux.unshare(linux.NEW_USER)) as child:
-        for kind, pair in ("uid", (owner.uid, server.uid)), ("gid", (owner.gid, server.gid)):
-            with open(f"/proc/{child}/{kind}_map", "w") as file:
-                file.write(f"{pair[0]} {pair[1]} 1\n")
+        changes = {"uid": {owner.uid: server.uid}, "gid": {owner.gid: server.gid} | groups}
+        for kind, changed in changes.items():
+            with (
+                open(f"/proc/self/{kind}_map") as ours,
+                open(f"/proc/{child}/{kind}_map", "w") as f,
+            ):
+                f.write("".join(_map_lines(changed, ours)))
         return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
+
+
+def _map_lines(changed: dict[int, int], known: Iterable[str]) -> Iterator[str]:
+    """Every other id but root's stays as it is, since no file of an unmapped id can be changed."""
+    yield from (f"{on_disk} {shown} 1\n" for on_disk, shown in changed.items())
+    for first, _, count in (map(int, line.split()) for line in known):
+        taken = (e for e in {0, *changed, *changed.values()} if first <= e < first + count)
+        for low, high in pairwise([first - 1, *sorted(taken), first + count]):
+            if high - low > 1:
+                yield f"{low + 1} {low + 1} {high - low - 1}\n"
 
 
 def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
@@ -123,17 +162,24 @@ def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
     for folder in hidden:
         linux.mount("tmpfs", folder, "mode=755")
     proxied = launch.network in ("public", "hosts")
-    for path, tree in scratch + mounts + (_substitutes(netfilter.FILES) if proxied else []):
+    _attach(scratch)
+    _attach(mounts + (_substitutes(netfilter.FILES) if proxied else []))
+    if launch.network != "any":
+        linux.enable_loopback()
+    return netfilter.redirect_traffic() if proxied else []
+
+
+def _attach(mounts: Mounts) -> None:
+    """Every mount point is made before any mount, so that root makes nothing inside a share."""
+    for path, tree in mounts:
         if not os.path.lexists(path):
             is_folder = stat.S_ISDIR(os.fstat(tree).st_mode)
             os.makedirs(path if is_folder else os.path.dirname(path), exist_ok=True)
             if not is_folder:
                 os.mknod(path)
+    for path, tree in mounts:
         linux.attach_tree(tree, path)
         os.close(tree)
-    if launch.network != "any":
-        linux.enable_loopback()
-    return netfilter.redirect_traffic() if proxied else []
 
 
 def _scratch_mounts(hidden: list[str], mib: int) -> Mounts:

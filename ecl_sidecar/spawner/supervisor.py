@@ -7,6 +7,7 @@ supervisor runs that too, but loads it only after it has given up root.
 
 import contextlib
 import os
+import pwd
 import select
 import signal
 import socket
@@ -23,6 +24,7 @@ from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import call_in_child, fork, import_by_descriptor
 from ecl_sidecar.spawner import cgroup, path_check, sandbox
 from ecl_sidecar.spawner.git_config import read_git_settings, write_git_settings
+from ecl_sidecar.spawner.home import furnish
 from ecl_sidecar.spawner.messages import SupervisorMessage
 from ecl_sidecar.spawner.watchdog import INTERVAL_SECONDS, Watchdog
 
@@ -47,7 +49,11 @@ def _supervise(
             signal.signal(number, signal.SIG_DFL)
         linux.close_all_but(*stdio, control.fileno())
         git = None
-        if (launch.share or instance.same_account) and home.startswith(str(instance.server_homes)):
+        is_own_home = home.startswith(str(instance.server_homes))
+        user_home = os.path.realpath(
+            Path.home() if instance.same_account else pwd.getpwuid(instance.agent.uid).pw_dir
+        )
+        if (launch.share or instance.same_account) and is_own_home:
             git = read_git_settings(instance.agent, PATH)  # before this process holds a secret
         secrets: dict[str, str] = {}
         if launch.secrets:  # in a child, so that the store's key is never in this process
@@ -71,6 +77,8 @@ def _supervise(
                 return
             if git:
                 write_git_settings(git, Path(home))
+            if is_own_home:
+                secrets.update(furnish(Path(home).resolve(), launch, user_home, secrets))
             children_changed, pump = _wake_on_child_exit(), None
             if adapted and (settings := control.recv(1 << 20)):
                 stdio[0], stdio[1], pump = _load_adapter()(settings, stdio[0], stdio[1])
@@ -91,7 +99,7 @@ def _supervise(
                     descriptors.insert(0, os.open("/proc/self/mountinfo", os.O_RDONLY))
                 for pipe in stdio:  # so that the server can open /dev/stderr
                     os.fchown(pipe, account.uid, account.gid)
-                linux.drop_privileges(account.uid, account.gid, keep_reading=adapted)
+                linux.drop_privileges(account.uid, account.gid, adapted, [*groups.values()])
                 if adapted:  # the account may be unable to read this installation
                     _load_adapter()
                     linux.drop_capabilities()
@@ -107,7 +115,8 @@ def _supervise(
             group = cgroup.confine(launch.name, limits) if cgroup.is_available() else None
             Path("/proc/self/oom_score_adj").write_text("500")  # a server goes before the gateway
             hidden = sandbox.hidden_folders(instance)
-            mounts = sandbox.clone_mounts(instance, launch, account, home)
+            groups = sandbox.share_groups(instance, launch)
+            mounts = sandbox.clone_mounts(instance, launch, account, home, groups)
             import_folders = import_by_descriptor() if adapted else []
             linux.unshare(sandbox.namespaces(launch))
             fork(run_in_sandbox)
@@ -158,13 +167,17 @@ def _start(
     basics["PATH"] = search_path(launch)
     if launch.package:
         basics["PYTHONDONTWRITEBYTECODE"] = "1"
+    if launch.project:  # the repository's other worktrees are out of its sight, and not gone
+        basics["GIT_CONFIG_PARAMETERS"] = "'gc.worktreePruneExpire=never'"
+    if launch.cwd and not os.access(launch.cwd, os.X_OK):
+        raise Problem(f"It cannot enter {launch.cwd}.", "Put that back, or correct `cwd`.")
     try:
         return subprocess.Popen(
             launch.command,
             stdin=stdio[0],
             stdout=stdio[1],
             stderr=stdio[2],
-            cwd=home,
+            cwd=launch.cwd or home,
             env=basics | launch.env | secrets,
             start_new_session=True,
             umask=0o022,

@@ -1,10 +1,11 @@
 """One connection's server: started when needed, started again when it dies, and listed."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.adaptation import adapted_tools
@@ -12,6 +13,7 @@ from ecl_sidecar.claim.lock import UNPINNED, Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.upstream.listing import Listing, contradicts, in_reviewed_order, list_tools
+from ecl_sidecar.upstream.project import Project
 from ecl_sidecar.upstream.session import Notify, Pace, ServerSession
 from ecl_sidecar.upstream.stdio import StdioTransport
 from ecl_sidecar.upstream.transport import Connect, Declined, ServerFault
@@ -31,10 +33,14 @@ async def start_session(
     tasks: TaskGroup,
     notify: Notify,
     numbers: bool = False,
+    project: Sequence[str] = (),
 ) -> ServerSession:
-    settings = Settings(limits.message_bytes, era == "legacy", launch.root_list(), numbers)
+    given = launch
+    if launch.projects:
+        given = replace(launch.in_project(project), reviewed_as=launch.fingerprint())
+    settings = Settings(limits.message_bytes, era == "legacy", given.root_list(), numbers)
     try:
-        transport = await connect(launch, settings, tasks)
+        transport = await connect(given, settings, tasks)
     except OSError as error:
         raise ServerFault(f"The server could not be started: {error.strerror}.") from None
     return ServerSession(transport, launch, settings.legacy, tasks, notify)
@@ -85,6 +91,7 @@ class Upstream:
             on_listing,
         )
         self._pace = pace
+        self.project = Project()
         self.session: ServerSession | None = None
         self._checked_against: LockedServer | None = None
         self._listing: Listing | None = None
@@ -216,7 +223,14 @@ class Upstream:
         numbers = bool(adapted_tools(server))
         with anyio.move_on_after(limits.start_seconds):
             session = self.session = await start_session(
-                self._connect, server.launch, server.era, limits, self._tasks, self._notify, numbers
+                self._connect,
+                server.launch,
+                server.era,
+                limits,
+                self._tasks,
+                self._notify,
+                numbers,
+                self.project.folders(server.launch),
             )
             session.pace, session.busy_seconds = self._pace, limits.call_seconds
             session.apps, self._first_tools = bool(server.offered_apps), None

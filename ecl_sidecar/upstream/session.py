@@ -105,7 +105,7 @@ class ServerSession:
     def _capabilities(self) -> Json:
         """The gateway's choice, whatever the agent declares, so a review sees what a call will."""
         chosen: Json = {"elicitation": {"form": {}, "url": {}}}
-        if self.launch.roots:
+        if self.launch.roots or self.launch.projects:
             chosen["roots"] = {}
         if self.launch.sampling:
             chosen["sampling"] = {}

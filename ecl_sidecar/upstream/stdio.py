@@ -43,7 +43,7 @@ class SupervisorLink:
         with theirs:
             if adapter:  # the supervisor reads it once it has given up root
                 self.socket.send(msgspec.json.encode(adapter))
-            socket.send_fds(spawner, [launch.fingerprint().encode()], [*stdio, theirs.fileno()])
+            socket.send_fds(spawner, [launch.request()], [*stdio, theirs.fileno()])
 
     async def report(self) -> SupervisorMessage:
         """The supervisor's next report; empty once it has gone."""

@@ -34,6 +34,8 @@ UNSUPPORTED_VERSION = -32022
 
 GREETING = "ecl-sidecar/1 "
 """What `connect` sends first, followed by the name of a server."""
+PROJECT = "ecl-sidecar/project"
+"""The notification that follows the greeting, with the `folders` of the client's project."""
 TURNED_AWAY = "ecl-sidecar/turnedAway"
 """The notification with which the launcher says why it will not serve a connection."""
 TOOLS_REVIEWED = "ecl-sidecar/toolsReviewed"

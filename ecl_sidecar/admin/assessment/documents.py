@@ -89,6 +89,8 @@ def _diagram(instance: Instance, lock: Lock) -> str:
             lines.append(f"      --pipes--> [{launch.account.name}: {name}]")
             lines.append(f"          network: {launch.network}")
             lines += (f"          folder: {split_share(each)[0]}" for each in launch.share)
+            within = launch.projects.within if launch.projects else ()
+            lines += (f"          folder: one project in {split_share(each)[0]}" for each in within)
         elif launch.remote:
             lines.append(f"      --HTTPS--> [remote: {name}]")
     lines += (f"      --HTTPS--> [remote: {name}]" for name in lock.services)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ecl_sidecar.admin.packages.programs import SCRIPTS, code_of
-from ecl_sidecar.claim.launch import Launch
+from ecl_sidecar.claim.launch import Launch, split_share
 from ecl_sidecar.spawner.supervisor import PATH, search_path
 
 RUNNER = (
@@ -30,6 +30,11 @@ def loaded_by(launch: Launch) -> set[str]:
     found.update(each if each in own else f"{each}/.new" for each in folders)
     for name in _PATH_LISTS:
         found.update(filter(os.path.isabs, launch.env.get(name, "").split(":")))
+    # A runner finds modules, preloads and relative scripts from its working folder.
+    if not launch.package and re.fullmatch(RUNNER, os.path.basename(launch.command[0])):
+        within = launch.projects.within if launch.projects else ()
+        starts = [launch.cwd] if launch.cwd else [split_share(each)[0] for each in within]
+        found.update(starts)
     for command in launch.command, ("node", *_words(launch.env.get("NODE_OPTIONS", ""))):
         for file in _files_run(command):
             interpreters = _through_env(file, ":".join(folders))

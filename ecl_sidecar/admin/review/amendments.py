@@ -82,11 +82,10 @@ class Amendment:
     def _relocked(self) -> LockedServer:
         server, locked = self.draft.claim.servers[self.name], self.locked
         launch, was = locked.launch, self.declared
-        if (server.share, server.network, server.hosts) != (was.share, was.network, was.hosts):
+        keys = ("share", "projects", "network", "hosts")
+        if any(getattr(server, key) != getattr(was, key) for key in keys):
             new = plan_launch(self._review.instance, self.name, server, launch)
-            launch = replace(
-                launch, share=new.share, roots=new.roots, network=new.network, hosts=new.hosts
-            )
+            launch = replace(launch, **{key: getattr(new, key) for key in (*keys, "roots")})
 
         def regranted(method: str, name: str, mapped: Mapped) -> Mapped:
             over_http = server.url and locked.era == "modern"

@@ -17,7 +17,7 @@ def git_notes(instance: Instance, launches: Iterable[Launch]) -> list[str]:
         return [
             launch.name
             for launch in launches
-            for folder, read_only in map(split_share, launch.share)
+            for folder, read_only in map(split_share, launch.folders())
             if not read_only and _has_repository(Path(folder))
         ]
 

@@ -11,7 +11,12 @@ from msgspec import UNSET
 from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.admin.accounts import server_account
 from ecl_sidecar.admin.packages.installer import install_package
-from ecl_sidecar.admin.packages.known_servers import default_env, default_roots, npm_folder
+from ecl_sidecar.admin.packages.known_servers import (
+    default_env,
+    default_roots,
+    known_server,
+    npm_folder,
+)
 from ecl_sidecar.admin.packages.loaded_code import loaded_by
 from ecl_sidecar.admin.packages.programs import (
     SCRIPTS,
@@ -22,9 +27,10 @@ from ecl_sidecar.admin.packages.programs import (
     refuse_downloader,
 )
 from ecl_sidecar.admin.review.certificates import read_anchors
+from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.headers import SIGN_IN_KEY, collector
 from ecl_sidecar.claim.hosts import check_hosts
-from ecl_sidecar.claim.launch import Launch, Remote, ServerLimits, split_share
+from ecl_sidecar.claim.launch import Launch, Projects, Remote, ServerLimits, split_share
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.models.common import Digest
@@ -86,10 +92,35 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         limits=msgspec.UNSET if server.limits == ServerLimits() else server.limits,
         roots=server.roots or default_roots(server),
         sampling=server.sampling,
+        cwd=server.cwd or UNSET,
+        projects=_projects(instance, name, server) if server.projects else UNSET,
+        secret_files=server.secret_files or UNSET,
     )
+    if launch.cwd:
+        _check_cwd(instance, launch, launch.cwd)
     if server.secrets and not instance.same_account:
         _check_code_is_protected(instance, name, code | named | loaded_by(launch))
     return launch
+
+
+def _projects(instance: Instance, name: str, server: Server) -> Projects:
+    home = os.path.realpath(AgentUser(instance.agent).home)
+    within = []
+    for folder, read_only in map(split_share, server.projects):
+        folder = os.path.normpath(home + folder[1:] if folder.startswith("~") else folder)
+        _check_share(instance, folder, "projects")
+        within.append(folder + ":ro" * read_only)
+    only_saves = (known := known_server(server)) and known.saves_in_roots
+    empty = os.path.realpath(instance.server_homes / name) + "/no-project"
+    return Projects(tuple(within), empty, required=not (server.share or only_saves))
+
+
+def _check_cwd(instance: Instance, launch: Launch, cwd: str) -> None:
+    if not os.path.isdir(cwd):
+        raise Problem(f"The working folder {cwd} does not exist.", "Make it, or correct `cwd`.")
+    given = [split_share(each)[0] for each in (*launch.share, *launch.code)]
+    if not (instance.same_account or is_within(cwd, given)) and hidden_paths(instance, {cwd}):
+        raise Problem(f"{launch.name} cannot see its working folder {cwd}.", "Share that too.")
 
 
 def _resolve_safely(
@@ -113,6 +144,8 @@ def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
         yield "It runs as you, unconfined: it can use all your files and the whole network."
     elif launch.network == "any":
         yield "It can reach private networks and this machine's own services, unlogged."
+    if launch.secrets and (launch.projects or launch.cwd):
+        yield "It has secrets, and may obey settings in its working folder, such as a .env file."
     yield from hidden_path_hints(instance, launch.command, (*launch.share, *launch.code))
     if not launch.package:
         yield "Its code is not pinned: a change is noticed only if its tools or version change."
@@ -173,13 +206,15 @@ def _remote(
     return Remote(str(endpoint.url), anchors, headers or {}, oauth, proxy or UNSET)
 
 
-def _check_share(instance: Instance, folder: str) -> None:
+def _check_share(instance: Instance, folder: str, key: str = "share") -> None:
     if not os.path.isdir(folder):
-        raise Problem(f"The shared folder {folder} does not exist.", "Make it, or correct `share`.")
+        raise Problem(
+            f"The shared folder {folder} does not exist.", f"Make it, or correct `{key}`."
+        )
     if (real := os.path.realpath(folder)) != folder:
         raise Problem(
             f"The shared folder {folder} is another name for {real}.",
-            "If that is the folder you mean, write it so in `share`.",
+            f"If that is the folder you mean, write it so in `{key}`.",
         )
     own = (instance.layout.config, instance.layout.state, instance.layout.run)
     overlaps = is_within(folder, own) or any(is_within(each, [folder]) for each in own)

@@ -71,7 +71,8 @@ def bind_call(gateway: Gateway, exchange: Exchange) -> BoundCall:
     task = exchange.connection.tasks.get(task_id) if isinstance(task_id, str) else None
     mapped = _find_mapping(gateway, call, name, server, task)
     exchange.record_mapping(mapped.mapping, task)
-    bound = _bind(call, exchange.content, server, mapped, task)
+    project = exchange.connection.upstream.project.folders(server.launch)
+    bound = _bind(call, exchange.content, server, mapped, task, project)
     exchange.record_fingerprint(bound.effect)
     return bound
 
@@ -119,7 +120,12 @@ def _find_mapping(
 
 
 def _bind(
-    call: Request, whole: Content, server: LockedServer, mapped: Mapped, task: Task | None
+    call: Request,
+    whole: Content,
+    server: LockedServer,
+    mapped: Mapped,
+    task: Task | None,
+    project: list[str],
 ) -> BoundCall:
     """MG1-003: the action comes from the mapping. MG1-004: digests bind all of the params."""
     params, mapping = call.params, mapped.mapping
@@ -143,10 +149,11 @@ def _bind(
         required_evidence_profile=mapping.evidence_profile,
     )
     roots = _roots(params["inputResponses"]) if "inputResponses" in params else None
-    constraints = {"roots": roots} if roots else {}
+    constraints = {name: each for name, each in [("roots", roots), ("project", project)] if each}
 
     def fingerprint_of(others: Json, digest: Digest) -> str:
-        return Digest.of_json([mapping.mapping_id, call.method, others, digest]).value
+        """The same arguments are another call in another project."""
+        return Digest.of_json([mapping.mapping_id, call.method, others, digest, *project]).value
 
     fingerprint = effect = fingerprint_of(rest, action.parameters_digest)
     given = rest | {"arguments": arguments.value}
@@ -226,6 +233,12 @@ async def compare_with_review(
     if bound.mapped.builtin:
         exchange.record_tool_definition(content(parse(bound.mapped.definition.encode())))
         return BuiltinServer(gateway, connection, exchange.policy)
+    if why := upstream.project.why_missing(bound.server.launch):
+        exchange.record_tool_definition(None)
+        allow = gateway.instance.command("share", connection.server, "--projects", "FOLDER")
+        advice = f"Ask the user to start the client in a project, or to run `{allow}`"
+        advice += " for the folder that holds it."
+        return Refusal(Cause.UNREVIEWED_CHANGE, why, advice)
     try:
         listed = upstream.current(bound.server)
         callee, listing = listed or await upstream.refresh_tools(

@@ -57,7 +57,8 @@ class Recorder:
         if exchange.reads_back:
             exchange.call.unshaped, mapped = response, output.unattended(mapped)
         call = exchange.call.message
-        stage = output.Stage(self._gateway.instance, bound.server, mapped, call, exchange.id)
+        launch = bound.server.launch.in_project(bound.constraints.get("project", ()))
+        stage = output.Stage(self._gateway.instance, launch, mapped, call, exchange.id)
         checker = exchange.policy.point.checkers[exchange.connection.server]
         response = await stage.apply(response, checker)
         if stage.salt:

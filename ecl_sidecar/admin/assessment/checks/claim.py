@@ -53,10 +53,10 @@ def annex_is_complete(target: Target) -> Faults:
     folders = [
         os.path.normpath(path).rstrip("/")
         for path in claim.disclosures
-        if path.startswith("/") and disclosed(claim, path)
+        if path.startswith(("/", "~")) and disclosed(claim, path)
     ]
     for name, server in claim.servers.items():
-        for folder, _ in map(split_share, server.share):
+        for folder, _ in map(split_share, server.share + server.projects):
             if not is_within(os.path.normpath(folder), folders):
                 yield Problem(
                     f"The agent can use {folder} without going through {name}.",
