@@ -108,6 +108,7 @@ def _facts(exchange: Exchange, bound: BoundCall, decision: Decision) -> Iterator
     repeats = decision.reason == REPEAT_OF_UNKNOWN
     yield f"target: {bound.action.target.uri}"
     yield f"caller: the agent's account, process {pid}"
+    yield from (f"project: {each}" for each in bound.constraints.get("project", ()))
     yield (
         f"outcome: {response.outcome}; grant `{bound.mapped.controls.grant}` in lock"
         f" {policy.lock.version}; no halt or limit{'; repeats an unknown outcome' * repeats}"
