@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 import tomlkit
-from ecl_sidecar.admin.review.suggestions import suggest
 
+from ecl_sidecar.admin.review.suggestions import suggest
 from ecl_sidecar.claim.model import Tool
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.client import open_client
