@@ -221,7 +221,7 @@ class Connection:
                     self._unsent_bytes -= len(line)
                 del self._open[call.id]
                 self._room.set()
-                refused = rpc.member(response, "error", "code") in CODES
+                refused = rpc.member(response, "error", "code") in CODES or bool(call.refusal)
                 uncounted = len(call.line) if len(call.line) <= LARGE_BYTES else 0
                 await self._throttle(refused, uncounted + len(line))
         finally:
