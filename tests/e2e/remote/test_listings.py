@@ -238,3 +238,19 @@ def test_a_version_that_changes_with_each_deploy_can_be_left_unpinned(deploy, cl
     assert "300 s" in str(report["decisions"])
     server.description = "Sends keys."
     assert "`echo` has changed" in refusal(gateway.client("modern"), -31008)
+
+
+@eras
+def test_a_busy_server_is_waited_for_and_keeps_its_session(deploy, claim, server, era):
+    client = deploy("[limits]\nremote_tool_list_seconds = 0\nstart_seconds = 3\n" + claim()).client(
+        era
+    )
+    assert works(client)
+    sessions = len(server.sessions)
+
+    def slowly(it):
+        time.sleep(3.5 if b"tools/list" in it.body else 0)
+        server.respond(it)
+
+    server.script = slowly
+    assert works(client) and len(server.sessions) == sessions
