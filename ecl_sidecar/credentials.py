@@ -31,6 +31,9 @@ _PASSWORD_NAME = re.compile(r"token|secret|pass|\b(pwd|pat)\b|(api|access|privat
 _QUALIFIED_NAME = re.compile(r"(token|secret|password|api key) (?!.*(id|arn|name)s?$)")
 """Such as TOKEN_FOR_ORG, which is a credential if its value looks like one."""
 _PATH_NAME = re.compile(r"(file|path|\bdir|directory|folder|\broot|\bcredentials)$")
+_OBJECT_NAME = re.compile(
+    r"\b(commit|sha|revision|checksum|digest|image|repo|repository|namespace|cluster|schema|table)$"
+)
 _URL_NAME = re.compile(r"(?<!webhook )\b(url|uri|endpoint)$")
 
 _SWITCH = re.compile(r"(?i)|true|false|yes|no|on|off|none|[01]")
@@ -56,6 +59,14 @@ _MIN_MASKED = 8
 _WORD = r"(?![a-zA-Z]*(?i:[b-df-hj-np-tv-xz]{5}))(?:[^\W\d_][^\W\dA-Z_]*|[A-Z]+)"
 _ORDINARY = re.compile(rf"(?=.{{,15}}$)(?:[\d.-]+|{_WORD}(?:[ ._-]{_WORD})?[._-]?\d{{,4}}!?)")
 _PLACEHOLDER = re.compile(r"(?i)<[a-z _-]+>|your[_ -][a-z _-]+|my-?secret-?(password|pw)|(.)\2+")
+_SETTING_VALUE = re.compile(
+    r"[a-z][\w+.-]*://\S*|arn:\S*|--?[A-Za-z].*|[\[{].*[\]}]"  # a URL, options or JSON
+    r"|[\w.+-]+@[\w-]+(\.[\w-]+)+|[\w.-]+:\d{1,5}|\d{4}-\d\d-\d\d[\dTZ :.+-]*"  # address, date
+    r"|([a-z\d-]+\.)+([a-z]{2,3}|local|internal|cloud)|[\w.:*-]+((, ?|/)[\w.:*-]+)+"  # host, list
+    r"|(.*[_.-])?(prod|production|staging|dev|development|test|eu|us)([_.-].*)?"  # a deployment
+)
+_SHORT_LABEL = re.compile(rf"(?=.{{,19}}$)(?:(?>{_WORD}|\d+)[ ._-]?)+")
+_PASSPHRASE = re.compile(r"[a-z]+( [a-z]+){3,}")
 _LOCAL_URL = re.compile(r"@(\w+|127\.0\.0\.1)(:\d+)?(/|$)")
 _GO_ESCAPES = {ord(each): f"\\u{ord(each):04x}" for each in "<>&"}
 
@@ -69,7 +80,7 @@ def is_setting_name(name: str) -> bool:
     words = _words(name)
     if _SETTING_NAME.search(words):
         return not _CREDENTIAL_ID_NAME.search(words)
-    place = _PATH_NAME.search(words) or _URL_NAME.search(words)
+    place = _PATH_NAME.search(words) or _URL_NAME.search(words) or _OBJECT_NAME.search(words)
     return bool(place) and not _CREDENTIAL_NAME.search(words)
 
 
@@ -129,7 +140,7 @@ def is_credential(name: str, value: str) -> bool:
     words, rest = _words(name), _URL_ORIGIN.sub("", value)
     if _assigned_credentials(rest) and not value.startswith("arn:"):
         return True
-    if _SETTING_NAME.search(words):
+    if _SETTING_NAME.search(words) or _OBJECT_NAME.search(words):
         return bool(_QUALIFIED_NAME.search(words)) and looks_random(rest)
     return not _PATH.fullmatch(value) and (looks_random(rest) or _looks_like_password(value))
 
@@ -169,6 +180,17 @@ def _is_ordinary(text: str) -> bool:
     return len(text) < _MIN_MASKED or any(p.fullmatch(text) for p in (_ORDINARY, _PLACEHOLDER))
 
 
+def _is_setting(name: str, value: str) -> bool:
+    """For a value in the broker, where an earlier `wrap` also put settings.
+
+    An operator may store a passphrase under any name, so here a setting is what needs evidence.
+    """
+    if is_credential(name, value) or _PASSPHRASE.fullmatch(value):
+        return False
+    shapes = (_PATH, _SETTING_VALUE, _SHORT_LABEL)
+    return is_setting_name(name) or any(each.fullmatch(value) for each in shapes)
+
+
 def _inner_credentials(value: str) -> Iterator[str]:
     """What a program takes out of a value: a URL's password, a header's token, a key's lines."""
     for found in _URL_PASSWORD.finditer(value):
@@ -193,7 +215,7 @@ def maskable_parts(name: str, value: str) -> list[str]:
     It is empty for a setting and for a weak password, either of which may be in the broker.
     """
     value = value.strip()
-    if not is_credential(name, value) or _is_ordinary(value):
+    if _is_setting(name, value) or _is_ordinary(value):
         return []
     inner = [each for each in _inner_credentials(value) if not _is_ordinary(each)]
     if not inner and _URL_PASSWORD.search(value) and _LOCAL_URL.search(value):
@@ -203,7 +225,8 @@ def maskable_parts(name: str, value: str) -> list[str]:
 
 def too_weak_to_mask(name: str) -> str:
     """What to tell the user, once, of a secret that has no maskable parts."""
-    return f"{name} is brokered, but too weak to mask: its value could occur in ordinary text."
+    why = "it has a setting's name, so " * is_setting_name(name)
+    return f"{name} is brokered, but too weak to mask: {why}its value could occur in ordinary text."
 
 
 def encoded_forms(text: str) -> list[str]:

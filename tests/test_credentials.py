@@ -33,6 +33,7 @@ TOKENS = [
     ("ANYTHING", "Tr0ub4dor&3"),
     ("USER_ID", f"ghp_{RANDOM}"),
     ("TOKEN_FOR_ORG", RANDOM),
+    ("DB_PASS_CLUSTER", RANDOM),
     ("EXA_API_KEY", UUID),
     ("AWS_SECRET_ACCESS_KEY", f"/{RANDOM}/{RANDOM}"),
     ("SMTP_PASS", "qzvkxwpbtrmlhgfd"),
@@ -119,3 +120,41 @@ def test_only_the_secret_parts_of_a_value_are_masked_alone(name, value, inner):
 def test_the_usual_encodings_are_found(encode):
     secret = 'c0rrect-h0rse/"ba+tt&ery é'
     assert any(form in encode(secret) for form in searchable_forms("TOKEN", secret))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("STORED", "correct-horse-battery-staple"),
+        ("STORED", "correcthorsebatterystaple"),
+        ("VAULT", "purple monkey dishwasher"),
+        ("GMAIL", "qzvk xwpb trml hgfd"),
+        ("GMAIL", "qzvkxwpbtrmlhgfd"),
+        ("UNLOCK", "My dog has 3 fleas!"),
+        ("UNLOCK", "Summer.Holiday.Lisbon.2024"),
+        ("LICENCE", "4028-1957-3602-8471-9355"),
+        ("ACCOUNT", "correct horse battery staple"),
+    ],
+)
+def test_a_stored_passphrase_is_masked_without_a_credentials_name(name, value):
+    assert maskable_parts(name, value) == [value]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "BUCKET=acme-nightly-build-artifacts",
+        "COLLECTION=customer-support-knowledge-base",
+        "TARGET=acme-production-analytics",
+        "BACKEND=search.internal.example.com:9200",
+        "CONTACT=someone.else@example.com",
+        "FEATURES=repos,issues,pull_requests",
+        "SOURCE=modelcontextprotocol/servers",
+        "SINCE=2024-01-01T00:00:00Z",
+        "GRANT=client_credentials",
+        "JAVA_OPTS=-Xmx2g -Dfile.encoding=UTF-8",
+        "GIT_COMMIT=7df5aa12929db919443e211250c82969d7a325a2",
+    ],
+)
+def test_a_long_setting_in_the_broker_is_not_masked(setting):
+    assert not maskable_parts(*setting.split("=", 1))
