@@ -4,9 +4,12 @@ Hashing every window of a text would be slow, so each hash comes with an anchor:
 near the secret's end. Only the windows that hold the anchor are hashed.
 """
 
+import bisect
 import functools
 import hashlib
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -17,6 +20,15 @@ from ecl_sidecar.credentials import maskable_parts, searchable_forms
 _LARGE_BYTES = 256 << 10
 _MAX_CANDIDATES = 1_000_000
 """About a second of hashing. Only a text made of one secret's anchor has more."""
+_MAX_REPLACED_BYTES = 1 << 30
+"""Each way in which a secret is wrapped costs the masker a pass over the text."""
+
+# The end of a long line of base64, in JSON or in JSON within JSON, with the next line's
+# indentation, quotation marks or number. It starts with a literal, which keeps the search fast.
+_BREAK = rb"\\(?<=[\w+/-]{40}\\)\\*+[rn](?:\\++[rnt]|[ >]|\d{1,9}(?:\\++t|: |\xe2\x86\x92))*+"
+_LINE_BREAK = re.compile(rb"(%b)" % _BREAK)
+_DIFF_LINE_BREAK = re.compile(rb"(%b(?:[+-] *)?)" % _BREAK)
+"""A diff starts its lines with characters that base64 has too, so both readings are searched."""
 
 
 class SecretHash(msgspec.Struct, frozen=True, array_like=True):
@@ -74,7 +86,42 @@ def _with_anchor_in(hashes: Sequence[SecretHash], text: bytes) -> Sequence[Secre
 
 
 def find_secrets(hashes: Sequence[SecretHash], json_text: bytes) -> dict[str, SecretHash]:
-    """The forms of secrets that occur in JSON as `verbatim` writes it, each with its hash."""
+    """The forms of secrets that occur in JSON as `verbatim` writes it, each with its hash.
+
+    A form that is wrapped across lines is given as it stands in the text, with its line breaks.
+    """
+    found = _find_unbroken(hashes, json_text)
+    if not (hashes and _LINE_BREAK.search(json_text)):
+        return found
+    pieces = _LINE_BREAK.split(json_text)
+    readings = [pieces]
+    if any(line.startswith((b"+", b"-")) for line in pieces[2::2]):
+        readings.append(_DIFF_LINE_BREAK.split(json_text))
+    wrapped = (each for pieces in readings for each in _find_wrapped(hashes, json_text, pieces))
+    for count, (form, each) in enumerate(wrapped):
+        found[form] = each
+        if count > _MAX_CANDIDATES or len(found) * len(json_text) > _MAX_REPLACED_BYTES:
+            raise TooManyCandidates
+    return found
+
+
+def _find_wrapped(
+    hashes: Sequence[SecretHash], json_text: bytes, pieces: list[bytes]
+) -> Iterator[tuple[str, SecretHash]]:
+    """`pieces` are the text's lines and the breaks between them, in turn."""
+    joined = b"".join(pieces[::2])
+    if not (found := _find_unbroken(hashes, joined)):
+        return
+    line_ends = list(itertools.accumulate(map(len, pieces[::2])))
+    removed = list(itertools.accumulate(map(len, pieces[1::2]), initial=0))
+    for form, each in found.items():
+        for place in re.finditer(re.escape(orjson.dumps(form)[1:-1]), joined):
+            start = place.start() + removed[bisect.bisect_right(line_ends, place.start())]
+            end = place.end() + removed[bisect.bisect_left(line_ends, place.end())]
+            yield orjson.loads(b'"%b"' % json_text[start:end]), each
+
+
+def _find_unbroken(hashes: Sequence[SecretHash], json_text: bytes) -> dict[str, SecretHash]:
     found, budget = {}, _MAX_CANDIDATES
     if hashes and len(json_text) > _LARGE_BYTES:
         hashes = _with_anchor_in(hashes, json_text)

@@ -105,3 +105,25 @@ def test_a_large_text_is_searched_as_a_small_one_is(name):
     padding = "é.*" * 200_000
     assert masker.text(padding) == padding
     assert masker.text(padding + STORED[name]) == f"{padding}[secret {name}]"
+
+
+@pytest.mark.parametrize("width", [60, 64, 76])
+@pytest.mark.parametrize(
+    "line_break", ["\n", "\r\n", "\n    ", "\\n", "\n+", "\n-  ", "\n> ", "\n    12\t", "\r\n\t"]
+)
+def test_base64_is_masked_wherever_its_lines_break(width, line_break):
+    def wrapped(before):
+        body = base64.b64encode(b"x" * before + TOKEN.encode() + b"y" * 90).decode()
+        return line_break.join(body[at : at + width] for at in range(0, len(body), width))
+
+    original = "\n\n".join(map(wrapped, range(60)))
+    assert "TOKEN" in masker.secrets_in(verbatim(wrapped(width * 3 // 4 - 9)))
+    masked = masker.message(text(original)).message["result"]["content"][0]["text"]
+    assert masked.count(MASK) == 60
+    assert masked.endswith(original[-90:])
+
+
+def test_wrapped_binary_content_is_withheld_only_if_it_holds_a_secret():
+    for inner, withheld in ((TOKEN, True), (TOKEN[:-3], False)):
+        blob = base64.encodebytes(b"x" * 45 + inner.encode()).decode()
+        assert masker.message(answer(contents=[{"blob": blob}])).withheld == withheld
