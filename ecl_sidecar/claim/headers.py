@@ -25,6 +25,9 @@ _RESERVED_HEADERS = re.compile(
     r"mcp-.*|content-.*|accept(-encoding)?|host|connection|transfer-encoding|te|upgrade|expect"
     r"|last-event-id"
 )
+# A claim that opened once must always open, so these two may never match more than they do.
+_REFUSED_NAME = re.compile(r"(?i)auth|token|key|secret|passw|cookie|credential|signature")
+_REFUSED_VALUE = re.compile(r"^(?i:bearer|basic) [^ $]|(?=[A-Za-z]{0,64}[0-9])[A-Za-z0-9]{24}")
 
 
 def fill(text: str, value_of: Callable[[str], str]) -> str:
@@ -93,8 +96,13 @@ def _proxy_faults(proxy: str, server_scheme: str) -> Iterator[tuple[str, str]]:
 
 
 def _is_literal_secret(name: str, value: str) -> bool:
-    """A fault stops the whole claim from opening, so a value that only looks random is none."""
+    """A fault stops the whole claim from opening, so only an evident credential is one.
+
+    `add` and `verify-claim` report the rest.
+    """
+    is_literal = len(value) >= 6 and not REFERENCE.search(value)
+    by_value = _REFUSED_VALUE.search(REFERENCE.sub("$", value))
+    if not (by_value or (is_literal and _REFUSED_NAME.search(name))):
+        return False
     named = is_named_credential(name, value) and is_certain_credential(name, value)
-    return (named and not REFERENCE.search(value)) or has_credential_syntax(
-        value.replace("${", " ${")
-    )
+    return (named and is_literal) or has_credential_syntax(value.replace("${", " ${"))

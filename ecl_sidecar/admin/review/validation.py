@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import orjson
 
 from ecl_sidecar.claim.lock import LockedServer, Mapped
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.claim.parser import suggestion
-from ecl_sidecar.credentials import has_credential_syntax, is_certain_credential
+from ecl_sidecar.credentials import has_credential_syntax, is_certain_credential, is_credential_name
 from ecl_sidecar.decision.schema_normalizer import normalize
 from ecl_sidecar.ecl.canonical import Unreadable
 from ecl_sidecar.errors import Problem
@@ -29,7 +30,12 @@ def plain_credentials(server: Server) -> list[str]:
         for word, following in zip(words, (*words[1:], ""), strict=False)
         if word.startswith("--")
     ]
-    pairs = (*server.env.items(), *server.headers.items(), *options)
+    query = [
+        (key, value)
+        for key, value in parse_qsl(urlsplit(server.url or "").query)
+        if is_credential_name(key) or has_credential_syntax(value)
+    ]
+    pairs = (*server.env.items(), *server.headers.items(), *query, *options)
     places = [
         f"`{brief(key)}`"
         for key, value in pairs
