@@ -7,6 +7,8 @@ The server's text is never changed: the note is one more block after it.
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from urllib.parse import unquote
 
 from ecl_sidecar.claim.launch import Launch, split_share
 from ecl_sidecar.ecl.canonical import Json
@@ -25,8 +27,12 @@ _SAVED = re.compile(
     r"(?:[\"'`](?P<quoted>[^\n\"'`]{1,500})[\"'`]|(?P<bare>[^\s\"'`]{1,500}))"
 )
 _FILE_NAME = re.compile(r"(?!\w+:|#)(/.+|.*\w\.[A-Za-z]\w{0,14})")
+_FULL_PATH = re.compile(r"(?:(?<=file://)|(?<![\w/.:~-]))/[^\s\"'`<>()\\]{1,500}\.[A-Za-z]\w{0,14}")
+_PATH_MEMBER = re.compile(r"(?i)path|file|out|dest|target|dir|folder|save|location")
+_READS = re.compile(r"(?i)(^|[_.-])(read|get|list|search|find|fetch|query|show|diff|log|grep|view)")
 _SCRATCH = ("/tmp", "/var/tmp", "/dev/shm")
 _SCANNED_CHARACTERS, _MAX_PATH, _MAX_FILES = 4096, 500, 3
+_SHORT_CHARACTERS, _MAX_VALUES = 600, 64
 
 
 def with_saved_file_note(
@@ -42,16 +48,30 @@ def with_saved_file_note(
         """A server can write nowhere else, so any other path is on another machine."""
         return not trial and _is_below(path, (*_SCRATCH, home)) and not _is_below(path, shares)
 
-    makes_files = _MAKES_FILES.match(tool := str(rpc.member(call, "params", "name"))[:128])
-    given = _full_paths(rpc.member(call, "params", "arguments"))
-    if not (makes_files or any(map(is_private, given))):
-        return response
+    tool = str(rpc.member(call, "params", "name"))[:128]
+    makes_files = _MAKES_FILES.match(tool)
+    arguments = list(_strings(rpc.member(call, "params", "arguments")))
+    given = [each for _, each in arguments if each[:1] == "/" and len(each) <= _MAX_PATH]
+    paths: list[str] = []
+    if makes_files or any(map(is_private, given)):
+        paths += (each for each in _saved_paths(blocks, given) if makes_files or each in given)
+    if not response["result"].get("isError"):
+        # These need no phrase. A reading tool may quote any path, except one in the server's home.
+        reads = _READS.search(tool)
+        named = [each for name, each in arguments if each in given and _PATH_MEMBER.search(name)]
+        named += (
+            path
+            for path, is_stated in _reported_paths(response["result"], home)
+            if (_is_below(path, [home]) or (is_stated and not reads))
+            and not any(path in each for _, each in arguments)
+            and not any(path in each for each in paths)
+        )
+        paths += filter(is_private, named)
     advice, notes = "", []
     # Playwright's paths start from its first root. Any other server's start from its home.
     start = launch.roots[0] if launch.roots and tool.startswith("browser_") else home
-    for path in dict.fromkeys(_saved_paths(blocks, given)):
-        full = os.path.normpath(os.path.join(start, path))
-        if is_private(full) and (makes_files or path in given):
+    for path in dict.fromkeys(paths):
+        if is_private(full := os.path.normpath(os.path.join(start, path))):
             advice = _advice([e for e, read_only in shares.items() if not read_only], launch.roots)
             notes.append(f"{brief(path, 200)} is in the server's own files, not in yours.")
         elif makes_files and not os.path.isabs(path):
@@ -78,17 +98,45 @@ def _advice(writable: list[str], roots: tuple[str, ...]) -> str:
     )
 
 
-def _full_paths(arguments: object) -> list[str]:
-    values = arguments.values() if isinstance(arguments, dict) else ()
-    return [e for e in values if isinstance(e, str) and e[:1] == "/" and len(e) <= _MAX_PATH]
+def _strings(value: object) -> Iterator[tuple[str, str]]:
+    """The outermost strings in a JSON value, each with the name of the member that holds it."""
+    queue: list[tuple[str, object]] = [("", value)]
+    for name, each in queue:
+        room = _MAX_VALUES - len(queue)
+        if isinstance(each, str):
+            yield name[:128], each
+        elif isinstance(each, dict):
+            queue += islice(each.items(), room)
+        elif isinstance(each, list):
+            queue += ((name, item) for item in each[:room])
+
+
+def _reported_paths(result: Json, home: str) -> Iterator[tuple[str, bool]]:
+    """The full paths in a result, and whether each is stated, not part of a longer document."""
+    for name, text in _strings(result.get("structuredContent")):
+        if text[:1] == "/" and len(text) <= _MAX_PATH and _PATH_MEMBER.search(name):
+            yield text, True
+    for block in result["content"][:8]:
+        uri, text = rpc.member(block, "uri"), rpc.member(block, "text")
+        if isinstance(uri, str) and uri.startswith("file:///"):
+            yield unquote(uri[len("file://") : _MAX_PATH]), True
+        if isinstance(text, str):
+            is_short, ends = len(text) <= _SHORT_CHARACTERS, _ends(text)
+            if is_short or home in ends:
+                yield from ((path, is_short) for path in _FULL_PATH.findall(ends))
+
+
+def _ends(text: str) -> str:
+    """Only the two ends of a long text are read, since that is where servers report."""
+    if len(text) <= 2 * _SCANNED_CHARACTERS:
+        return text
+    return f"{text[:_SCANNED_CHARACTERS]}\n{text[-_SCANNED_CHARACTERS:]}"
 
 
 def _saved_paths(blocks: list[object], given: list[str]) -> Iterator[str]:
-    """Only the two ends of a long text are read, since that is where servers report."""
     for block in blocks[:8]:
         if isinstance(text := rpc.member(block, "text"), str):
-            if len(text) > 2 * _SCANNED_CHARACTERS:
-                text = f"{text[:_SCANNED_CHARACTERS]}\n{text[-_SCANNED_CHARACTERS:]}"
+            text = _ends(text)
             for found in _SAVED.finditer(text):
                 path = found["link"] or found["quoted"] or found["bare"].rstrip(".,;:!)")
                 if found["bare"]:  # a path with a space in it is known from the call

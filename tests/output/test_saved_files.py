@@ -64,3 +64,39 @@ def test_a_file_that_is_readable_under_another_path_is_located():
     assert note("browser_take_screenshot", {}, text, trial=True).endswith(f"at {HOME}/s.png.")
     said = note("browser_take_screenshot", {}, text, roots=("/home/me/app",))
     assert said.endswith("is at /home/me/app/s.png.")
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "text", "path"),
+    [
+        ("make_chart", {"options": {"output_path": "/tmp/c.png"}}, "OK", "/tmp/c.png"),
+        ("convert", {"destinations": ["/var/tmp/a.docx"]}, "Done.", "/var/tmp/a.docx"),
+        ("plot", {}, "Diagramm liegt unter {}.", "/tmp/plot.png"),
+        ("text_to_speech", {}, '{{"file": "{}"}}', f"{HOME}/Desktop/a.mp3"),
+        ("get_attachment", {}, "x\n" * 400 + "Location: file://{}", f"{HOME}/a.pdf"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_the_note_needs_no_known_name_or_phrase(tool, arguments, text, path):
+    assert f"{path} is in the server's own files" in note(tool, arguments, text.format(path))
+
+
+def test_a_path_that_is_only_passed_along_gets_none():
+    assert note("echo", {"message": "see /tmp/a.txt"}, "Echo: see /tmp/a.txt") is None
+    assert note("remember", {"facts": ["/tmp/a.txt"]}, "Noted /tmp/a.txt") is None
+    assert note("git_show", {}, "+cat /tmp/a.txt") is None
+
+
+@pytest.mark.parametrize(
+    ("result", "noted"),
+    [
+        ({"content": [{"type": "resource_link", "uri": "file:///tmp/a%20b.png"}]}, True),
+        ({"content": [], "structuredContent": {"image": {"path": "/tmp/a b.png"}}}, True),
+        ({"content": [{"type": "text", "text": "No room: /tmp/a.png"}], "isError": True}, False),
+    ],
+)
+def test_a_link_or_structured_result_counts_and_a_failure_does_not(result, noted):
+    call = {"method": "tools/call", "params": {"name": "draw", "arguments": {}}}
+    launch = Launch(name="browser", command=("/bin/server",))
+    shaped = with_saved_file_note({"result": result}, call, launch, HOME, False)
+    assert ("is in the server's own files" in str(shaped)) == noted
