@@ -108,7 +108,10 @@ class Damage(msgspec.Struct, frozen=True):
 
     def describe(self) -> str | None:
         if not self.unreadable:
-            return self.fault and f"it is damaged ({self.fault}), but every entry can be read"
+            return (
+                self.fault
+                and f"it is damaged ({self.fault}), but the entries left in it can be read"
+            )
         runs = [f"{a}" if a == b else f"{a} to {b}" for a, b in self.unreadable[:_MOST_NAMED]]
         more = " and more" * (len(self.unreadable) > _MOST_NAMED)
         return f"it is damaged, and these entries cannot be read in full: {', '.join(runs)}{more}"
