@@ -91,16 +91,19 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
             return self
         folders = folders or [self.projects.empty]
         modes = dict(map(split_share, self.projects.within))
-        shares = []
-        for folder in (each for each in folders if each != self.projects.empty):
-            nearest = max((each for each in modes if folder.startswith(f"{each}/")), key=len)
-            shares.append(folder + ":ro" * modes[nearest])
+        shares, is_real = [*self.share], folders[0] != self.projects.empty
+        for folder in sorted(folders) if is_real else ():
+            read_only = modes[max((e for e in modes if folder.startswith(f"{e}/")), key=len)]
+            # One inside another gets no mount of its own, since no file can be moved across one.
+            given = (f for f, ro in map(split_share, shares) if read_only or not ro)
+            if not any(f"{folder}/".startswith(f"{each}/") for each in given):
+                shares.append(folder + ":ro" * read_only)
         # Some servers take roots in place of the folders in their arguments.
         others = self.roots or [split_share(each)[0] for each in self.share]
         return msgspec.structs.replace(
             self,
-            share=(*shares, *self.share),
-            roots=(folders[0], *others) if shares else (*others, folders[0]),
+            share=tuple(shares),
+            roots=(folders[0], *others) if is_real else (*others, folders[0]),
             cwd=self.cwd or folders[0],
             project=tuple(folders),
         )

@@ -42,6 +42,8 @@ class _Options:
     only: tuple[str, ...]
     skip: tuple[str, ...]
     share: tuple[str, ...]
+    projects: tuple[str, ...]
+    broker_files: bool
     network: tuple[str, ...]
     grant: tuple[str, ...]
     plain: tuple[str, ...]
@@ -50,7 +52,8 @@ class _Options:
 
     def check(self, scan: configs.ConfigScan) -> None:
         names = {entry.name for entry in scan.entries}
-        scopes = (_scoped(text)[0] for text in self.share + self.network + self.grant + self.plain)
+        scoped = self.share + self.projects + self.network + self.grant + self.plain
+        scopes = (_scoped(text)[0] for text in scoped)
         for name in (*self.only, *self.skip, *filter(None, scopes)):
             if name not in names and not scan.errors:
                 raise Problem(f"No config has a server {brief(name)}.", suggestion(name, names))
@@ -63,13 +66,19 @@ class _Options:
         def given(texts: tuple[str, ...], scope: str | None) -> list[str]:
             return [value for each, value in map(_scoped, texts) if each == scope]
 
-        shares, network, grant = (
+        shares, projects, network, grant = (
             given(each, name) or given(each, None)
-            for each in (self.share, self.network, self.grant)
+            for each in (self.share, self.projects, self.network, self.grant)
         )
-        folders = [share_setting(instance, each) for each in shares if each != "none"]
+        folders, within = (
+            [share_setting(instance, each) for each in texts if each != "none"]
+            for texts in (shares, projects)
+        )
         return Overrides(
             share=folders if shares else None,
+            projects=within if projects else None,
+            has_own_projects=bool(given(self.projects, name)),
+            broker_files=self.broker_files,
             grant=msgspec.convert(grant[-1].lower(), Grant) if grant else None,
             plain_http_for_testing=self.plain_http_for_testing,
             plain=frozenset(given(self.plain, name) + given(self.plain, None)),
@@ -94,6 +103,8 @@ def _scoped(text: str) -> tuple[str | None, str]:
     help="Just this client's configs, or whose each FILE is.",
 )
 @click.option("--share", multiple=True, metavar="[NAME=]DIR[:ro]|none", help="Its folders.")
+@click.option("--projects", multiple=True, metavar="[NAME=]DIR[:ro]|none", help="Where they lie.")
+@click.option("--broker-files", is_flag=True, help="Broker the credential files that `env` names.")
 @click.option("--network", multiple=True, metavar="[NAME=]none|any|public|HOST,…")
 @click.option("--grant", multiple=True, metavar="[NAME=]allow|ask|deny", help="For every tool.")
 @click.option("--plain", multiple=True, metavar="[NAME=]VAR", help="This is no secret.")

@@ -41,12 +41,17 @@ def print_plan(
                 rows.append(("note", too_weak_to_mask(variable)))
             rows.append(("secret", f"{variable} {source}"))
         rows += [("share", each) for each in server.share] + [("code", e) for e in server.code]
+        rows += [("project", f"the one in {e} that the client starts in") for e in server.projects]
+        rows.append(("cwd", server.cwd or ""))
         rows.append(("network", "" if server.url else ", ".join(server.hosts) or server.network))
         rows.append(("grant", server.grant or ""))
         if not (server.url or known_server(server)):
             places = dict.fromkeys(str(e) for e in (user.home, plan.conversions[0].cwd) if e)
             was = f"{', '.join(places)} or its package's folder"
             rows.append(("data", f"It will keep its data in {home}. Any in {was} stays there."))
+            if not (server.projects or server.cwd or server.share):
+                fix = f"--projects {shlex.quote(plan.conversions[0].entry.name)}=DIR"
+                rows.append(("note", f"It sees no project. If it works on one, add {fix}."))
         if home.exists():
             rows.append(("note", f"It gets the files that an earlier server left in {home}."))
     rows += [("data", f"{e.direct} will be copied to {home / e.gateway}.") for e in plan.data]

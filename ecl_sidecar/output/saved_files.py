@@ -68,13 +68,13 @@ def with_saved_file_note(
         )
         paths += filter(is_private, named)
     advice, notes = "", []
-    # Playwright's paths start from its first root. Any other server's start from its home.
-    start = launch.roots[0] if launch.roots and tool.startswith("browser_") else home
+    # Playwright's paths start from its first root. Any other server's from its working folder.
+    start = launch.roots[0] if launch.roots and tool.startswith("browser_") else launch.cwd or home
     for path in dict.fromkeys(paths):
         if is_private(full := os.path.normpath(os.path.join(start, path))):
             advice = _advice([e for e, read_only in shares.items() if not read_only], launch.roots)
             notes.append(f"{brief(path, 200)} is in the server's own files, not in yours.")
-        elif makes_files and not os.path.isabs(path):
+        elif makes_files and not os.path.isabs(path) and start not in (launch.project or ())[:1]:
             notes.append(f"{brief(path, 200)} is at {brief(full, 400)}.")
     if not notes:
         return response

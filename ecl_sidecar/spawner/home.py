@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from ecl_sidecar.claim.launch import Launch, split_share
+from ecl_sidecar.errors import Problem
 from ecl_sidecar.spawner.sandbox import is_within
 
 _ORIGINALS = ".brokered"
@@ -16,9 +17,9 @@ _DEEPEST_LINK = 6
 def furnish(home: Path, launch: Launch, user_home: str, secrets: dict[str, str]) -> dict[str, str]:
     """Returns the variables that take the place of those secrets that are files."""
     files = {home / path[2:]: secrets[name] for name, path in (launch.secret_files or {}).items()}
-    folders = {split_share(each)[0] for each in launch.folders()}
-    folders = {each for each in folders - {*(launch.project or ())} if is_within(each, [user_home])}
-    if launch.secrets:  # programs run what they find in a home, and the agent can write in this one
+    folders = {f for f, _ in map(split_share, launch.folders()) if is_within(f, [user_home])}
+    # Programs write their caches in a home, and run what they find there.
+    if launch.secrets or (user_home, False) not in map(split_share, launch.share):
         folders -= {user_home}
     lock = os.open(home, os.O_RDONLY)
     try:
@@ -30,6 +31,8 @@ def furnish(home: Path, launch: Launch, user_home: str, secrets: dict[str, str])
                 _link(home / folder.relative_to(user_home), folder, _DEEPEST_LINK)
         if launch.projects and launch.project == (launch.projects.empty,):
             _make_repository(Path(launch.projects.empty, ".git"))
+    except OSError as error:
+        raise Problem(f"The home of {launch.name} could not be set up: {error}.") from None
     finally:
         os.close(lock)
     return {name: str(home / path[2:]) for name, path in (launch.secret_files or {}).items()}
@@ -37,17 +40,14 @@ def furnish(home: Path, launch: Launch, user_home: str, secrets: dict[str, str])
 
 def _link(place: Path, target: Path, depth: int) -> None:
     """Where the server has a folder of that name, its own files stay, and the rest are linked."""
+    if place.resolve() != place:  # it is a link already, or lies in a share
+        return
     if not place.exists():
         place.parent.mkdir(parents=True, exist_ok=True)
-        if place.parent.resolve() == place.parent:  # or else the link would land in a share
-            place.symlink_to(target)
-    elif depth and place.is_dir() and not place.is_symlink() and target.is_dir():
-        if any(place.iterdir()):
-            for each in target.iterdir():
-                _link(place / each.name, each, depth - 1)
-        else:
-            place.rmdir()
-            place.symlink_to(target)
+        place.symlink_to(target)
+    elif depth and place.is_dir() and target.is_dir():
+        for each in target.iterdir():
+            _link(place / each.name, each, depth - 1)
 
 
 def _remove_links(own: Path, users: Path, folders: set[str], files: set[Path], depth: int) -> None:

@@ -28,6 +28,8 @@ class KnownServer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     env: dict[str, str] = {}
     """Defaults that it needs because its own files are read-only. `{home}` is its own home."""
     data: list[DataPlace] = []
+    project: bool = False
+    """It works on the client's project, unless its arguments name a folder."""
     saves_in_roots: bool = False
     """It saves files only below the roots that its client gives it."""
     allow: list[str] = []

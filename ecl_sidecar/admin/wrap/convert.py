@@ -14,8 +14,9 @@ import msgspec
 import tomlkit
 
 from ecl_sidecar import credentials
-from ecl_sidecar.admin.packages.known_servers import known_server
+from ecl_sidecar.admin.packages.known_servers import KnownServer, known_server
 from ecl_sidecar.admin.packages.programs import code_of
+from ecl_sidecar.admin.wrap.configs import known_projects
 from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
@@ -29,6 +30,8 @@ from ecl_sidecar.errors import Problem
 from ecl_sidecar.text import brief
 
 _ACCOUNT_VARIABLES = ("HOME", "PATH", "USER", "LOGNAME", "TMPDIR")
+_STARTS_NOWHERE = "claude-desktop"
+"""The client that has no project, so its servers get the whole folder of projects."""
 _PRIVILEGED_PROGRAMS = ("docker", "podman", "nerdctl", "sudo", "doas", "flatpak")
 
 
@@ -36,6 +39,10 @@ class Overrides(msgspec.Struct, frozen=True):
     """The operator's options for one server. They take the place of what the entry suggests."""
 
     share: list[str] | None = None
+    projects: list[str] | None = None
+    has_own_projects: bool = False
+    """Whether `projects` was given for this very server. Otherwise it gets them only at need."""
+    broker_files: bool = False
     network: Network | None = None
     hosts: dict[str, int] = {}
     grant: Grant | None = None
@@ -135,11 +142,17 @@ class _Converter:
     def _local(self) -> Server:
         definition, overrides = self._definition, self._overrides
         command = self._command()
-        if cwd := self._expand(definition.cwd, "`cwd`"):
+        cwd = self._expand(definition.cwd, "`cwd`")
+        if in_project := cwd == "." and not self._entry.project:
+            cwd = ""
+        if cwd:
             self._cwd = self._full_path(cwd, "`cwd`")
         env = self._environment()
         download = parse_download(command, [*env, *self._secrets])
         paths = PathResolver(self._user.home, self._cwd, overrides.share is not None)
+        paths.needs_project = in_project
+        paths.follows_client = not cwd and self._entry.client.id != _STARTS_NOWHERE
+        files = self._secret_files(env, paths) if overrides.broker_files else {}
         search_path = env.get("PATH", self._user.environment.get("PATH", ""))
         program = "" if download else paths.program(command[0], search_path)
         words = download.args if download else command[1:]
@@ -148,14 +161,17 @@ class _Converter:
         env = {
             n: paths.variable(n, value) for n, value in env.items() if n not in _ACCOUNT_VARIABLES
         }
-        if cwd and self._cwd:
-            paths.working_folder(self._cwd, [program, *words], env)
+        start = None
+        if self._cwd and (cwd or (paths.has_relative_code and not paths.needs_project)):
+            start = paths.working_folder(self._cwd, [program, *words], env, bool(self._secrets))
         self._check_command(
             command, {n for n, e in enumerate(found, len(command) - len(args)) if e}
         )
         self._notes += paths.notes
         server = Server(
             env=env,
+            cwd=start,
+            secret_files=files,
             share=tuple(paths.shares if overrides.share is None else overrides.share),
             code=tuple(dict.fromkeys(paths.code)),
             hosts=overrides.hosts,
@@ -166,9 +182,41 @@ class _Converter:
         else:
             code_of((program, *args))  # fails if it needs files that this user cannot reach
             server = msgspec.structs.replace(server, command=(program, *args))
+        server = self._with_projects(server, paths)
         offline = (known := known_server(server)) and known.offline
         network = overrides.network or ("none" if offline else "any")
         return msgspec.structs.replace(server, network=network)
+
+    def _secret_files(self, env: dict[str, str], paths: PathResolver) -> dict[str, str]:
+        """Takes the variables that name a credential file out of `env`."""
+        files = {}
+        for name in [*env]:
+            if found := paths.credential_file(name, env[name]):
+                files[name], self._secrets[name] = found
+                del env[name]
+                self._notes.append(
+                    f"The agent can read {found[0]} until you delete it. `unwrap` puts it back."
+                )
+        return files
+
+    def _with_projects(self, server: Server, paths: PathResolver) -> Server:
+        """A known server gets the project only if its entry names no folder of its own."""
+        known, chosen = known_server(server) or KnownServer(), self._overrides.projects
+        unplaced = not (server.share or server.cwd) and self._overrides.share is None
+        needed = paths.needs_project or (unplaced and known.project)
+        wanted = needed or (unplaced and known.saves_in_roots and paths.follows_client)
+        if not (wanted or self._overrides.has_own_projects):
+            return server
+        if chosen is None:
+            chosen = paths.projects([Path.cwd(), *known_projects(self._user)])
+            if needed and not chosen:
+                raise Problem(
+                    "It works on the current project, and no folder of projects was found.",
+                    "Name the folder that holds yours, as in --projects ~/src.",
+                )
+        if not paths.follows_client and not server.cwd:
+            return msgspec.structs.replace(server, share=(*server.share, *chosen))
+        return msgspec.structs.replace(server, projects=tuple(chosen))
 
     def _command(self) -> list[str]:
         line = self._definition.command

@@ -2,19 +2,28 @@
 
 import os
 import re
+from collections.abc import Iterable
 from os.path import exists
 from pathlib import Path
 
-from ecl_sidecar.admin.packages.loaded_code import CODE_VARIABLES
+from ecl_sidecar.admin.packages.loaded_code import CODE_VARIABLES, RUNNER
 from ecl_sidecar.admin.packages.programs import SCRIPTS, code_of, locate_program
+from ecl_sidecar.admin.wrap.user import read_regular_file
 from ecl_sidecar.credentials import is_credential_name
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.keystore.secrets import as_secret
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
 _USER_BIN_FOLDERS = (".local/bin", ".cargo/bin", "go/bin", ".bun/bin", ".deno/bin", ".volta/bin")
 _PROJECT_FILES = ("package.json", "pyproject.toml", "requirements.txt")
+_USUAL_PROJECTS = ("src", "code", "dev", "git", "projects", "repos", "work", "workspace")
+DATABASE_OPTION = "--db-path"
 _PREFIX = re.compile(r"(--?[\w-]+=)?(file://|sqlite:///)?")
+
+
+def _holds_credential(path: Path, label: str) -> bool:
+    return path.is_file() and (is_credential_name(label) or label.endswith("KUBECONFIG"))
 
 
 class PathResolver:
@@ -28,18 +37,56 @@ class PathResolver:
         self._writable: dict[str, bool] = {}
         self.code: list[str] = []
         self.notes: list[str] = []
+        self.needs_project = False
+        """Whether a path depends on where the client is started."""
+        self.has_relative_code = False
+        self.follows_client = True
+        """False if the entry, or its client, fixes the folder that the server starts in."""
 
     @property
     def shares(self) -> list[str]:
         return [each + ("" if writable else ":ro") for each, writable in self._writable.items()]
 
-    def working_folder(self, start: Path, command: list[str], env: dict[str, str]) -> None:
-        """Gives the server what it would have found in the entry's `cwd`. May add to `env`."""
+    def working_folder(
+        self, start: Path, command: list[str], env: dict[str, str], has_secrets: bool
+    ) -> str | None:
+        """Gives the server what it would have found in `start`. May add to `env`.
+
+        Returns its `cwd`, if it can start there.
+        """
         if "-m" in command and os.path.basename(command[0]).startswith("python"):
             env.setdefault("PYTHONPATH", self.variable("PYTHONPATH", str(start)))
-        elif not self.code:
+        if not self.code or not (has_secrets or start == self._home):
             self._share(start, "cwd")
+        # With secrets, a runner would load code from a folder that the agent can write.
+        is_runner = re.fullmatch(RUNNER, os.path.basename(command[0]))
+        if os.path.realpath(start) in self._writable and not (has_secrets and is_runner):
+            return os.path.realpath(start)
         self.notes.append(f"It will start in its own home, not in {start}.")
+        return None
+
+    def projects(self, used_in: Iterable[Path]) -> list[str]:
+        """The folders that hold the entry's own project, or else those that the user works in."""
+        home = self._home.resolve()
+        found = {
+            each.parent
+            for each in map(Path.resolve, [self._start] if self._start else used_in)
+            if each.is_dir() and self._is_own(each)
+            if each != home and not str(each).startswith(f"{home}/.")
+            if self._is_own(each.parent) or self._start
+        }
+        if not self._start:
+            usual = (each for each in home.iterdir() if each.name.lower() in _USUAL_PROJECTS)
+            found.update(each.resolve() for each in usual if each.is_dir())
+        return sorted(str(each) for each in found if found.isdisjoint(each.parents))
+
+    def credential_file(self, name: str, value: str) -> tuple[str, str] | None:
+        """The place below `~` and the text of the credential file that a variable names."""
+        path = self._path(value) if value.startswith(("/", "~/")) else None
+        if not (path and _holds_credential(path, name) and path.is_relative_to(self._home)):
+            return None
+        as_secret(data := read_regular_file(path), name)
+        return f"~/{path.relative_to(self._home)}", data.decode()
 
     def program(self, word: str, path: str) -> str:
         if "/" in word:
@@ -66,17 +113,30 @@ class PathResolver:
     def argument(self, word: str, before: str) -> str | None:
         """The argument with its real, full path, or None if it names no file."""
         prefix = _PREFIX.match(word)[0]  # type: ignore[index]
-        path = self._path(word.removeprefix(prefix))
+        text = word.removeprefix(prefix)
+        below = not self._start and text.startswith("./") and not text.endswith(SCRIPTS)
+        if self.follows_client and (text in (".", "./") or below):
+            self.needs_project = True
+            return word
+        path = self._path(text)
         if path is None or not (exists(path) or (exists(path.parent) and len(path.parts) > 2)):
             return None
         path = Path(os.path.realpath(path))
         if path.suffix in SCRIPTS and path.is_file():
             self.code += self._project_of(path)
+            self.has_relative_code |= not text.startswith(("/", "~"))
+        elif before == DATABASE_OPTION and path.parent == self._home and not self._shares_given:
+            return f"~/{path.name}"  # SQLite writes beside it, so it moves to the server's home
         else:
             self._share(path, prefix or (before if before.startswith("-") else ""))
         return prefix + str(path)
 
     def variable(self, name: str, value: str) -> str:
+        if name == "AWS_PROFILE":
+            for file in filter(
+                exists, [self._home / ".aws/credentials", self._home / ".aws/config"]
+            ):
+                self._share(file, "credentials")
         if name in CODE_VARIABLES:
             paths = [
                 os.path.realpath(self._path(each) or each) for each in value.split(":") if each
@@ -97,9 +157,11 @@ class PathResolver:
 
     def _share(self, path: Path, label: str) -> None:
         folder = Path(os.path.realpath(path if path.is_dir() else path.parent))
-        credential = path.is_file() and is_credential_name(label)
-        if credential:
-            self.notes.append(f"The agent can still read {path}, which may hold a credential.")
+        if credential := _holds_credential(path, label):
+            offer = " --broker-files gives it to the broker." * bool(re.match("-[A-Z]", label))
+            self.notes.append(
+                f"The agent can still read {path}, which may hold a credential.{offer}"
+            )
         if self._shares_given:
             return
         if not self._is_own(folder):

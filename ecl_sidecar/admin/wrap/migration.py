@@ -32,7 +32,7 @@ from ecl_sidecar.keystore.secrets import Secrets, as_secret
 from ecl_sidecar.text import brief
 
 MAX_SERVERS = 200
-_IDENTITY = ("command", "npm", "pypi", "program", "args", "url", "headers", "env")
+_IDENTITY = ("command", "npm", "pypi", "program", "args", "url", "headers", "env", "cwd")
 
 
 @dataclass
@@ -294,6 +294,9 @@ def drop_disclosures(review: Review, undo_log: undo.UndoLog, name: str) -> None:
 def _serves_as(server: Server, wanted: Server) -> bool:
     same = all(getattr(server, key) == getattr(wanted, key) for key in _IDENTITY)
     folders, needed = (dict(map(split_share, each.share)).keys() for each in (server, wanted))
+    same &= {*wanted.projects} <= {*server.projects} and bool(
+        wanted.projects or not server.projects
+    )
     secrets = set(server.secrets) == set(wanted.secrets) or (server.oauth and not wanted.secrets)
     return same and secrets and needed <= folders
 

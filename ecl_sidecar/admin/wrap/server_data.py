@@ -24,6 +24,7 @@ from ecl_sidecar.admin.packages.known_servers import (
     npm_folder,
     package_name,
 )
+from ecl_sidecar.admin.wrap.folders import DATABASE_OPTION
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.errors import Problem
@@ -57,6 +58,11 @@ def find_data(user: AgentUser, server: Server, cwd: Path | None, trial: bool) ->
         }
         options = {word.partition("=")[0] for word in (*server.command, *server.args)}
         known = known_server(server) or KnownServer()
+        for file in server.secret_files.values():  # the broker brings it in, and `unwrap` back
+            yield DataLink(user.home / file[2:], False, file[2:], "")
+        for option, word in itertools.pairwise((*server.command, *server.args)):
+            if option == DATABASE_OPTION and word.startswith("~/"):
+                yield DataLink(path := user.home / word[2:], path.exists(), word[2:], option)
         for place in known.data:
             parts = (each.partition("/") for each in place.direct)
             paths = [folder / rest for start, _, rest in parts for folder in folders[start]]

@@ -43,9 +43,10 @@ class Variables:
     def __init__(self, entry: ServerEntry, user: AgentUser, given: Mapping[str, str]) -> None:
         self._syntax, self._given, self._user = entry.client.variable_syntax, given, user
         self._builtin = {"userHome": str(user.home), "pathSeparator": os.sep, "/": os.sep}
+        folders = ("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR")
+        if entry.project or not entry.definition.url:  # each connection starts in its own project
+            self._builtin |= dict.fromkeys(folders, str(entry.project or "."))
         if project := entry.project:
-            folders = ("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR")
-            self._builtin |= dict.fromkeys(folders, str(project))
             self._builtin["workspaceFolderBasename"] = project.name
         if entry.client.is_plugin:
             roots = (each for each in entry.path.parents if os.path.isdir(each / ".claude-plugin"))

@@ -13,6 +13,7 @@ from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import Layout
 from ecl_sidecar.spawner import sandbox
 from ecl_sidecar.spawner.project import with_project
+from harness.client import text_of
 from harness.gateway import PUPPET, puppet
 from harness.inside import value
 
@@ -59,7 +60,8 @@ def test_a_connection_gets_only_its_own_project_and_the_evidence_names_it(gatewa
     for start, top in ("one/lib", "one"), ("two", "two"):
         client = gateway.client(cwd=src / start)
         assert value(client, f"[{look}]") == [str(src / start), [top], "ok"]
-        assert (src / start / "made").stat().st_uid == gateway.agent.uid
+        assert value(client, f"attempt(os.rename, 'made', '{src}/{top}/moved')") == "ok"
+        assert (src / top / "moved").stat().st_uid == gateway.agent.uid
     # Only the first line of a connection can name one.
     client.post(method="ecl-sidecar/project", params={"folders": [str(src / "one")]})
     assert value(client, "os.getcwd()") == str(src / "two")
@@ -108,10 +110,10 @@ def test_a_link_or_another_owners_folder_is_not_mounted(gateway, name, why):
 def test_shares_are_under_the_home_and_a_secret_file_stays_out_of_them(gateway):
     client = gateway.client("q", cwd=(two := gateway.agent_home / "src/two"))
     read = "open(os.path.expanduser('~/.aws/config')).read()"
-    seen = value(
-        client, f"[{read}, open(os.environ['CACHE']).read(), attempt(os.mkdir, '{two}/x')]"
-    )
-    assert seen[0] == "region\n" and TOKEN not in seen[1] and "[secret CACHE]" in seen[1]
+    seen = value(client, f"[{read}, os.environ['CACHE'], attempt(os.mkdir, '{two}/x')]")
+    assert seen[0] == "region\n" and seen[1] == f"{gateway.home}/servers/q/.aws/cache"
+    token = "result = text(json.load(open(os.environ['CACHE']))['access_token'])"
+    assert text_of(client.call("run", code=token)).startswith("[secret CACHE]")
     assert seen[2] == "EROFS"
     assert os.listdir(gateway.agent_home / ".aws") == ["config"]
     value(client, "open(os.environ['CACHE'], 'w').write('refreshed')")

@@ -1,0 +1,98 @@
+"""The project, working folder and files that `wrap` chooses for an entry."""
+
+import json
+import os
+import pwd
+
+import pytest
+
+from ecl_sidecar.admin.wrap.configs import find_configs, scan_configs
+from ecl_sidecar.admin.wrap.convert import Overrides, convert
+from ecl_sidecar.admin.wrap.server_data import find_data
+from ecl_sidecar.admin.wrap.user import AgentUser
+from ecl_sidecar.errors import Problem
+from ecl_sidecar.instance import Account
+
+USER, PROJECT = ".claude.json", "src/app/.mcp.json"
+DESKTOP = ".config/Claude/claude_desktop_config.json"
+GIT = {"command": "uvx", "args": ["mcp-server-git"]}
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    for name in "src/app/server.py", ".aws/config", ".kube/config", "test.db":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("text\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def user():
+    return AgentUser(Account(pwd.getpwuid(os.geteuid()).pw_name, os.geteuid(), os.getegid()))
+
+
+def converted(home, config, entry, **options):
+    (home / config).parent.mkdir(parents=True, exist_ok=True)
+    (home / config).write_text(json.dumps({"mcpServers": {"a": entry}}))
+    configs = find_configs(user(), [home / "src/app"])
+    [found] = scan_configs(user(), {home / config: configs[home / config]}).entries
+    return convert(found, user(), Overrides(**options))
+
+
+@pytest.mark.parametrize(
+    ("config", "entry", "projects", "share", "cwd"),
+    [
+        (USER, GIT, ["src"], [], None),
+        (PROJECT, GIT, ["src"], [], None),
+        (DESKTOP, GIT, [], ["src"], None),
+        (
+            USER,
+            {"command": "uvx", "args": ["mcp-server-git", "-r", "~/src/app"]},
+            [],
+            ["src/app"],
+            None,
+        ),
+        (USER, {"command": "uvx", "args": ["other"]}, [], [], None),
+        (USER, {"command": "uvx", "args": ["other", "--root=."]}, ["src"], [], None),
+        (USER, {"command": "uvx", "args": ["other", "${CLAUDE_PROJECT_DIR}"]}, ["src"], [], None),
+        (USER, GIT | {"cwd": "~/src/app"}, [], ["src/app"], "src/app"),
+        (PROJECT, {"command": "sh", "args": ["server.py"]}, [], ["src/app"], "src/app"),
+        (
+            USER,
+            {"command": "uvx", "args": ["a"], "env": {"AWS_PROFILE": "w"}},
+            [],
+            [".aws:ro"],
+            None,
+        ),
+    ],
+)
+def test_an_entry_gets_the_folders_that_it_works_on(home, config, entry, projects, share, cwd):
+    server = converted(home, config, entry).server
+    assert server.projects == tuple(str(home / each) for each in projects)
+    assert server.share == tuple(str(home / each) for each in share)
+    assert server.cwd == (cwd and str(home / cwd))
+
+
+def test_without_a_folder_of_projects_it_asks_for_one(home):
+    (home / "src").rename(home / "elsewhere")
+    with pytest.raises(Problem, match="--projects"):
+        converted(home, USER, GIT)
+    assert converted(home, USER, GIT, projects=["/srv"]).server.projects == ("/srv",)
+
+
+def test_a_credential_file_is_offered_to_the_broker(home):
+    entry = {"command": "uvx", "args": ["a"], "env": {"KUBECONFIG": f"{home}/.kube/config"}}
+    assert "--broker-files" in converted(home, USER, entry).notes[0]
+    moved = converted(home, USER, entry, broker_files=True)
+    assert moved.secrets == {"KUBECONFIG": "text\n"} and not moved.server.share
+    assert moved.server.secret_files == {"KUBECONFIG": "~/.kube/config"}
+
+
+def test_a_database_in_the_home_itself_moves_with_its_server(home):
+    entry = {"command": "uvx", "args": ["mcp-server-sqlite", "--db-path", "~/test.db"]}
+    server = converted(home, USER, entry).server
+    [link] = find_data(user(), server, None, trial=False)
+    assert (link.direct, link.exists, link.gateway) == (home / "test.db", True, "test.db")
+    assert server.args[-1] == "~/test.db" and not server.share
