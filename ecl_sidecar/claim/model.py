@@ -43,6 +43,9 @@ HomeFile = Annotated[
         pattern=r"^~(/(?!\.\.?(/|\Z))[^/\0]+){1,6}\Z", description="a path such as ~/.kube/config"
     ),
 ]
+PythonVersion = Annotated[
+    str, Meta(pattern=r"^3\.[0-9]{1,2}(\.[0-9]{1,2})?\Z", description='a version such as "3.13"')
+]
 Seconds = Annotated[int, Meta(ge=1, le=86_400, description="a whole number from 1 to 86400")]
 Pause = Annotated[int, Meta(ge=0, le=3600, description="a whole number from 0 to 3600")]
 Pointer = Annotated[
@@ -195,6 +198,13 @@ class Server(Controls, frozen=True):
     command: Command = ()
     npm: Word | None = None
     pypi: Word | None = None
+    with_packages: Command | UnsetType = UNSET
+    """More packages to install beside it."""
+    python: PythonVersion | UnsetType = UNSET
+    registry: Uri | UnsetType = UNSET
+    """In place of the one that root's settings name."""
+    extra_registries: tuple[Uri, ...] | UnsetType = UNSET
+    """PyPI indexes that are asked first."""
     program: Name | None = None
     """Which of the package's programs to run, if it has several."""
     args: Command = ()

@@ -276,7 +276,9 @@ def _check_server(server: Server, key: Key) -> None:
         if name.startswith("oauth_") and getattr(server, name):
             raise Mistake((*key, name), "has no effect without `oauth`", "Add oauth = true.")
     elsewhere = _LOCAL_KEYS if server.url or server.scopes else ()
-    package = () if server.npm or server.pypi else ("program", "args")
+    package: Key = () if server.pypi else ("python", "extra_registries")
+    if not (server.npm or server.pypi):
+        package += ("program", "args", "with_packages", "registry")
     remote = () if server.url else ("headers", "oauth", "ca_file", "proxy")
     for name in elsewhere + package + remote:
         if getattr(server, name):

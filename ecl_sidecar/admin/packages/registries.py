@@ -77,6 +77,48 @@ def for_npm() -> Settings:
     return Settings(env, {".npmrc": text})
 
 
+def for_npm_scripts(download: Settings) -> Settings | None:
+    """None if root has turned install scripts off. From npm 12, none runs unless it is allowed."""
+    chosen = _npm_values(download)
+    if chosen.get("ignore-scripts") == "true":
+        return None
+    listed = chosen.get("allow-scripts")
+    if listed:
+        return Settings(for_scripts().env, {".npmrc": f"allow-scripts={listed}\n"})
+    return Settings(for_scripts().env | {"npm_config_dangerously_allow_all_scripts": "true"}, {})
+
+
+def for_npm_git(download: Settings) -> Settings:
+    """A repository is built as it is downloaded, so this names the registries and no credential."""
+    lines = ["allow-git=root"]
+    for key, value in _npm_values(download).items():
+        if re.fullmatch("(@.+:)?registry|cafile", key):
+            lines.append(f"{key}={USER_IN_URL.sub('', value)}")
+    scripts = for_npm_scripts(download) or for_scripts()
+    return Settings(scripts.env, {".npmrc": "\n".join((*lines, *scripts.files.values()))})
+
+
+def _npm_values(settings: Settings) -> dict[str, str]:
+    pairs = re.findall(r"(?m)^ *([^\s=;#]+) *= *(.*?)\s*$", settings.files[".npmrc"])
+    for name, value in settings.env.items():
+        pairs.append((name.lower().removeprefix("npm_config_").replace("_", "-"), value))
+    return dict(pairs)
+
+
+def for_python(folder: Path) -> Settings:
+    """For uv's download of an interpreter into that folder."""
+    env = _variables(f"{_PROXIES}|UV_PYTHON_(INSTALL_MIRROR|DOWNLOADS(_JSON_URL)?)")
+    env |= {"UV_SYSTEM_CERTS": "1", "UV_PYTHON_INSTALL_DIR": str(folder)}
+    return Settings(for_scripts().env | env, {})
+
+
+def for_images() -> Settings:
+    """What `docker login` or `podman login` has stored for this account."""
+    names = (".docker/config.json", ".config/containers/auth.json")
+    files = {name: text for name in names if (text := _text(_home() / name)).strip()}
+    return Settings(_variables("|".join((_PROXIES, *_ANCHORS))), files)
+
+
 def for_pypi() -> Settings:
     """uv reads none of pip's settings, so they are translated. Its own come first."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or _home() / ".config")
@@ -92,6 +134,8 @@ def for_pypi() -> Settings:
     for key, value in pip.items():
         if key in _UV_OF_PIP and value.strip():
             env[_UV_OF_PIP[key]] = ("," if key == "find-links" else " ").join(value.split())
+    if "UV_EXTRA_INDEX_URL" in env:  # as with pip, a version that one index lacks is in the next
+        env["UV_INDEX_STRATEGY"] = "unsafe-first-match"
     env |= _variables("|".join((_PROXIES, *_ANCHORS, _UV)))
     offline = pip.get("no-index", "").lower() in ("1", "true", "yes", "on")
     files = {name: text for name, text in files.items() if text.strip()}

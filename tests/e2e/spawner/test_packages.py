@@ -57,11 +57,22 @@ class Registry:
         (self.folder / "simple" / name).mkdir(parents=True, exist_ok=True)
         return self.folder / "simple" / name / file
 
-    def wheel(self, name, version, programs=None):
+    def repository(self, name, files):
+        """Served by git's plain HTTP protocol. Returns its URL and its commit."""
+        (top := self.folder / name).mkdir()
+        for path, text in files.items():
+            (top / path).write_text(text)
+        script = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
+        script += " && git update-server-info && git rev-parse HEAD"
+        commit = subprocess.check_output(script, shell=True, cwd=top, text=True).strip()
+        return f"git+http://{self.address}/open/{name}/.git", commit
+
+    def wheel(self, name, version, programs=None, python="3"):
         info = f"{name}-{version}.dist-info"
         files = {
             f"{name}.py": f"RELEASE = {version!r}\n" + PUPPET.read_text(),
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            f"Requires-Python: >={python}\n",
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             f"{info}/entry_points.txt": "[console_scripts]\n"
             + "".join(f"{each} = {name}:main\n" for each in programs or [name]),
@@ -171,6 +182,48 @@ def test_a_copy_from_install_to_removal(deploy, registry):
     assert len(copies(gateway)) == 1
     gateway.run("remove", "p")
     assert not list((gateway.home / "packages").iterdir())
+
+
+WHEEL_BACKEND = """
+import shutil
+def build_wheel(folder, *_, **__):
+    return shutil.copy("demo-1.0-py3-none-any.whl", folder).rpartition("/")[2]
+"""
+
+
+def test_a_repository_with_more_packages_from_another_registry(deploy, registry, monkeypatch):
+    gateway = deploy(separate=False)
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://{registry.address}/open/nothing")
+    for name, version in ("demo", "1.0"), ("helper", "1.0"), ("helper", "2.0"):
+        registry.wheel(name, version)
+    (wheel := next(registry.folder.glob("simple/demo/*"))).rename(registry.folder / wheel.name)
+    backend = WHEEL_BACKEND.replace('"demo-', f'"{registry.folder}/demo-')
+    project = '[build-system]\nrequires = []\nbuild-backend = "back"\nbackend-path = ["."]\n'
+    url, commit = registry.repository("repo", {"pyproject.toml": project, "back.py": backend})
+    options = ["--with", "helper<2", "--registry", f"http://{registry.address}/open/simple"]
+    assert f"1.0 at commit {commit}" in add(gateway, "--pypi", url, *options).stdout
+    assert value(gateway.client(), "[RELEASE, __import__('helper').RELEASE]") == ["1.0", "1.0"]
+
+
+def test_a_package_gets_the_python_that_it_needs(deploy, registry, monkeypatch):
+    gateway = deploy(serve=False, separate=False)
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
+    registry.wheel("demo", "1.0", python="3.99")
+    said = add(gateway, "--pypi", "demo", check=False).stderr
+    assert "needs Python 3.99" in said and "Install Python 3.99 for the whole machine" in said
+    registry.wheel("demo", "0.9")
+    add(gateway, "--pypi", "demo", "--python", "{}.{}".format(*sys.version_info))
+    assert next(copies(gateway)[0].glob("lib/*")).name == "python{}.{}".format(*sys.version_info)
+
+
+def test_a_version_that_pips_extra_index_lacks_comes_from_the_main_one(
+    deploy, registry, monkeypatch
+):
+    registry.wheel("demo", "1.0")
+    (registry.folder / "simple").rename(registry.folder / "extra")
+    registry.wheel("demo", "2.0")
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"http://{registry.address}/open/extra")
+    assert "version 2.0" in add(deploy(serve=False, separate=False), "--pypi", "demo>1").stdout
 
 
 SOCKET_BACKEND = """
