@@ -110,14 +110,24 @@ class DataMover:
         return self._describe(outcome, link.direct, self._home / link.gateway)
 
     def copy_out(self, link: DataLink) -> list[str]:
-        direct = link.direct or self._user.home / _FALLBACK_FOLDER / self._name / link.gateway
+        direct = link.direct
+        if direct is None or (link.setting and not self._can_write(direct)):
+            direct = self._user.home / _FALLBACK_FOLDER / self._name / link.gateway
         with self._opened_home() as home:
             source, target = (self._account, home / link.gateway), (self._user.account, direct)
             outcome = self._copy(source, target, 2**63)
         lines = self._describe(outcome, self._home / link.gateway, direct)
-        if lines and not link.direct:
-            lines.append(f"Its package is not installed for you, so point {link.setting} at that.")
+        if lines and direct != link.direct:
+            why = "Its package is not installed for you"
+            why = f"You cannot write {link.direct}" if link.direct else why
+            lines.append(f"{why}, so point {link.setting} at that.")
         return lines
+
+    def _can_write(self, place: Path) -> bool:
+        def check() -> bool:
+            return os.access(next(filter(os.path.isdir, (place, *place.parents))), os.W_OK)
+
+        return self._user.run(check, bool)
 
     @contextlib.contextmanager
     def _opened_home(self) -> Iterator[Path]:

@@ -412,3 +412,6 @@ def test_the_memory_servers_data_follows_it_both_ways(desk):
     assert remember("again") == ["before", "wrapped", "after", "again"]
     if desk.gateway.separate:
         assert (package / "dist/memory.jsonl.kept-1").read_bytes() == original
+        os.chown(package / "dist", 0, 0)  # as `sudo npm install -g` leaves it
+        assert "point MEMORY_FILE_PATH at that" in desk.run("unwrap", "--yes")
+        assert "again" in (desk.home / "ecl-sidecar-data/memory/memory.jsonl").read_text()
