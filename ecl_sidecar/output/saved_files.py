@@ -36,7 +36,7 @@ _SHORT_CHARACTERS, _MAX_VALUES = 600, 64
 
 
 def with_saved_file_note(
-    response: Json, call: Json, launch: Launch, home: str, trial: bool
+    response: Json, call: Json, launch: Launch, home: str, trial: bool, user_home: str = ""
 ) -> Json:
     """Returns `response` itself if there is nothing to say. In a trial nothing is hidden."""
     blocks = rpc.member(response, "result", "content")
@@ -71,7 +71,11 @@ def with_saved_file_note(
     # Playwright's paths start from its first root. Any other server's from its working folder.
     start = launch.roots[0] if launch.roots and tool.startswith("browser_") else launch.cwd or home
     for path in dict.fromkeys(paths):
-        if is_private(full := os.path.normpath(os.path.join(start, path))):
+        full = os.path.normpath(os.path.join(start, path))
+        linked = user_home + full.removeprefix(home)  # its home has a link to each share in yours
+        if _is_below(full, [home]) and _is_below(linked, shares.keys() - {user_home}):
+            notes.append(f"{brief(path, 200)} is at {brief(linked, 400)}.")
+        elif is_private(full):
             advice = _advice([e for e, read_only in shares.items() if not read_only], launch.roots)
             notes.append(f"{brief(path, 200)} is in the server's own files, not in yours.")
         elif makes_files and not os.path.isabs(path) and start not in (launch.project or ())[:1]:

@@ -1,5 +1,9 @@
 """The output stage: what the agent may get of a server's answer."""
 
+import contextlib
+import functools
+import os
+import pwd
 import secrets
 from typing import Any
 
@@ -57,6 +61,13 @@ def strict_schema(mapped: Mapped) -> bytes:
     return canonical(parse(mapped.definition.encode()).get("outputSchema", False))
 
 
+@functools.cache
+def _home_of(uid: int) -> str:
+    with contextlib.suppress(KeyError):  # a container's user may have no entry
+        return os.path.realpath(pwd.getpwuid(uid).pw_dir)
+    return ""
+
+
 class Stage:
     """Applies a tool's output controls to the answer to one call."""
 
@@ -83,8 +94,8 @@ class Stage:
             shaped = self._withheld(content(shaped))
         else:
             home = f"{self._instance.server_homes}/{self._launch.name}"
-            trial = self._instance.same_account
-            shaped = with_saved_file_note(shaped, self._call, self._launch, home, trial)
+            trial, users = self._instance.same_account, _home_of(self._instance.agent.uid)
+            shaped = with_saved_file_note(shaped, self._call, self._launch, home, trial, users)
         if shaped is not response and "result" in shaped:
             if controls.redact_fields or controls.redact_patterns:
                 self.salt = secrets.token_hex(16)

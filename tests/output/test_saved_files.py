@@ -14,11 +14,15 @@ def note(tool, arguments, text, share=("/home/me/app", "/srv/docs:ro"), trial=Fa
     response = {"id": 1, "result": {"content": blocks}}
     call = {"method": "tools/call", "params": {"name": tool, "arguments": arguments}}
     launch = Launch(name="browser", command=("/bin/server",), share=share, **launch)
-    shaped = with_saved_file_note(response, call, launch, HOME, trial)
+    shaped = with_saved_file_note(response, call, launch, HOME, trial, "/home/me")
     if shaped is response:
         return None
     assert shaped["result"]["content"][:-1] == blocks == [{"type": "text", "text": text}]
     return shaped["result"]["content"][-1]["text"]
+
+
+def test_a_file_saved_through_a_link_in_its_home_is_found():
+    assert note("export", {}, f"Saved to {HOME}/app/a.csv").endswith("is at /home/me/app/a.csv.")
 
 
 @pytest.mark.parametrize(

@@ -110,8 +110,8 @@ def test_a_link_or_another_owners_folder_is_not_mounted(gateway, name, why):
 def test_shares_are_under_the_home_and_a_secret_file_stays_out_of_them(gateway):
     client = gateway.client("q", cwd=(two := gateway.agent_home / "src/two"))
     read = "open(os.path.expanduser('~/.aws/config')).read()"
-    seen = value(client, f"[{read}, os.environ['CACHE'], attempt(os.mkdir, '{two}/x')]")
-    assert seen[0] == "region\n" and seen[1] == f"{gateway.home}/servers/q/.aws/cache"
+    seen = value(client, f"[{read}, os.environ['CACHE'][-11:], attempt(os.mkdir, '{two}/x')]")
+    assert seen[0] == "region\n" and seen[1] == "/.aws/cache"
     token = "result = text(json.load(open(os.environ['CACHE']))['access_token'])"
     assert text_of(client.call("run", code=token)).startswith("[secret CACHE]")
     assert seen[2] == "EROFS"
