@@ -139,10 +139,10 @@ def _id_map(owner: Account, server: Account, groups: dict[int, int]) -> int:
 
 
 def _map_lines(changed: dict[int, int], known: Iterable[str]) -> Iterator[str]:
-    """Every other id but root's stays as it is, since no file of an unmapped id can be changed."""
+    """Every other id stays as it is, since no file of an unmapped id can be changed."""
     yield from (f"{on_disk} {shown} 1\n" for on_disk, shown in changed.items())
     for first, _, count in (map(int, line.split()) for line in known):
-        taken = (e for e in {0, *changed, *changed.values()} if first <= e < first + count)
+        taken = (e for e in {*changed, *changed.values()} if first <= e < first + count)
         for low, high in pairwise([first - 1, *sorted(taken), first + count]):
             if high - low > 1:
                 yield f"{low + 1} {low + 1} {high - low - 1}\n"

@@ -33,7 +33,7 @@ def gateway(root, deploy_for_module):
     (team := gateway.folder / "team").mkdir()
     group = f"team-{gateway.agent.name}"
     subprocess.run(["/usr/sbin/groupadd", "-U", gateway.agent.name, group], check=True)
-    subprocess.run(["chown", f"nobody:{group}", team], check=True)
+    subprocess.run(["chown", f"root:{group}", team], check=True)
     team.chmod(0o2770)
     gateway.run("secret", "set", "q", "CACHE", stdin=json.dumps({"access_token": TOKEN}))
     more = f"""grant = "allow"
