@@ -1,19 +1,37 @@
 """What `network = "public"` and the entries of `hosts` let a server reach."""
 
+import socket
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
+from ecl_sidecar.claim.launch import Zone
 from ecl_sidecar.errors import Problem
 
-_WEB_PORTS = (80, 443)
+WEB_PORTS = (80, 443)
 # Global to some releases of `ipaddress`: IETF assignments, 6to4 relays and Azure's host agent.
 _ALSO_PRIVATE = tuple(map(IPv4Network, ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32")))
+_PRIVATE = tuple(
+    map(IPv4Network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"))
+)
 
 
 def is_public(address: str) -> bool:
     parsed = IPv4Address(address)
     special = parsed.is_multicast or any(parsed in each for each in _ALSO_PRIVATE)
     return parsed.is_global and not special
+
+
+def zone_of(address: str) -> Zone | None:
+    """None for a public address, and for one that no entry may open, such as a link-local one."""
+    parsed = IPv4Address(address)
+    if parsed.is_loopback:
+        return "loopback"
+    return "private" if any(parsed in each for each in _PRIVATE) else None
+
+
+def addresses_of(name: str) -> list[str]:
+    found = socket.getaddrinfo(name.encode(), None, socket.AF_INET, socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(each[4][0]) for each in found))
 
 
 class HostRule(NamedTuple):
@@ -33,9 +51,17 @@ def rules_of(hosts: dict[str, int]) -> list[HostRule]:
     rules = []
     for entry, per_minute in hosts.items():
         host, _, port = entry.lower().partition(":")
-        ports = (int(port),) if port else _WEB_PORTS
+        ports = (int(port),) if port else WEB_PORTS
         rules.append(HostRule(entry, host.removesuffix("."), ports, per_minute))
     return sorted(rules, key=lambda rule: (rule.host[:1] == "*", -len(rule.host), len(rule.ports)))
+
+
+def literal_address(host: str) -> str | None:
+    """The address that a host stands for without a lookup."""
+    try:
+        return "127.0.0.1" if host == "localhost" else str(IPv4Address(host))
+    except ValueError:
+        return None
 
 
 def check_hosts(hosts: dict[str, int]) -> None:
@@ -43,12 +69,30 @@ def check_hosts(hosts: dict[str, int]) -> None:
     for rule in rules_of(hosts):
         if not all(rule.host.split(".")) or not all(0 < port < 65_536 for port in rule.ports):
             raise Problem(f"{rule.entry} is not a host.", "Write example.com or example.com:8443.")
-        try:
-            reachable = is_public(rule.host)
-        except ValueError:
-            reachable = rule.host != "localhost"
-        if not reachable:
+        if (address := literal_address(rule.host)) is None or is_public(address):
+            continue
+        if not zone_of(address):
             raise Problem(
-                f"{rule.entry} is not a public address, and `hosts` reaches only those.",
-                'For this machine or a private network, use network = "any".',
+                f"{rule.entry} is not an address that `hosts` can reach.",
+                'If the server must reach it, use network = "any".',
             )
+        if ":" not in rule.entry:
+            raise Problem(
+                f"{rule.entry} is not a public address, so it needs a port.",
+                f"Write it as in {rule.entry}:5432.",
+            )
+
+
+def private_hosts(hosts: dict[str, int], before: dict[str, Zone]) -> dict[str, Zone]:
+    """The entries with a port that lead to this machine or a private network, as a review finds.
+
+    A name that does not resolve, as when a VPN is down, stays as it was `before`.
+    """
+    zones: dict[str, Zone | None] = {}
+    for rule in (each for each in rules_of(hosts) if ":" in each.entry and each.host[0] != "*"):
+        try:
+            address = literal_address(rule.host) or addresses_of(rule.host)[0]
+            zones[rule.entry] = zone_of(address)
+        except OSError:
+            zones[rule.entry] = before.get(rule.entry)
+    return {entry: zone for entry, zone in zones.items() if zone}

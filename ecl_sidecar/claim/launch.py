@@ -9,6 +9,7 @@ import msgspec
 from ecl_sidecar.instance import Account
 
 Network = Literal["none", "any", "public", "hosts"]
+Zone = Literal["loopback", "private"]
 Size = Annotated[int, msgspec.Meta(ge=1, le=4_000_000, description="a number from 1 to 4000000")]
 
 
@@ -76,6 +77,8 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     projects: Projects | msgspec.UnsetType = msgspec.UNSET
     secret_files: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
     """The secrets that it gets as files, each with its place below `~/`."""
+    private_hosts: dict[str, Zone] | msgspec.UnsetType = msgspec.UNSET
+    """The entries of `hosts` that the review found not to be public."""
     project: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     """Never in a lock: the folders of one connection's project, the working folder first."""
     reviewed_as: str | msgspec.UnsetType = msgspec.UNSET

@@ -2,6 +2,7 @@
 
 Its lookups and connections arrive here (see `spawner/netfilter.py`). A connection is judged by the
 address that it is for, and goes to that same address, so no later lookup can change where it ends.
+Where a listed name led to a public address, the site that the connection asks for is checked too.
 """
 
 import contextlib
@@ -16,10 +17,19 @@ from collections.abc import Callable
 import anyio
 import anyio.to_thread
 
-from ecl_sidecar.claim.hosts import HostRule, is_public, rules_of
+from ecl_sidecar.claim.hosts import (
+    WEB_PORTS,
+    HostRule,
+    addresses_of,
+    is_public,
+    literal_address,
+    rules_of,
+    zone_of,
+)
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.decision.rate_limits import RateLimiter
 from ecl_sidecar.egress import dns
+from ecl_sidecar.egress.site_check import SiteCheck, WrongSite
 from ecl_sidecar.output.masker import ServerMasker
 
 LOGGED_PER_MINUTE = 20
@@ -75,7 +85,7 @@ class EgressProxy:
     def __init__(self, egress: EgressLimits, launch: Launch, masker: ServerMasker) -> None:
         self._egress, self._server = egress, launch.name
         self._rules = rules_of(launch.hosts) if launch.network == "hosts" else None
-        self._masker = masker
+        self._masker, self._zones = masker, launch.private_hosts or {}
         self._names: dict[str, dict[tuple[HostRule, ...], str]] = {}
         """By address: the rules of the names that led to it, the latest last."""
 
@@ -94,6 +104,11 @@ class EgressProxy:
 
     def _rules_for(self, name: str) -> tuple[HostRule, ...]:
         return tuple(rule for rule in self._rules or () if rule.covers(name))
+
+    def _opens(self, rule: HostRule, address: str) -> bool:
+        """Only an entry that the review found to be private opens such an address."""
+        zone = self._zones.get(rule.entry)
+        return is_public(address) or (zone is not None and zone == zone_of(address))
 
     async def _serve_dns(self, lookups: socket.socket) -> None:
         slots = anyio.Semaphore(_LOOKUPS_PER_SERVER)
@@ -121,21 +136,22 @@ class EgressProxy:
             return question.answer(dns.NO_SUCH_NAME)
         try:
             found = await anyio.to_thread.run_sync(
-                _addresses, name, abandon_on_cancel=True, limiter=self._egress.lookups
+                addresses_of, name, abandon_on_cancel=True, limiter=self._egress.lookups
             )
         except OSError as error:
             temporary = error.errno == socket.EAI_AGAIN
             return question.answer(dns.TRY_AGAIN if temporary else dns.NO_SUCH_NAME)
-        if not (public := list(filter(is_public, found))):
+        usable = [a for a in found if is_public(a) or any(self._opens(e, a) for e in rules)]
+        if not usable:
             self._refuse(name, f"it resolves to {found[0]}, which is not public")
             return question.answer(dns.NO_SUCH_NAME)
-        for address in public:
+        for address in usable:
             names = self._names[address] = self._names.pop(address, {})
             names.pop(rules, None)
             names[rules] = name
             if len(self._names) > _ADDRESSES_KEPT:
                 del self._names[next(iter(self._names))]
-        return question.answer(dns.FOUND, public)
+        return question.answer(dns.FOUND, usable)
 
     async def _serve_tcp(self, listener: socket.socket) -> None:
         slots = anyio.Semaphore(_CONNECTIONS_PER_SERVER)
@@ -158,35 +174,60 @@ class EgressProxy:
     async def _connect(self, inner: socket.socket) -> None:
         destination = inner.getsockopt(socket.SOL_IP, _ORIGINAL_DESTINATION, 16)
         address, port = socket.inet_ntoa(destination[4:8]), int.from_bytes(destination[2:4])
-        if why := self._why_refused(address, port):
-            name = next(reversed(self._names.get(address, {}).values()), None)
-            self._refuse(f"{name or address}:{port}", why)
+        name = next(reversed(self._names.get(address, {}).values()), address)
+        rule = self._rule_for(address, port)
+        if why := self._why_refused(address, rule):
+            self._refuse(f"{name}:{port}", why)
             return
+        shared = rule and is_public(address) and not self._lists(address, port)
+        passed = self._site_check(name, port) if shared else bytes
+        # A service on `localhost` may listen on either family's address.
+        places = [address, "::1"] if rule and rule.host == "localhost" else [address]
         self._egress.open += 1
         try:
-            with socket.socket() as outer:
-                _prepare(outer)
-                outer.connect_ex((address, port))
-                with anyio.fail_after(_CONNECT_SECONDS):
-                    await anyio.wait_writable(outer)
-                if not outer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                    await _relay(inner, outer)
+            for place in places:
+                with socket.socket(socket.AF_INET6 if ":" in place else socket.AF_INET) as outer:
+                    _prepare(outer)
+                    if outer.connect_ex((place, port)) not in (0, errno.EINPROGRESS):
+                        continue
+                    with anyio.fail_after(_CONNECT_SECONDS):
+                        await anyio.wait_writable(outer)
+                    if not outer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                        await _relay(inner, outer, passed)
+                        return
         finally:
             self._egress.open -= 1
 
-    def _why_refused(self, address: str, port: int) -> str | None:
-        if not is_public(address):
+    def _lists(self, name: str, port: int) -> bool:
+        return any(port in rule.ports for rule in self._rules_for(name))
+
+    def _rule_for(self, address: str, port: int) -> HostRule | None:
+        literal = [rule for rule in self._rules or () if literal_address(rule.host) == address]
+        rules = (rule for way in (*reversed(self._names.get(address, {})), literal) for rule in way)
+        return next((e for e in rules if port in e.ports and self._opens(e, address)), None)
+
+    def _site_check(self, name: str, port: int) -> Callable[[bytes], bytes]:
+        check = SiteCheck(lambda asked: self._lists(asked, port), port in WEB_PORTS)
+
+        def passed(data: bytes) -> bytes:
+            try:
+                return check.passed(data)
+            except WrongSite as wrong:
+                why = "it is not in `hosts`" if wrong.name else "it names no site in TLS or HTTP"
+                self._refuse(f"{wrong.name or name}:{port}", why)
+                raise ConnectionAbortedError from None
+
+        return passed
+
+    def _why_refused(self, address: str, rule: HostRule | None) -> str | None:
+        if not (rule or is_public(address)):
             return "that address is not public"
-        if _is_own(address):
+        if is_public(address) and _is_own(address):
             return "that address is this machine's own"
         if self._egress.open >= _CONNECTIONS_TOTAL:
             return f"the servers have {_CONNECTIONS_TOTAL} connections open"
-        if self._rules is None:
-            return None
-        ways = (*reversed(self._names.get(address, {})), self._rules_for(address))
-        rule = next((rule for rules in ways for rule in rules if port in rule.ports), None)
         if rule is None:
-            return "it is not in `hosts`"
+            return None if self._rules is None else "it is not in `hosts`"
         if not self._egress.try_spend(f"{self._server} {rule.entry}", rule.per_minute):
             return f"{rule.entry} has had its {rule.per_minute} connections a minute"
         return None
@@ -203,11 +244,6 @@ def _is_own(address: str) -> bool:
     return True
 
 
-def _addresses(name: str) -> list[str]:
-    found = socket.getaddrinfo(name.encode(), None, socket.AF_INET, socket.SOCK_STREAM)
-    return list(dict.fromkeys(str(each[4][0]) for each in found))
-
-
 def _prepare(end: socket.socket) -> None:
     """Until both sides have finished, closing resets, so a cut stream never looks complete."""
     end.setblocking(False)
@@ -215,12 +251,16 @@ def _prepare(end: socket.socket) -> None:
     end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
 
-async def _relay(inner: socket.socket, outer: socket.socket) -> None:
+async def _relay(
+    inner: socket.socket, outer: socket.socket, passed: Callable[[bytes], bytes]
+) -> None:
     async def pump(source: socket.socket, sink: socket.socket) -> None:
         try:
             while True:
                 await anyio.wait_readable(source)
-                if not (rest := memoryview(source.recv(_CHUNK))):
+                data = source.recv(_CHUNK)
+                rest = memoryview(passed(data) if source is inner else data)
+                if not data:
                     sink.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _FLUSH_ON_CLOSE)
                     return sink.shutdown(socket.SHUT_WR)
                 while rest:

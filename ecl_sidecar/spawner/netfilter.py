@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.errors import Problem
 
 FILES = {"/etc/resolv.conf": "nameserver 127.0.0.1\n", "/etc/hosts": "127.0.0.1 localhost\n"}
@@ -24,14 +25,16 @@ _EQUAL, _UNEQUAL = 0, 1
 _REGISTER, _OUTPUT_HOOK = 1, 3
 
 
-def redirect_traffic() -> list[int]:
+def redirect_traffic(launch: Launch) -> list[int]:
     """Returns the listener for connections and the socket for lookups."""
+    zones = launch.private_hosts or {}
+    local = {int(entry.rpartition(":")[2]) for entry in zones if zones[entry] == "loopback"}
     connections = socket.create_server(("127.0.0.1", 0), backlog=512)
     lookups = socket.socket(type=socket.SOCK_DGRAM)
     lookups.bind(("127.0.0.1", 0))
     try:
         _route_to_loopback()
-        _add_nat_rules(connections.getsockname()[1], lookups.getsockname()[1])
+        _add_nat_rules(connections.getsockname()[1], lookups.getsockname()[1], local)
     except OSError as error:
         raise Problem(
             f"The kernel would not set up the server's network: {error.strerror}.",
@@ -48,11 +51,12 @@ def _route_to_loopback() -> None:
     _apply(_ROUTING, [_message(_NEW_ADDRESS, address), _message(_NEW_ROUTE, route)], 2)
 
 
-def _add_nat_rules(tcp_port: int, udp_port: int) -> None:
+def _add_nat_rules(tcp_port: int, udp_port: int, local_ports: set[int]) -> None:
     """In nft's words, with the field numbers of linux/netfilter/nf_tables.h:
 
     table ip egress { chain egress { type nat hook output priority 0
         ip protocol tcp ip daddr != 127.0.0.0/8 redirect to :tcp_port
+        ip protocol tcp tcp dport local_ports redirect to :tcp_port
         ip protocol udp udp dport 53 redirect to :udp_port
         ip protocol udp ip daddr != 127.0.0.0/8 redirect to :9 } }
     """
@@ -60,10 +64,10 @@ def _add_nat_rules(tcp_port: int, udp_port: int) -> None:
     chain = _field(3, "egress") + _field(4, _field(1, _OUTPUT_HOOK), _field(2, 0))
     changes = [_message(_NEW_TABLE, table), _message(_NEW_CHAIN, table + chain + _field(7, "nat"))]
     leaving = _match(_IP_HEADER, 16, _UNEQUAL, bytes([127]))
-    lookup = _match(_TRANSPORT_HEADER, 2, _EQUAL, _DNS_PORT.to_bytes(2))
     for protocol, condition, port in (
         (socket.IPPROTO_TCP, leaving, tcp_port),
-        (socket.IPPROTO_UDP, lookup, udp_port),
+        *((socket.IPPROTO_TCP, _to_port(each), tcp_port) for each in local_ports),
+        (socket.IPPROTO_UDP, _to_port(_DNS_PORT), udp_port),
         (socket.IPPROTO_UDP, leaving, _CLOSED_PORT),  # so that it fails at once
     ):
         steps = _match(_IP_HEADER, 9, _EQUAL, bytes([protocol])) + condition
@@ -75,6 +79,10 @@ def _add_nat_rules(tcp_port: int, udp_port: int) -> None:
         _message(kind, struct.pack("!2xH", _NFTABLES), _REQUEST) for kind in (_BEGIN, _END)
     )
     _apply(_NETFILTER, [begin, *changes, end], len(changes))
+
+
+def _to_port(port: int) -> bytes:
+    return _match(_TRANSPORT_HEADER, 2, _EQUAL, port.to_bytes(2))
 
 
 def _match(header: int, offset: int, comparison: int, value: bytes) -> bytes:

@@ -96,7 +96,8 @@ def clone_mounts(
     if as_agent is not None:
         os.close(as_agent)
     resolver = os.path.realpath("/etc/resolv.conf")
-    if launch.network == "any" and is_within(resolver, ["/run"]) and os.path.exists(resolver):
+    is_hidden = is_within(resolver, ["/run", "/mnt"])  # as with systemd-resolved, and on WSL2
+    if launch.network == "any" and is_hidden and os.path.exists(resolver):
         mounts.append((resolver, _tree(resolver, _NO_SUID_DEV | linux.READ_ONLY)))
     return sorted(mounts, key=lambda tree: tree[0])
 
@@ -166,7 +167,7 @@ def build(launch: Launch, hidden: list[str], mounts: Mounts) -> list[int]:
     _attach(mounts + (_substitutes(netfilter.FILES) if proxied else []))
     if launch.network != "any":
         linux.enable_loopback()
-    return netfilter.redirect_traffic() if proxied else []
+    return netfilter.redirect_traffic(launch) if proxied else []
 
 
 def _attach(mounts: Mounts) -> None:

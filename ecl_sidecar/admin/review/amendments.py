@@ -85,7 +85,8 @@ class Amendment:
         keys = ("share", "projects", "network", "hosts")
         if any(getattr(server, key) != getattr(was, key) for key in keys):
             new = plan_launch(self._review.instance, self.name, server, launch)
-            launch = replace(launch, **{key: getattr(new, key) for key in (*keys, "roots")})
+            derived = ("roots", "private_hosts") if server.hosts != was.hosts else ("roots",)
+            launch = replace(launch, **{key: getattr(new, key) for key in (*keys, *derived)})
 
         def regranted(method: str, name: str, mapped: Mapped) -> Mapped:
             over_http = server.url and locked.era == "modern"

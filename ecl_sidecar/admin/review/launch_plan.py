@@ -29,7 +29,7 @@ from ecl_sidecar.admin.packages.programs import (
 from ecl_sidecar.admin.review.certificates import read_anchors
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.headers import SIGN_IN_KEY, collector
-from ecl_sidecar.claim.hosts import check_hosts
+from ecl_sidecar.claim.hosts import check_hosts, private_hosts
 from ecl_sidecar.claim.launch import Launch, Projects, Remote, ServerLimits, split_share
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
@@ -88,6 +88,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         code=hidden_paths(instance, code),
         network=server.network,
         hosts=server.hosts,
+        private_hosts=private_hosts(server.hosts, (before and before.private_hosts) or {}) or UNSET,
         package=package,
         limits=msgspec.UNSET if server.limits == ServerLimits() else server.limits,
         roots=server.roots or default_roots(server),
@@ -144,6 +145,9 @@ def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
         yield "It runs as you, unconfined: it can use all your files and the whole network."
     elif launch.network == "any":
         yield "It can reach private networks and this machine's own services, unlogged."
+    elif launch.private_hosts:
+        listed = ", ".join(launch.private_hosts)
+        yield f"It can reach {listed}, on this machine or a private network. So may the agent."
     if launch.secrets and (launch.projects or launch.cwd):
         yield "It has secrets, and may obey settings in its working folder, such as a .env file."
     yield from hidden_path_hints(instance, launch.command, (*launch.share, *launch.code))

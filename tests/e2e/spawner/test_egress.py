@@ -31,6 +31,8 @@ NAMES = {
     "mixed.test": [PRIVATE, SITE],
     "loop.test": ["127.0.0.1"],
     "own.test": [OWN],
+    "db.test": [PRIVATE],
+    "later.test": [SITE],
 }
 LISTED = """
 grant = "allow"
@@ -43,6 +45,11 @@ secrets = ["TOKEN"]
 "*.wild.test" = 100
 "intranet.test" = 100
 "moving.test" = 100
+"localhost:8081" = 100
+"localhost:8082" = 100
+"db.test:8080" = 100
+"later.test:8080" = 100
+"10.9.0.2:7" = 100
 """
 PUBLIC = 'grant = "allow"\nnetwork = "public"'
 GET = """
@@ -54,6 +61,20 @@ def get(host, port=80, path="/"):
         return connection.getresponse().read().decode()
     except OSError:
         return "refused"
+"""
+LOCAL_SERVICES = """
+import socket, sys, threading
+def serve(listener):
+    while True:
+        with listener.accept()[0] as connection:
+            connection.recv(4096)
+            connection.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\nlocal")
+for host, port in ("", 8081), ("::1", 8082), ("", 8083):
+    family = socket.AF_INET6 if host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family)
+    threading.Thread(target=serve, args=[listener], daemon=True).start()
+print(flush=True)
+sys.stdin.read()
 """
 NODE_SERVER = """
 const tools = [{name: "get", inputSchema: {type: "object"}}];
@@ -208,6 +229,42 @@ def test_a_name_that_turns_private_is_refused_from_then_on(net, listed):
     assert "/never" not in net.asked()
 
 
+def test_a_listed_port_of_this_machine_or_a_private_host_is_all_that_opens(net, listed):
+    program = [sys.executable, "-c", LOCAL_SERVICES]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([IP, "netns", "exec", "desk", *program], **pipes) as services:
+        assert services.stdout.readline()
+        for where in ("localhost", 8081), ("127.0.0.1", 8081), ("localhost", 8082):
+            assert get(listed, *where) == "local"
+        assert get(listed, "db.test", 8080) == f"page of {PRIVATE}"
+        net.names(**{"later.test": [PRIVATE], "db.test": ["127.0.0.1"]})
+        for where in (
+            ("localhost", 8083),
+            ("127.0.0.2", 8081),
+            ("10.9.0.1", 8081),
+            (PRIVATE, 80),
+            ("later.test", 8080),
+            ("db.test", 8080),
+        ):
+            assert get(listed, *where, "/never") == "refused", where
+    net.names()
+    assert "/never" not in net.asked()
+    assert "db.test was refused: it resolves to 127.0.0.1" in net.service_log()
+
+
+def test_a_listed_host_does_not_open_another_site_at_its_address(net, listed):
+    ask = """
+        def ask(host):
+            with socket.create_connection(("site.test", 80)) as connection:
+                connection.sendall(f"GET /{host} HTTP/1.1\\r\\nHost: {host}\\r\\n\\r\\n".encode())
+                return connection.recv(12).decode()
+    """
+    assert value(listed, "ask('site.test')", ask) == "HTTP/1.0 200"
+    assert value(listed, "attempt(ask, 'neighbour.test')", ask) == "ECONNRESET"
+    assert "neighbour" not in net.asked()
+    assert "neighbour.test:80 was refused: it is not in `hosts`." in net.service_log()
+
+
 def test_a_rate_is_shared_by_all_of_a_servers_processes(net, listed):
     twice = "[get('slow.test') for _ in range(3)]"
     assert value(listed, twice, GET) == ["page of 11.0.0.4"] * 2 + ["refused"]
@@ -225,7 +282,7 @@ def test_a_stream_arrives_whole_and_a_reset_stays_a_reset(listed):
                 connection.shutdown(socket.SHUT_WR)
                 return connection.makefile("rb").read() == data
     """
-    assert value(listed, "exchange(os.urandom(8 << 20))", exchange) is True
+    assert value(listed, "exchange(bytes(1) + os.urandom(8 << 20))", exchange) is True
     assert value(listed, "attempt(exchange, b'reset')", exchange) == "ECONNRESET"
 
 
@@ -300,7 +357,9 @@ def test_which_addresses_are_public():
     assert all(map(is_public, (SITE, "172.32.0.1", "100.128.0.1")))
 
 
-@pytest.mark.parametrize("entry", ["localhost", "10.0.0.1:5432", "a..b", ".", "a.test:70000"])
+@pytest.mark.parametrize(
+    "entry", ["localhost", "10.0.0.1", "224.0.0.1:80", "a..b", ".", "a.test:70000"]
+)
 def test_an_entry_that_could_never_work_is_refused(entry):
     with pytest.raises(Problem, match="is not a"):
         check_hosts({entry: 1})
