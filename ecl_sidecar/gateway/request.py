@@ -68,7 +68,7 @@ class Request:
         if self.other_revision is not None:
             error = refusal["error"]
             error["code"] = mcp.UNSUPPORTED_VERSION
-            error["data"] |= {"supported": [mcp.REVISION], "requested": self.other_revision}
+            error["data"] |= {"supported": [mcp.REVISION], "requested": self.other_revision[:64]}
         return refusal
 
     def withdraw(self, why: str) -> None:
@@ -146,7 +146,7 @@ def _of_another_era(message: Json, line: bytes, revision: object) -> Request:
         call = _outlined(message, line, "it is not of this revision")
     why = f"`params._meta` must hold {mcp.PROTOCOL_VERSION} and {mcp.CLIENT_CAPABILITIES}."
     if is_other:
-        call.other_revision = str(revision)[:64]
+        call.other_revision = str(revision)
         why = f"The gateway speaks MCP {mcp.REVISION}, and older revisions after `initialize`."
     call.refusal = why, "Tell the user, since the client must be mended or updated."
     if call.method not in _PROBES:

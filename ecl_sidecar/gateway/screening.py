@@ -14,6 +14,8 @@ async def screen(call: Request, known: KnownSecrets) -> Request:
     except ServerFault as fault:  # nothing of it can safely be recorded
         raise Malformed(call.id, mcp.INTERNAL_ERROR, str(fault)) from None
     written = verbatim(call.message)
+    if call.other_revision:  # its refusal repeats that, and is recorded
+        written += verbatim(call.other_revision)
     if secrets := masker.secrets_in(written):
         # As for a request that cannot be read, the evidence holds only the digest of its text.
         outline: Json = {"id": call.id, "method": masker.text(call.method)}

@@ -72,7 +72,12 @@ def test_a_token_as_a_method_an_id_a_name_or_in_escapes_stays_out_of_the_evidenc
     client.raw(json.dumps(call | {"id": "escaped"}).replace("@", escaped))
     client.post(**call, id=TOKEN)
     client.raw(json.dumps(call | {"id": "twice"}).replace('"@"', f'1, "text": "{TOKEN}"'))
-    assert [code_of(client.answer(each)) for each in ("escaped", TOKEN, "twice")] == [-31007] * 3
+    revised = params | {"_meta": META | {"io.modelcontextprotocol/protocolVersion": TOKEN}}
+    client.post(**call | {"params": revised}, id="revision")
+    sent = ("escaped", TOKEN, "twice", "revision")
+    answers = [client.answer(each) for each in sent]
+    assert not any(TOKEN in str(each["error"]) for each in answers)
+    assert list(map(code_of, answers)) == [-31007] * 4
     assert code_of(gateway.client(TOKEN).call("echo")) == -31007
     assert places_holding(gateway, TOKEN) == []
 
