@@ -229,9 +229,18 @@ def too_weak_to_mask(name: str) -> str:
     return f"{name} is brokered, but too weak to mask: {why}its value could occur in ordinary text."
 
 
+def _as_dotnet_writes(character: str) -> str:
+    if character in "<>&'+`\"" or character > "~":
+        return "\\u" + character.encode("utf-16-be").hex(" ", 2).upper().replace(" ", "\\u")
+    return json.dumps(character)[1:-1]
+
+
 def encoded_forms(text: str) -> list[str]:
     """The text and the encodings in which programs repeat it: JSON, URL, repr and base64."""
     forms = [text, quote(text, safe=""), quote(text), quote_plus(text), repr(text)[1:-1]]
+    # JavaScript's encodeURIComponent, a form from JavaScript or Java, and JSON from .NET.
+    forms += (quote(text, safe="!*'()"), quote_plus(text, safe="*").replace("~", "%7E"))
+    forms.append("".join(map(_as_dotnet_writes, text)))
     for ascii_only in (True, False):
         escaped = json.dumps(text, ensure_ascii=ascii_only)[1:-1]
         forms += (escaped, json.dumps(escaped, ensure_ascii=ascii_only)[1:-1])

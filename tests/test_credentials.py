@@ -123,6 +123,18 @@ def test_the_usual_encodings_are_found(encode):
 
 
 @pytest.mark.parametrize(
+    "written",
+    [
+        "Zq8x!2L*m(N4~v'B7%2B%26%3D",  # JavaScript's encodeURIComponent
+        "Zq8x%212L*m%28N4%7Ev%27B7%2B%26%3D",  # a form, from JavaScript or Java
+        r"Zq8x!2L*m(N4~v\u0027B7\u002B\u0026=",  # JSON from .NET
+    ],
+)
+def test_the_encodings_of_other_languages_are_found(written):
+    assert written in searchable_forms("PASSWORD", "Zq8x!2L*m(N4~v'B7+&=")
+
+
+@pytest.mark.parametrize(
     ("name", "value"),
     [
         ("STORED", "correct-horse-battery-staple"),
