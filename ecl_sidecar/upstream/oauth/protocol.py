@@ -224,8 +224,7 @@ async def find_resource(route: Route, named: str) -> ResourceMetadata:
     return found
 
 
-async def find_issuer(route: Route, issuer: str, server: Server) -> IssuerMetadata:
-    """Fetches and checks the metadata of `issuer`, allowing what the claim's `server` allows."""
+async def _issuer_metadata(route: Route, issuer: str) -> IssuerMetadata | None:
     check_url(route.remote, issuer)
     origin, path = _origin_and_path(issuer)
     places = [
@@ -233,12 +232,17 @@ async def find_issuer(route: Route, issuer: str, server: Server) -> IssuerMetada
         f"{origin}/.well-known/openid-configuration{path}",
         f"{origin}{path}/.well-known/openid-configuration",
     ]
-    found = await _first_document(route, places, IssuerMetadata)
+    return await _first_document(route, places, IssuerMetadata)
+
+
+async def find_issuer(route: Route, issuer: str, server: Server) -> IssuerMetadata:
+    """Fetches and checks the metadata of `issuer`, allowing what the claim's `server` allows."""
+    found = await _issuer_metadata(route, issuer)
     if found is None:
         raise ServerFault("No authorization server was found.", _USE_TOKEN, issuer)
     for url in (found.authorization_endpoint, found.token_endpoint):
         check_url(route.remote, url)
-    if not (found.issuer == server.oauth_issuer_alias or _describes(found, issuer)):
+    if not (found.issuer == server.oauth_issuer_alias or await _describes(route, found, issuer)):
         raise ServerFault(
             "The authorization server's metadata names another issuer.",
             "If you trust that the two are one, give the options below, or set `oauth_issuer` and"
@@ -257,19 +261,25 @@ async def find_issuer(route: Route, issuer: str, server: Server) -> IssuerMetada
     return found
 
 
-def _describes(metadata: IssuerMetadata, issuer: str) -> bool:
+async def _describes(route: Route, metadata: IssuerMetadata, issuer: str) -> bool:
     """Whether it names `issuer` (RFC 8414, section 3.3), or the issuer that has it as a tenant.
 
-    A tenant's endpoints must be on that issuer's origin, or it could collect the issuer's codes.
+    That issuer's own metadata must give the same endpoints, or a tenant could collect its codes.
     """
     if not is_uri(metadata.issuer):
         return False
     (origin, path), (its_origin, its_path) = map(_origin_and_path, (issuer, metadata.issuer))
     if (origin, path) == (its_origin, its_path):
         return True
-    endpoints = (metadata.authorization_endpoint, metadata.token_endpoint)
-    origins = {its_origin, *(_origin_and_path(url)[0] for url in endpoints)}
-    return origins == {origin} and path.startswith(f"{its_path}/")
+    if origin != its_origin or not path.startswith(f"{its_path}/"):
+        return False
+    own = await _issuer_metadata(route, metadata.issuer)
+    return (
+        own is not None
+        and own.issuer.rstrip("/") == metadata.issuer.rstrip("/")
+        and own.authorization_endpoint == metadata.authorization_endpoint
+        and own.token_endpoint == metadata.token_endpoint
+    )
 
 
 async def register(route: Route, issuer: IssuerMetadata, redirect: str, scope: str) -> Registration:

@@ -12,6 +12,7 @@ from harness.scripted_https import Scripted
 
 pytestmark = pytest.mark.anyio
 RESOURCE = "/.well-known/oauth-protected-resource"
+ROOT_ISSUER = "/.well-known/oauth-authorization-server"
 
 
 @pytest.fixture
@@ -20,12 +21,14 @@ def site(authority):
 
     def script(it):
         pages = {RESOURCE: site.resource, "/t/.well-known/openid-configuration": site.issuer}
+        pages |= site.more
         it.answer(200, pages[it.path]) if it.path in pages else it.answer(404)
 
     with Scripted(authority.server_context(), script) as site:
         site.route = protocol.Route(
             Remote(f"{site.origin}/mcp", authority.pem, {}, True), ("local",)
         )
+        site.more = {}
         site.resource = {"resource": site.origin, "authorization_servers": [f"{site.origin}/t"]}
         site.issuer = {
             "issuer": f"{site.origin}/t",
@@ -79,14 +82,25 @@ async def test_bad_metadata_is_refused(site, member, value, cause):
 @pytest.mark.parametrize("path", ["/t/", "", "/"])
 async def test_a_tenants_metadata_may_name_the_issuer_above_it(site, path):
     site.issuer["issuer"] = site.origin + path
+    site.more = {ROOT_ISSUER: site.issuer}
     assert (await discover(site)).issuer == site.origin + path
 
 
 @pytest.mark.parametrize("endpoint", ["token_endpoint", "authorization_endpoint"])
-async def test_but_not_with_an_endpoint_elsewhere(site, endpoint):
-    site.issuer |= {"issuer": site.origin, endpoint: f"https://localhost:{site.server_port}/e"}
+@pytest.mark.parametrize("url", ["https://localhost:{port}/e", "{origin}/t/e"])
+async def test_but_not_with_an_endpoint_that_the_issuer_does_not_name(site, endpoint, url):
+    site.issuer["issuer"] = site.origin
+    site.more = {ROOT_ISSUER: dict(site.issuer)}
+    site.issuer[endpoint] = url.format(origin=site.origin, port=site.server_port)
     with pytest.raises(ServerFault, match="another issuer"):
         await discover(site)
+
+
+async def test_an_issuer_without_metadata_of_its_own_needs_the_operators_word(site):
+    site.issuer["issuer"] = site.origin
+    with pytest.raises(ServerFault, match="another issuer"):
+        await discover(site)
+    assert (await discover(site, oauth_issuer_alias=site.origin)).issuer == site.origin
 
 
 async def test_pkce_is_not_assumed_of_a_server_that_offers_only_plain(site):
