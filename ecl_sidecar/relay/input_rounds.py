@@ -9,7 +9,7 @@ from ecl_sidecar.wire import mcp
 from ecl_sidecar.wire.json_edit import Members, joined
 
 MAY_HAVE_RUN = "The call reached the server, which asked for input, so it may have run in part."
-_UNSENT = ("The call was not sent.", "It was not sent.")
+_UNSENT = ("The call was not sent.", "It was not sent.", mcp.NOT_RUN)
 _MOST_ROUNDS = 100
 
 

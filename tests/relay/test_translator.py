@@ -64,7 +64,8 @@ def test_a_current_client_always_gets_a_result_type(relay, result):
     assert relay.translator.gateway_lost("Gone.", sent=True).to_agent == []
 
 
-def test_an_older_client_is_asked_and_learns_that_a_refused_retry_may_have_run(relay):
+@pytest.mark.parametrize("fate", ["The call was not sent.", mcp.NOT_RUN])
+def test_an_older_client_is_asked_and_learns_that_a_refused_retry_may_have_run(relay, fate):
     assert relay.initialize()["protocolVersion"] == "2025-06-18"
     relay.agent(rpc.request(1, "tools/call", {"name": "t"}))
     wanted = {"resultType": "input_required", "requestState": "s"}
@@ -72,7 +73,7 @@ def test_an_older_client_is_asked_and_learns_that_a_refused_retry_may_have_run(r
     [question], _ = relay.gateway(rpc.result(1, wanted))
     _, [retry] = relay.agent(rpc.result(question["id"], {"action": "decline"}))
     assert retry["params"]["inputResponses"] == {"q": {"action": "decline"}}
-    refusal = rpc.error(retry["id"], -31001, "The call was not sent.", {"pad": "x" * 500})
+    refusal = rpc.error(retry["id"], -31001, fate, {"pad": "x" * 500})
     [told], _ = relay.gateway(refusal)
     assert (told["id"], "may have run in part" in told["error"]["message"]) == (1, True)
 

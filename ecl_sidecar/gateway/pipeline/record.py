@@ -20,7 +20,7 @@ from ecl_sidecar.gateway.request import RECORDED_METHODS, STOPPED
 from ecl_sidecar.output import stage as output
 from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.transport import Declined
-from ecl_sidecar.wire import rpc
+from ecl_sidecar.wire import mcp, rpc
 
 
 class Recorder:
@@ -101,8 +101,9 @@ class Recorder:
         The record format has only the state `unknown` for a sent call without an MCP answer.
         """
         error = Refusal(Cause.FORWARD_FAILED, why, Declined.AGENT_ADVICE)
-        error.fate = "The server turned the call away without running it."
-        self._end("unknown", brief(f"turned away: {why}", 400), f"{why} {error.fate}", error.reason)
+        error.fate = mcp.NOT_RUN
+        residual = f"{why} That the server did not act rests on its HTTP status alone."
+        self._end("unknown", brief(f"turned away: {why}", 400), residual, error.reason)
         return await self._exchange.finish_with_error(error)
 
     def _end(
