@@ -70,6 +70,7 @@ class Connection:
             self._on_server_notification,
             self._on_listing,
             self._pace,
+            gateway.clock,
         )
         self._inbox = Inbox(channel, self._budgets, self._cancel)
         self._subscriptions = Subscriptions()

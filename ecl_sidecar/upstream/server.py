@@ -11,7 +11,9 @@ from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.claim.adaptation import adapted_tools
 from ecl_sidecar.claim.lock import UNPINNED, Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
+from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.canonical import Json, verbatim
+from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.upstream.listing import Listing, contradicts, in_reviewed_order, list_tools
 from ecl_sidecar.upstream.project import Project
 from ecl_sidecar.upstream.session import Notify, Pace, ServerSession
@@ -83,6 +85,7 @@ class Upstream:
         notify: Notify,
         on_listing: Callable[[Listing | ServerFault], None],
         pace: Pace,
+        clock: Clock,
     ) -> None:
         self._connect, self._tasks, self._notify, self._on_listing = (
             connect,
@@ -90,7 +93,7 @@ class Upstream:
             notify,
             on_listing,
         )
-        self._pace = pace
+        self._pace, self._clock = pace, clock
         self.project = Project()
         self.session: ServerSession | None = None
         self._checked_against: LockedServer | None = None
@@ -111,7 +114,7 @@ class Upstream:
             and session.usable
             and session.launch is server.launch
             and session.tools_changed == self._changes_seen
-            and anyio.current_time() < self._fresh_until
+            and self._clock.monotonic() < self._fresh_until
             and not _has_stale_share(session)
         ):
             return session, self._listing
@@ -248,7 +251,8 @@ class Upstream:
     async def _list(
         self, session: ServerSession, server: LockedServer, limits: Limits, seconds: int
     ) -> ListedServer:
-        asked_at, changes = anyio.current_time(), session.tools_changed
+        # The event loop's clock stops while a laptop sleeps, when no change can be announced.
+        asked_at, changes = self._clock.monotonic(), session.tools_changed
         self._fresh_until = 0.0
         with anyio.move_on_after(seconds):
             listing = in_reviewed_order(await list_tools(session, self._listing), server)
@@ -257,7 +261,7 @@ class Upstream:
             if server.identity.version == UNPINNED:
                 listing = listing._replace(version=UNPINNED)
             self._listing = listing
-            self._fresh_until = asked_at + _reuse_seconds(listing, server, limits)
+            self._fresh_until = asked_at + _reuse_seconds(listing, server, limits) * SECOND
             self._changes_seen = changes
             self._on_listing(listing)
             return session, listing
