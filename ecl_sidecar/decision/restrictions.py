@@ -82,7 +82,7 @@ class Restrictions:
     ) -> Verdict | None:
         server, tool = entry.server.launch.name, entry.mapped.mapping.tool
         if entry.schema and (
-            why := await self.checkers[server].mismatch(entry.schema, verbatim(arguments))
+            why := await self.checkers[server].argument_mismatch(entry.schema, verbatim(arguments))
         ):
             return Verdict("deny", SCHEMA_INVALID, why, ARGUMENTS)
         bounded = out_of_bounds(entry.mapped.controls, arguments, entry.declared, linked)

@@ -4,6 +4,7 @@ A plain schema costs at most its size times the value's, and is checked in place
 references or patterns can cost anything, so it goes to a worker process that can be killed.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -25,6 +26,7 @@ _COSTLY = re.compile(
     rb'"(\$ref|\$dynamicRef|\$recursiveRef|pattern)":"'
     rb'|"(patternProperties|unevaluatedProperties|unevaluatedItems|uniqueItems|multipleOf)":'
 )
+_CHARACTER_CLASS = re.compile(rb"\\\\[wWdDbB]")
 
 
 class SchemaChecker:
@@ -32,6 +34,15 @@ class SchemaChecker:
 
     def __init__(self) -> None:
         self._worker = Worker(find_mismatch)
+        self._unicode_worker = Worker(_is_valid_with_unicode_classes)
+
+    async def argument_mismatch(self, schema: bytes, value: bytes) -> str | None:
+        """Also passes what a server in Python or Rust would, to which `é` is a word character."""
+        mismatch = await self.mismatch(schema, value)
+        if mismatch and not value.isascii() and _CHARACTER_CLASS.search(schema):
+            with contextlib.suppress(CheckAborted):
+                return None if await self._unicode_worker.ask(schema, value) else mismatch
+        return mismatch
 
     async def mismatch(self, schema: bytes, value: bytes) -> str | None:
         """Both are compact JSON. None means that the value is valid."""
@@ -45,6 +56,7 @@ class SchemaChecker:
 
     def close(self) -> None:
         self._worker.close()
+        self._unicode_worker.close()
 
 
 @lru_cache(maxsize=2048)
@@ -64,6 +76,20 @@ def find_mismatch(schema: bytes, value: bytes) -> str | None:
     except UnusableSchema as error:
         return str(error)
     return None
+
+
+def _is_valid_with_unicode_classes(schema: bytes, value: bytes) -> bool:
+    """With every pattern read by the validator's own engine, whose dialect is Pydantic's."""
+    try:
+        validator = jsonschema_rs.Draft202012Validator(
+            normalize(orjson.loads(schema)).schema,
+            offline=True,
+            validate_formats=False,
+            pattern_options=jsonschema_rs.FancyRegexOptions(syntax="engine"),
+        )
+    except (ValueError, jsonschema_rs.ReferencingError):
+        return False
+    return validator.is_valid(jiter.from_json(value, float_mode="decimal"))
 
 
 class UnusableSchema(Exception):

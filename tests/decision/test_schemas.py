@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from ecl_sidecar.admin.review.schema_notes import schema_notes
 from ecl_sidecar.decision.schema_normalizer import normalize
-from ecl_sidecar.decision.schemas import find_mismatch
+from ecl_sidecar.decision.schemas import SchemaChecker, find_mismatch
 
 TEXT, WHOLE, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 DOUBLE = {"type": "double"}
@@ -96,6 +96,23 @@ def test_a_dialect_is_understood(schema, good, bad):
     assert flaws(schema) == []
     assert [mismatch(schema, {"a": each}) for each in good] == [None] * len(good)
     assert all(mismatch(schema, {"a": each}).startswith("`a") for each in bad)
+
+
+@pytest.mark.anyio
+async def test_an_argument_may_match_as_pydantic_reads_a_pattern_but_an_output_may_not():
+    class Person(pydantic.BaseModel):
+        name: Annotated[str, pydantic.Field(pattern=r"^\w+$")]
+        code: Annotated[str, pydantic.Field(pattern=r"^[a-z]*$")] = ""
+
+    schema, checker = orjson.dumps(Person.model_json_schema()), SchemaChecker()
+    good = [Person(name=each).model_dump_json().encode() for each in ("José", "山田")]
+    bad = map(orjson.dumps, [{"name": "José M"}, {"name": "José", "code": "é"}])
+    try:
+        assert [await checker.argument_mismatch(schema, each) for each in good] == [None, None]
+        assert all([await checker.argument_mismatch(schema, each) for each in bad])
+        assert await checker.mismatch(schema, good[0])
+    finally:
+        checker.close()
 
 
 @pytest.mark.parametrize(
