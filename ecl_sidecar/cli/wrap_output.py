@@ -91,6 +91,10 @@ def print_wrapped(
                 " and any secret that was committed is still in the history."
             )
     if entries:
+        click.echo(
+            "A server that uses the client's model (sampling) lacks those tools until you give it"
+            " `sampling = true` in the claim and review it."
+        )
         names = ", ".join(dict.fromkeys(each.client.name for each in entries))
         click.echo(visible(f"Restart {names}. To undo this, run `{instance.command('unwrap')}`."))
 
