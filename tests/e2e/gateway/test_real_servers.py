@@ -27,7 +27,9 @@ def gateway(deploy_for_module):
 
 def add(gateway, name, *arguments, options=()):
     options = ["--grant", "allow", "--share", gateway.project, *options]
-    return gateway.run("add", name, *options, "--yes", "--", *server_command(name), *arguments)
+    return gateway.run(
+        "add", name, *options, "--full", "--yes", "--", *server_command(name), *arguments
+    )
 
 
 @pytest.fixture(scope="module")
