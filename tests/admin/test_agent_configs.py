@@ -40,7 +40,14 @@ def convert(tmp_path):
         ("/usr/bin/npx --yes --package=a@1 b", {"npm": "a@1", "program": "b"}),
         ("npm exec -- a -- -v", {"npm": "a", "args": ["-v"]}),
         ("pnpm dlx a", {"npm": "a"}),
-        ("uvx --python 3.12 a==1.0", {"pypi": "a==1.0"}),
+        ("uvx --python 3.12 a==1.0", {"pypi": "a==1.0", "python": "3.12"}),
+        (f"npx --registry {URL} a", {"npm": "a", "registry": URL}),
+        (f"uvx --index={URL} a", {"pypi": "a", "extra_registries": [URL]}),
+        ("uvx --with b[c,d],e>1,<2 a", {"pypi": "a", "with_packages": ["b[c,d]", "e>1,<2"]}),
+        (
+            f"uvx --from git+{URL}@{'9f1c' * 10} b",
+            {"pypi": f"git+{URL}@{'9f1c' * 10}", "program": "b"},
+        ),
         ("uvx --from a[cli] b serve", {"pypi": "a[cli]", "program": "b", "args": ["serve"]}),
     ],
 )
@@ -49,6 +56,43 @@ def test_a_download_becomes_a_locked_install(convert, line, settings):
     for members in {"command": command, "args": args}, {"command": line}:
         table = json.loads(json.dumps(claim_table(convert(members).server)))
         assert table == settings | {"network": "any"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"npx -y mcp-remote@latest {URL} 3334 --header Authorization:${{AUTH}} --transport sse",
+        f"npx -p mcp-remote@1 mcp-remote --header Authorization:${{AUTH}} {URL}",
+        f"npx -y supergateway --streamableHttp {URL} --oauth2Bearer {TOKEN}",
+        f"uvx mcp-proxy --transport=streamablehttp -H Authorization ${{AUTH}} {URL}",
+        f"/usr/bin/mcp-proxy {URL}",
+    ],
+)
+@pytest.mark.parametrize("client", ["cursor", "claude-desktop", "claude-code"])
+def test_a_bridge_becomes_its_remote_server(convert, line, client):
+    command, *args = line.split()
+    env = {"AUTH": f"Bearer {TOKEN}", "API_ACCESS_TOKEN": TOKEN, "DEBUG": "1"}
+    found = convert({"command": command, "args": args, "env": env}, clients.CLIENTS[client])
+    assert (found.server.url, found.secrets) == (URL, {"AUTHORIZATION": TOKEN})
+    assert found.server.headers == {"Authorization": "Bearer ${AUTHORIZATION}"}
+    assert any("DEBUG is left out" in note for note in found.notes)
+
+
+def test_codex_names_variables_as_text_or_tables(convert):
+    names = ["A_TOKEN", {"name": "B_TOKEN", "source": "local"}]
+    found = convert({"command": "npx", "args": ["a"], "env_vars": names})
+    assert found.server.secrets == ("A_TOKEN", "B_TOKEN")
+
+
+def test_a_server_that_gemini_has_switched_off_is_disabled(convert, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".gemini").mkdir()
+    (tmp_path / ".gemini/mcp-server-enablement.json").write_text('{"a": {"enabled": false}}')
+    (path := tmp_path / "s.json").write_text('{"mcpServers": {"A": {"url": "x"}, "b": {}}}')
+    user = AgentUser(Account(name="me", uid=os.geteuid(), gid=os.getegid()))
+    for client, disabled in ("gemini", [True, False]), ("cursor", [False, False]):
+        entries = scan_configs(user, {path: clients.CLIENTS[client]}).entries
+        assert [each.disabled for each in entries] == disabled
 
 
 def test_secrets_are_told_from_settings(convert):
@@ -78,10 +122,11 @@ def test_a_remote_servers_secret_leaves_its_url_and_headers(convert, members, ur
     ("members", "cause"),
     [
         ({"command": "npx", "args": ["a", "--token", TOKEN]}, "--token may be a secret"),
-        ({"command": "npx", "args": ["--registry", URL, "a"]}, "npx --registry"),
+        ({"command": "npx", "args": ["--call", "b", "a"]}, "npx --call"),
         ({"command": "docker", "args": ["run", "a"]}, "docker"),
         ({"command": "npx", "args": "a"}, "`args` must be a list"),
         ({"command": "npx", "args": ["a", "${env:NOT_SET_HERE}"]}, "--set NOT_SET_HERE="),
+        ({"command": "mcp-remote", "args": [URL, "--ignore-tool", "a"]}, "--ignore-tool"),
         ({"type": "ws", "url": URL}, "Streamable HTTP"),
         ({"url": "http://example.com/mcp"}, "not https"),
         ({}, "neither"),

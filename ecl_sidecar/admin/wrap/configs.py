@@ -19,6 +19,7 @@ Configs = dict[Path, Client]
 
 _EDITOR_WORKSPACES = "{editor}/workspaceStorage/*/workspace.json"
 _CLAUDE_PLUGINS = "{claude}/plugins/installed_plugins.json"
+_GEMINI_SWITCHES = "{home}/.gemini/mcp-server-enablement.json"
 _GEMINI_EXTENSIONS = "{home}/.gemini/extensions/*/.gemini-extension-install.json"
 
 
@@ -40,9 +41,21 @@ def scan_configs(user: AgentUser, configs: Configs) -> ConfigScan:
                 found.errors.append(str(problem))
             except RecursionError:
                 found.errors.append(f"{path} is nested too deeply.")
+        off = set(_disabled_in_gemini(user))
+        for index, entry in enumerate(found.entries):
+            if entry.client.id.startswith("gemini") and entry.name.lower().strip() in off:
+                found.entries[index] = msgspec.structs.replace(entry, disabled=True)
         return found
 
     return user.run(scan, ConfigScan)
+
+
+def _disabled_in_gemini(user: AgentUser) -> Iterator[str]:
+    for path in user.glob(_GEMINI_SWITCHES):
+        with contextlib.suppress(Problem):
+            for name, state in Document(path, user.read(path), False).data.items():
+                if isinstance(state, dict) and state.get("enabled") is False:
+                    yield name
 
 
 def find_configs(user: AgentUser, projects: Iterable[Path] = ()) -> Configs:

@@ -16,13 +16,16 @@ import tomlkit
 from ecl_sidecar import credentials
 from ecl_sidecar.admin.packages.known_servers import KnownServer, known_server
 from ecl_sidecar.admin.packages.programs import code_of
+from ecl_sidecar.admin.packages.sources import source_of
+from ecl_sidecar.admin.wrap.bridges import Bridge, parse_bridge
 from ecl_sidecar.admin.wrap.configs import known_projects
 from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
-from ecl_sidecar.admin.wrap.runners import parse_download
+from ecl_sidecar.admin.wrap.runners import SOURCE_KEYS, parse_download
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
+from ecl_sidecar.claim.headers import fill
 from ecl_sidecar.claim.launch import Network
 from ecl_sidecar.claim.model import Grant, Server
 from ecl_sidecar.claim.parser import parse_claim
@@ -76,7 +79,9 @@ def convert(entry: ServerEntry, user: AgentUser, overrides: Overrides) -> Conver
 def claim_table(server: Server) -> dict[str, Any]:
     """The settings to write in the claim. A local server's network is always stated."""
     usual = msgspec.to_builtins(Server()) | ({} if server.url else {"network": None})
-    return {key: value for key, value in msgspec.to_builtins(server).items() if value != usual[key]}
+    return {
+        key: value for key, value in msgspec.to_builtins(server).items() if value != usual.get(key)
+    }
 
 
 class _Converter:
@@ -96,7 +101,12 @@ class _Converter:
         entry, definition = self._entry, self._definition
         if definition.defect:
             raise Problem(definition.defect, "Correct the entry.")
-        server = self._remote() if definition.url and not definition.command else self._local()
+        if definition.url and not definition.command:
+            server = self._remote()
+        elif bridge := parse_bridge(self._written_command()):
+            server = self._bridged(bridge)
+        else:
+            server = self._local()
         server = msgspec.structs.replace(
             server, secrets=tuple(self._secrets), grant=self._overrides.grant
         )
@@ -148,7 +158,7 @@ class _Converter:
         if cwd:
             self._cwd = self._full_path(cwd, "`cwd`")
         env = self._environment()
-        download = parse_download(command, [*env, *self._secrets])
+        download = parse_download(command, env, [*self._secrets])
         paths = PathResolver(self._user.home, self._cwd, overrides.share is not None)
         paths.needs_project = in_project
         paths.follows_client = not cwd and self._entry.client.id != _STARTS_NOWHERE
@@ -164,8 +174,9 @@ class _Converter:
         start = None
         if self._cwd and (cwd or (paths.has_relative_code and not paths.needs_project)):
             start = paths.working_folder(self._cwd, [program, *words], env, bool(self._secrets))
+        first = len(command) - len(args)  # a source is checked as one, and may name a commit
         self._check_command(
-            command, {n for n, e in enumerate(found, len(command) - len(args)) if e}
+            command, {*range(1, first), *(n for n, e in enumerate(found, first) if e)}
         )
         self._notes += paths.notes
         server = Server(
@@ -177,8 +188,9 @@ class _Converter:
             hosts=overrides.hosts,
         )
         if download:
-            package = {download.kind: download.package}
-            server = msgspec.structs.replace(server, program=download.program, args=args, **package)
+            source_of(download)
+            source = {key: getattr(download, key) for key in SOURCE_KEYS}
+            server = msgspec.structs.replace(server, args=args, **source)
         else:
             code_of((program, *args))  # fails if it needs files that this user cannot reach
             server = msgspec.structs.replace(server, command=(program, *args))
@@ -218,7 +230,7 @@ class _Converter:
             return msgspec.structs.replace(server, share=(*server.share, *chosen))
         return msgspec.structs.replace(server, projects=tuple(chosen))
 
-    def _command(self) -> list[str]:
+    def _written_command(self) -> list[str]:
         line = self._definition.command
         if not line:
             raise Problem("It has neither `command` nor `url`.", "Correct the entry.")
@@ -227,6 +239,10 @@ class _Converter:
         if self._entry.client.id == "cursor" and not (written[1:] or os.path.isfile(line)):
             with contextlib.suppress(ValueError):
                 written = (" " in line and shlex.split(line)) or written
+        return written
+
+    def _command(self) -> list[str]:
+        written = self._written_command()
         if (program := os.path.basename(written[0])) in _PRIVILEGED_PROGRAMS:
             raise Problem(
                 f"It runs {program}, which a server's unprivileged account cannot use.",
@@ -275,6 +291,30 @@ class _Converter:
         self._env_lines = [each for each in self._env_lines if not unresolved(each.value)]
         return plain
 
+    def _bridged(self, bridge: Bridge) -> Server:
+        """The server behind a bridge, which fills in `${VAR}` from its own environment."""
+        env = self._environment() | self._secrets
+        secrets, self._secrets = self._secrets, {}
+        headers, used = dict(bridge.headers), set()
+        if bridge.program == "mcp-proxy" and "API_ACCESS_TOKEN" in env:
+            headers["Authorization"] = "Bearer ${API_ACCESS_TOKEN}"
+
+        def value_of(name: str) -> str:
+            used.add(name)
+            return env[name] if name in env else self._variables.value(name.removeprefix("env:"))
+
+        for name, written in headers.items():
+            value = self._variables.expand(fill(written, value_of))
+            is_secret = any(each and each in value for each in secrets.values())
+            headers[name] = self._header(name, value, written, is_secret)
+        self._definition = msgspec.structs.replace(self._definition, url=bridge.url)
+        server = self._remote()
+        self._notes.append(f"The gateway reaches it directly, without {bridge.program}.")
+        for name in sorted(env.keys() - used - {*_ACCOUNT_VARIABLES}):
+            self._notes.append(f"{brief(name)} is left out, as only {bridge.program} got it.")
+        self._env_lines = [each for each in self._env_lines if each.name in used]
+        return msgspec.structs.replace(server, headers=server.headers | headers)
+
     def _remote(self) -> Server:
         definition, variables = self._definition, self._variables
         if definition.transport == "ws":
@@ -294,8 +334,8 @@ class _Converter:
         plain_http = self._overrides.plain_http_for_testing
         return Server(url=url, headers=headers, plain_http_for_testing=plain_http)
 
-    def _header(self, name: str, value: str, written: str) -> str:
-        if not self._is_secret(name, value, written):
+    def _header(self, name: str, value: str, written: str, is_secret: bool = False) -> str:
+        if not (is_secret or self._is_secret(name, value, written)):
             return require_resolved(value, f"The header {brief(name)}")
         scheme = found[0] if (found := re.match(r"(?i)(bearer|basic|token) +", value)) else ""
         return scheme + self._reference(name, value.removeprefix(scheme))

@@ -65,6 +65,9 @@ class Definition(msgspec.Struct):
         )
         if client.command_is_list and isinstance(words := members.get("command"), list) and words:
             members = members | {"command": words[0], "args": words[1:]}
+        if isinstance(names := members.get("env_vars"), list):  # Codex takes tables there too
+            names = [each.get("name") if isinstance(each, dict) else each for each in names]
+            members = members | {"env_vars": names}
         if isinstance(options := members.get("requestOptions"), dict) and [*options] == ["headers"]:
             members = members | {"requestOptions": options["headers"]}
         elif options:

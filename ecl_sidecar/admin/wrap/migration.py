@@ -17,6 +17,7 @@ from ecl_sidecar.admin.wrap import env_files, undo
 from ecl_sidecar.admin.wrap.convert import Conversion, Overrides, claim_table, convert
 from ecl_sidecar.admin.wrap.documents import Document, at
 from ecl_sidecar.admin.wrap.entries import TRANSPORT_MEMBERS, ServerEntry, replaceable_members
+from ecl_sidecar.admin.wrap.runners import SOURCE_KEYS
 from ecl_sidecar.admin.wrap.scrub import Scrubber
 from ecl_sidecar.admin.wrap.secret_copies import Secret
 from ecl_sidecar.admin.wrap.server_data import DataLink, DataMover, find_data
@@ -32,7 +33,7 @@ from ecl_sidecar.keystore.secrets import Secrets, as_secret
 from ecl_sidecar.text import brief
 
 MAX_SERVERS = 200
-_IDENTITY = ("command", "npm", "pypi", "program", "args", "url", "headers", "env", "cwd")
+_IDENTITY = ("command", *SOURCE_KEYS, "args", "url", "headers", "env", "cwd")
 
 
 @dataclass
