@@ -21,7 +21,7 @@ from scripts.support.container import Container
 
 PASSWORD, STORED, CREDENTIAL = "open-sesame", "st0red9Xq2Lm7Vb4Tz", "g1ven8Kp3Rw6Yd5Hs"
 SERVICE = "ecl-sidecar@alice.service"
-ANSWERS = {r"password for \w+: $": PASSWORD, r"\[(y/N|Y/n)\]: $": "y"}
+ANSWERS = {r"password for \w+: $": PASSWORD, r"\[(y/N|Y/n|n)\]: $": "y"}
 PUPPET = "/usr/bin/python3 /usr/local/lib/puppet.py"
 IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin")
 STEPS = []
@@ -243,6 +243,53 @@ def the_documented_unit_serves_decisions(desktop):
     assert "echo: admit" in desktop.run("journalctl -u ecl-decisions").stdout
     desktop.put(file, claim.stdout)
     desktop.run(f"rm /etc/systemd/system/ecl-decisions.service; {own} review --yes")
+
+
+COLLECTOR = """
+import http.server
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        with open("/root/collected", "ab") as file:
+            file.write(self.rfile.read(int(self.headers["content-length"])))
+        self.send_response(200 if self.headers["x-key"] == "%s" else 401)
+        self.end_headers()
+http.server.HTTPServer(("127.0.0.1", 4318), Handler).serve_forever()
+"""
+
+
+@step
+def telemetry_reaches_a_file_and_a_collector(desktop):
+    own, file = "ecl-sidecar --for alice", "/etc/ecl-sidecar/alice/claim.toml"
+    claim, manual = desktop.run(f"cat {file}").stdout, (CHECKOUT / "docs/telemetry.md").read_text()
+
+    def export_to(settings):
+        desktop.put(file, f"{claim}\n[telemetry]\n{settings}\n")
+        desktop.run(f"{own} review --yes")
+        desktop.echoes()
+
+    logs = "/var/log/ecl-sidecar/alice/evidence.jsonl"
+    desktop.type(re.search("^sudo install .*", manual, re.M)[0])
+    export_to(f'file = "{logs}"')
+    eventually(
+        lambda: desktop.run(f"grep -q execution_terminal {logs}", check=False).returncode == 0
+    )
+    assert "holds the kept head" in desktop.run(f"{own} verify --heads {logs}").stdout
+    assert desktop.run(f"stat -c '%G %a' {logs}").stdout == "adm 640\n"
+
+    desktop.type("pipx install --force '.[otel]'; ~/.local/bin/ecl-sidecar install")
+    desktop.put("/root/collector.py", COLLECTOR % STORED[::-1])
+    desktop.run("touch collected; systemd-run --unit collector python3 /root/collector.py")
+    desktop.run(f"{own} secret set _telemetry KEY", stdin=STORED[::-1])
+    url = 'url = "http://127.0.0.1:4318"\nplain_http_for_testing = true'
+    export_to(url + "\nheaders.X-Key = '${KEY}'")
+    eventually(
+        lambda: desktop.run("zgrep -q execution_terminal collected", check=False).returncode == 0
+    )
+    eventually(
+        lambda: not json.loads(desktop.run(f"{own} status --json").stdout)["telemetry_problem"]
+    )
+    desktop.put(file, claim)
+    desktop.run(f"{own} review --yes; {own} secret remove _telemetry KEY; systemctl stop collector")
 
 
 @step

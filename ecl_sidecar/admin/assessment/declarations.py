@@ -94,8 +94,13 @@ def departures(claim: Claim, lock: Lock | None, overdue_keys: list[str]) -> list
     found = (
         "ECL1N-0056: This host's root can alter both the agent and the gateway, so no independence"
         " class is satisfied.",
-        "ECL1N-0166, ECL1N-0170: One operator can change or loosen a control, with no second"
+        "ECL1N-0166, ECL1N-0170: A change that only tightens a control needs no second operator,"
+        " root can go round that rule, and a grant of `allow` has no expiry."
+        if claim.needs_second_operator
+        else "ECL1N-0166, ECL1N-0170: One operator can change or loosen a control, with no second"
         " person's approval, and a grant of `allow` has no expiry.",
+        claim.telemetry
+        and "OE1-004: The telemetry also carries the chain's signed head, whose link is not keyed.",
         days
         and days < _YEAR_DAYS
         and f"ECL1N-0050: Bundles are pruned after {days} days, which is less than 12 months.",
