@@ -31,6 +31,7 @@ from ecl_sidecar.gateway.pruner import prune_forever
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.connector import connector
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
+from ecl_sidecar.upstream.stderr_log import StderrLog
 from ecl_sidecar.upstream.stdio import fetch_secrets
 
 DRAIN_SECONDS = 25
@@ -100,7 +101,9 @@ async def open_gateway(
         backends.limits_reached[server] = limit, clock.wall()
 
     known = KnownSecrets(instance, spawner, lambda: policies.latest.lock.launches())
-    backends = Backends(connector(instance, spawner, known, refused, reached), secrets)
+    stderr: dict[str, list[StderrLog]] = {}
+    connect = connector(instance, spawner, known, refused, reached, stderr)
+    backends = Backends(connect, secrets, stderr=stderr)
     return Gateway(instance, policies, store, clock, backends, known)
 
 

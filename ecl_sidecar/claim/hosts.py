@@ -1,5 +1,7 @@
 """What `network = "public"` and the entries of `hosts` let a server reach."""
 
+import contextlib
+import re
 import socket
 from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
@@ -13,6 +15,16 @@ _ALSO_PRIVATE = tuple(map(IPv4Network, ("192.0.0.0/24", "192.88.99.0/24", "168.6
 _PRIVATE = tuple(
     map(IPv4Network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"))
 )
+_USUAL_PORTS = {
+    "http": 80,
+    "https": 443,
+    "ws": 80,
+    "wss": 443,
+    "postgres": 5432,
+    "postgresql": 5432,
+}
+_USUAL_PORTS |= {"mysql": 3306, "mariadb": 3306, "redis": 6379, "rediss": 6379, "mongodb": 27017}
+_URL = re.compile(r"(?<![a-z+])([a-z]+)(?:\+\w+)?://(?:[^\s/]*@)?([^\s/?#]*)", re.IGNORECASE)
 
 
 def is_public(address: str) -> bool:
@@ -62,6 +74,33 @@ def literal_address(host: str) -> str | None:
         return "127.0.0.1" if host == "localhost" else str(IPv4Address(host))
     except ValueError:
         return None
+
+
+def is_local(host: str) -> bool:
+    """Whether it is plain without a lookup that the host is not public."""
+    return (address := literal_address(host)) is not None and not is_public(address)
+
+
+def entry_of(host: str, port: int) -> str:
+    """The entry of `hosts` that opens this. Empty if none can."""
+    host = "localhost" if host == "127.0.0.1" else host.lower()
+    entry = host if port in WEB_PORTS and not is_local(host) else f"{host}:{port}"
+    with contextlib.suppress(Problem):
+        if re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", host):
+            check_hosts({entry: 1})
+            return entry
+    return ""
+
+
+def entries_in_urls(text: str) -> list[str]:
+    """`entry_of` each host of each web or database URL in the text."""
+    entries = []
+    for scheme, places in _URL.findall(text):
+        for place in places.split(",") if scheme.lower() in _USUAL_PORTS else ():
+            host, _, port = place.partition(":")
+            number = int(port) if re.fullmatch("[0-9]{1,5}", port) else 0
+            entries.append(entry_of(host, number if port else _USUAL_PORTS[scheme.lower()]))
+    return entries
 
 
 def check_hosts(hosts: dict[str, int]) -> None:

@@ -31,6 +31,7 @@ _SECTIONS = {
         "serve": ("setup", "Run the gateway."),
         "connect": ("setup", "Reach a server. This is the command in the agent's config."),
         "status": ("status", "Show what runs and what waits."),
+        "logs": ("logs", "Show what a server wrote to standard error."),
     },
     "Decide": {
         "watch": ("approvals", "Approve or reject each call as it arrives."),

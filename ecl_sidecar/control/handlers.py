@@ -92,6 +92,17 @@ async def find_entry(gateway: Gateway, _: Operator, request: api.FindEntry) -> S
     return await anyio.to_thread.run_sync(gateway.store.queries.find, request.prefix)
 
 
+async def read_stderr(gateway: Gateway, _: Operator, request: api.ReadStderr) -> list[api.Stderr]:
+    since, until = request.during or (0, None)
+    found = []
+    for log in [*gateway.backends.stderr.get(request.server, ())]:
+        if (log.ended_at or since) >= since and (text := (await log.text(until)).rstrip()):
+            end = timestamp(log.ended_at) if log.ended_at else None
+            lines = text.split("\n")[-request.lines :]
+            found.append(api.Stderr(timestamp(log.started_at), end, "\n".join(lines)))
+    return found
+
+
 async def get_ends(gateway: Gateway, _: Operator, request: api.GetEnds) -> Ends:
     gateway.store.note_reader()
     gateway.policies.current()  # so that a new lock or trust policy is in the chain
@@ -170,6 +181,7 @@ HANDLERS: dict[type[Any], Callable[[Gateway, Operator, Any], Awaitable[object]]]
     api.GetStatus: status,
     api.ListLog: list_log,
     api.FindEntry: find_entry,
+    api.ReadStderr: read_stderr,
     api.GetEnds: get_ends,
     api.GetPage: get_page,
     api.CheckArchive: check_archive,

@@ -100,6 +100,14 @@ class PendingView(Struct):
     can_remember: bool = False
 
 
+class Stderr(Struct):
+    """The last lines that one process of a server wrote, masked."""
+
+    started_at: str
+    ended_at: str | None
+    text: str
+
+
 class OperatorRequest(Struct, Generic[Reply], array_like=True, forbid_unknown_fields=True):
     """A request, whose type parameter is the type of its reply."""
 
@@ -118,6 +126,14 @@ class ListLog(OperatorRequest[list[LogRow]], tag="log"):
 
 class FindEntry(OperatorRequest[Stored], tag="find"):
     prefix: str
+
+
+class ReadStderr(OperatorRequest[list[Stderr]], tag="stderr"):
+    server: str
+    lines: int
+    """Of each process. Zero for all that are held."""
+    during: tuple[int, int] | None = None
+    """Only the processes that ran between these instants, and what they had written by the end."""
 
 
 class GetEnds(OperatorRequest[Ends], tag="ends"):

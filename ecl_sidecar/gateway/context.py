@@ -24,6 +24,7 @@ from ecl_sidecar.gateway.pending import Approvals
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
 from ecl_sidecar.upstream.server import Upstream
+from ecl_sidecar.upstream.stderr_log import StderrLog
 from ecl_sidecar.upstream.transport import Connect
 
 _MOST_TASKS, _LONGEST_TASK_ID = 10_000, 4096
@@ -71,6 +72,7 @@ class Backends:
     """Why it last failed to start, or how it differs from its review."""
     limits_reached: dict[str, tuple[str, int]] = field(default_factory=dict)
     """The last limit that it reached, and when."""
+    stderr: dict[str, list[StderrLog]] = field(default_factory=dict)
     _services: dict[str, ServiceClient] = field(default_factory=dict)
 
     def service(self, launch: Launch) -> ServiceClient:

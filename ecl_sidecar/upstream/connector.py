@@ -13,6 +13,7 @@ from ecl_sidecar.egress.proxy import EgressLimits, OnRefusal
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.upstream.adapted import AdaptedTransport
 from ecl_sidecar.upstream.known_secrets import KnownSecrets
+from ecl_sidecar.upstream.stderr_log import StderrLog
 from ecl_sidecar.upstream.stdio import StdioTransport, fetch_secrets
 from ecl_sidecar.upstream.transport import Connect, Transport
 
@@ -23,6 +24,7 @@ def connector(
     known: KnownSecrets,
     on_refusal: OnRefusal | None = None,
     on_limit: Callable[[str, str], None] = lambda server, limit: None,
+    stderr: dict[str, list[StderrLog]] | None = None,
 ) -> Connect:
     egress = EgressLimits(on_refusal)
 
@@ -40,6 +42,9 @@ def connector(
                 return AdaptedTransport(create_adapter(settings), http, tasks)
             return http
         reached = functools.partial(on_limit, launch.name)
-        return await StdioTransport.start(spawner, launch, settings, tasks, egress, masker, reached)
+        recent = [] if stderr is None else stderr.setdefault(launch.name, [])
+        return await StdioTransport.start(
+            spawner, launch, settings, tasks, egress, masker, reached, recent
+        )
 
     return connect

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 
 import anyio
@@ -17,12 +18,13 @@ from ecl_sidecar.egress.proxy import EgressLimits, EgressProxy
 from ecl_sidecar.output.masker import ServerMasker
 from ecl_sidecar.spawner.messages import SupervisorMessage
 from ecl_sidecar.upstream.output_meter import OutputMeter
+from ecl_sidecar.upstream.stderr_log import StderrLog
 from ecl_sidecar.upstream.transport import LastCheck, ServerFault
 from ecl_sidecar.wire.channel import Channel, NotWritten, PartlyWritten
 from ecl_sidecar.wire.lines import wide_pipe
 from ecl_sidecar.wire.rpc import Oversize
 
-_STDERR_KEPT, _STDERR_SHOWN = 128 << 10, 2000
+_STDERR_SHOWN = 2000
 _PATH_CHECK_SECONDS = 5
 
 
@@ -99,6 +101,7 @@ class StdioTransport:
         masker: ServerMasker,
         limits: ServerLimits,
         on_limit: Callable[[str], None],
+        stderr: StderrLog,
     ) -> None:
         self._channel, self._supervisor, self._on_limit = channel, supervisor, on_limit
         self._meter = OutputMeter(limits.output_mib_per_second, on_limit)
@@ -108,7 +111,7 @@ class StdioTransport:
         self._limit, self._ended = "", anyio.Event()
         self.masker = masker
         self.tools: dict[str, Content] = {}
-        self._stderr = b""
+        self._stderr = stderr
         self._stderr_done = anyio.Event()
         self._relaying = anyio.CancelScope()
 
@@ -122,6 +125,7 @@ class StdioTransport:
         egress: EgressLimits,
         masker: ServerMasker,
         on_limit: Callable[[str], None],
+        recent: list[StderrLog],
     ) -> "StdioTransport":
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             stdin, stdout, stderr = wide_pipe(), wide_pipe(), os.pipe()
@@ -135,7 +139,8 @@ class StdioTransport:
             started = await supervisor.started(on_limit)
             ours.pop_all()
         channel = Channel(stdout[0], stdin[1], settings.max_bytes)
-        process = cls(channel, supervisor, masker, launch.limits or ServerLimits(), on_limit)
+        limits = launch.limits or ServerLimits()
+        process = cls(channel, supervisor, masker, limits, on_limit, StderrLog(masker, recent))
         if started.share_mounts:
             process._shares = _Shares(supervisor.descriptors.pop(0), started.share_mounts)
         tasks.start_soon(process._drain, stderr[0])
@@ -189,11 +194,12 @@ class StdioTransport:
                 await anyio.wait_readable(stderr)
                 if not (chunk := os.read(stderr, 1 << 16)):
                     return
-                self._stderr = self._stderr[-_STDERR_KEPT:] + chunk
+                self._stderr.add(chunk)
                 await anyio.sleep(0.002)
                 await self._meter.charge(len(chunk))
         finally:
             os.close(stderr)
+            self._stderr.ended_at = time.time_ns()
             self._stderr_done.set()
 
     def is_ready(self) -> bool:
@@ -229,13 +235,9 @@ class StdioTransport:
             await self._stderr_done.wait()
         reason = f"{_exit_reason(self._status)}. {self._limit}".rstrip(". ")
         try:
-            masker = await self.masker.current()
+            return reason, (await self._stderr.text())[-_STDERR_SHOWN:].strip()
         except ServerFault:
             return reason, ""
-        text = masker.text(self._stderr.decode(errors="replace"))
-        if len(self._stderr) > _STDERR_KEPT:  # the cut at the front may have split a secret
-            text = text[masker.longest :]
-        return reason, text[-_STDERR_SHOWN:].strip()
 
 
 def _exit_reason(status: int | None) -> str:
