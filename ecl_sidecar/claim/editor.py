@@ -4,6 +4,7 @@ import contextlib
 import re
 import tomllib
 from typing import Any, get_args
+from urllib.parse import urlsplit
 
 import msgspec
 import tomlkit
@@ -165,4 +166,9 @@ def open_paths(server: Server) -> dict[str, str]:
     if server.url or server.network != "none":
         why = "The agent's account has a network of its own, without the servers' credentials."
         paths[NETWORK_PATH] = why
+    if (url := urlsplit(server.url or "")).scheme == "http":
+        why = "Any account on this machine can call this server directly, or take its port."
+        paths[f"http://{url.netloc}"] = why
+    if "DISPLAY" in server.env:
+        paths["display"] = "A server on the user's display can watch and drive its other windows."
     return paths

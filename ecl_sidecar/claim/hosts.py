@@ -10,6 +10,8 @@ from ecl_sidecar.claim.launch import Zone
 from ecl_sidecar.errors import Problem
 
 WEB_PORTS = (80, 443)
+USUAL_RATE = 600
+"""Connections a minute."""
 # Global to some releases of `ipaddress`: IETF assignments, 6to4 relays and Azure's host agent.
 _ALSO_PRIVATE = tuple(map(IPv4Network, ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32")))
 _PRIVATE = tuple(
@@ -81,10 +83,10 @@ def is_local(host: str) -> bool:
     return (address := literal_address(host)) is not None and not is_public(address)
 
 
-def entry_of(host: str, port: int) -> str:
+def entry_of(host: str, port: int, with_port: bool = False) -> str:
     """The entry of `hosts` that opens this. Empty if none can."""
     host = "localhost" if host == "127.0.0.1" else host.lower()
-    entry = host if port in WEB_PORTS and not is_local(host) else f"{host}:{port}"
+    entry = f"{host}:{port}" if with_port or port not in WEB_PORTS or is_local(host) else host
     with contextlib.suppress(Problem):
         if re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", host):
             check_hosts({entry: 1})
@@ -92,14 +94,15 @@ def entry_of(host: str, port: int) -> str:
     return ""
 
 
-def entries_in_urls(text: str) -> list[str]:
+def entries_in_urls(text: str, with_port: bool = False) -> list[str]:
     """`entry_of` each host of each web or database URL in the text."""
     entries = []
     for scheme, places in _URL.findall(text):
         for place in places.split(",") if scheme.lower() in _USUAL_PORTS else ():
             host, _, port = place.partition(":")
             number = int(port) if re.fullmatch("[0-9]{1,5}", port) else 0
-            entries.append(entry_of(host, number if port else _USUAL_PORTS[scheme.lower()]))
+            number = number if port else _USUAL_PORTS[scheme.lower()]
+            entries.append(entry_of(host, number, with_port))
     return entries
 
 

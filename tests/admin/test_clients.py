@@ -55,6 +55,8 @@ CONFIGS = {
     f"{PLUGIN}/.claude-plugin/plugin.json": {"name": "p"} | USUAL,
     ".gemini/extensions/e/gemini-extension.json": {"name": "e"} | USUAL,
     ".codeium/windsurf/mcp_config.json": USUAL,
+    ".config/devin/mcp_config.json": USUAL,
+    ".cline/data/settings/cline_mcp_settings.json": USUAL,
     ".config/zed/settings.json": {"context_servers": {"a": ENTRY}},
     f".config/Cursor/User/globalStorage/{CLINE}": USUAL,
     ".kiro/settings/mcp.json": USUAL,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,7 @@ import msgspec
 
 from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.model import Server
+from ecl_sidecar.spawner.supervisor import PATH
 
 
 class DataPlace(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -22,9 +24,32 @@ class DataPlace(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The variable or option with which the user can choose another place."""
 
 
+class Browser(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The options of a server that starts Chrome."""
+
+    headless: str
+    executable: str
+    """It names another program, for a machine that has Chromium and no Chrome."""
+    chosen_by: str
+    """A pattern for the options and variables with which the user chooses a browser."""
+
+
 class KnownServer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Unless one of `offline`, `hosts`, `public` and `database` is set, it needs any network."""
+
+    aliases: list[str] = []
+    """Its program's name and its repository, where they differ from the package's name."""
     offline: bool = False
     """It needs no network."""
+    hosts: list[str] = []
+    """All that it needs, besides the hosts of the URLs in its settings."""
+    public: bool = False
+    """It goes to public hosts that cannot be listed."""
+    database: bool = False
+    """It needs only the database whose URL is in its settings."""
+    helpers: list[str] = []
+    """Programs that it runs, each from the PyPI package of the same name."""
+    browser: Browser | None = None
     env: dict[str, str] = {}
     """Defaults that it needs because its own files are read-only. `{home}` is its own home."""
     data: list[DataPlace] = []
@@ -45,6 +70,8 @@ class _Table(msgspec.Struct, forbid_unknown_fields=True):
 
 
 _TABLE = msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes(), type=_Table)
+_ALIASES = {alias: known for known in _TABLE.pypi.values() for alias in known.aliases}
+_CHROME = "/opt/google/chrome/chrome"
 IN_NODE_MODULES = re.compile(r".*/node_modules/((?:@[^/]+/)?[^/.][^/]*)")
 
 
@@ -54,14 +81,15 @@ def known_server(server: Server) -> KnownServer | None:
         return _TABLE.npm.get(folder.rpartition("/node_modules/")[2])
     if server.npm:
         return _TABLE.npm.get(re.split("(?<=.)@", server.npm.strip())[0])  # `_` is not `-` here
-    return _TABLE.pypi.get(
-        package_name(server.pypi or os.path.basename("".join(server.command[:1])))
-    )
+    name = package_name(server.pypi or os.path.basename("".join(server.command[:1])))
+    return _TABLE.pypi.get(name) or _ALIASES.get(name.removesuffix(".git"))
 
 
 def vouched_for(server: Server) -> bool:
     """Whether it is a known package's own program, from the registry. A path proves nothing."""
-    return bool((server.npm or server.pypi) and not server.program and known_server(server))
+    altered = server.program or server.registry or server.extra_registries or server.with_packages
+    is_listed = package_name(server.pypi) in _TABLE.pypi if server.pypi else server.npm
+    return bool(is_listed and not altered and known_server(server))
 
 
 def package_name(spec: str) -> str:
@@ -78,6 +106,26 @@ def npm_folder(server: Server) -> str | None:
 def default_env(server: Server, home: Path) -> dict[str, str]:
     env = known.env if (known := known_server(server)) else {}
     return {variable: text.format(home=home) for variable, text in env.items()}
+
+
+def default_args(server: Server, has_display: bool) -> list[str]:
+    """What a browser server needs to start, besides the options that it was given."""
+    if not ((known := known_server(server)) and (browser := known.browser)):
+        return []
+    given = [word.partition("=")[0] for word in (*server.command, *server.args, *server.env)]
+    args = [] if has_display or any("headless" in e.lower() for e in given) else [browser.headless]
+    chromium = shutil.which("chromium", path=PATH)
+    is_chosen = any(re.fullmatch(browser.chosen_by, word) for word in given)
+    if chromium and not (is_chosen or os.path.exists(_CHROME)):
+        args.append(f"{browser.executable}={chromium}")
+    return args
+
+
+def with_helpers(server: Server) -> Server:
+    """With the packages of its helper programs, whose folder is first on its `PATH`."""
+    given, known = server.with_packages or (), known_server(server) or KnownServer()
+    more = [each for each in known.helpers if each not in map(package_name, given)]
+    return msgspec.structs.replace(server, with_packages=(*given, *more)) if more else server
 
 
 def default_roots(server: Server) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Turns a server's entry in the claim into its `Launch`: exactly how it is started or reached."""
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -12,10 +13,12 @@ from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.admin.accounts import server_account
 from ecl_sidecar.admin.packages.installer import install_package
 from ecl_sidecar.admin.packages.known_servers import (
+    default_args,
     default_env,
     default_roots,
     known_server,
     npm_folder,
+    with_helpers,
 )
 from ecl_sidecar.admin.packages.loaded_code import loaded_by
 from ecl_sidecar.admin.packages.programs import (
@@ -71,13 +74,14 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
             command[index] = seen
     else:
         package, program = install_package(
-            instance, name, server, account, before.package if before else None
+            instance, name, with_helpers(server), account, before.package if before else None
         )
         command = [program, *server.args]
         code |= code_of((f"{package.folder}/bin/python",)) if server.pypi else set()
         code.add(package.folder)
     if package or (npm_folder(server) and not instance.same_account):  # its files are read-only
         env = default_env(server, instance.server_homes / name) | env
+    command += default_args(server, has_display="DISPLAY" in env)
     launch = Launch(
         name=name,
         account=account,
@@ -85,7 +89,7 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
         env=env,
         secrets=server.secrets,
         share=server.share,
-        code=hidden_paths(instance, code),
+        code=hidden_paths(instance, code | _display_socket(env)),
         network=server.network,
         hosts=server.hosts,
         private_hosts=private_hosts(server.hosts, (before and before.private_hosts) or {}) or UNSET,
@@ -102,6 +106,12 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
     if server.secrets and not instance.same_account:
         _check_code_is_protected(instance, name, code | named | loaded_by(launch))
     return launch
+
+
+def _display_socket(env: dict[str, str]) -> set[str]:
+    """A `DISPLAY` in the claim is the grant of that X display."""
+    local = re.fullmatch(r":([0-9]{1,5})(\.[0-9]+)?", env.get("DISPLAY", ""))
+    return set(filter(os.path.exists, [f"/tmp/.X11-unix/X{local[1]}"] if local else []))
 
 
 def _projects(instance: Instance, name: str, server: Server) -> Projects:
@@ -148,12 +158,17 @@ def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
     elif launch.private_hosts:
         listed = ", ".join(launch.private_hosts)
         yield f"It can reach {listed}, on this machine or a private network. So may the agent."
+    if "DISPLAY" in launch.env and launch.account and not instance.same_account:
+        yield (
+            "On your display it can watch and drive your other windows."
+            f" To let it in, run `xhost +si:localuser:{launch.account.name}` at each login."
+        )
     if launch.secrets and (launch.projects or launch.cwd):
         yield "It has secrets, and may obey settings in its working folder, such as a .env file."
     yield from hidden_path_hints(instance, launch.command, (*launch.share, *launch.code))
     if not launch.package:
         yield "Its code is not pinned: a change is noticed only if its tools or version change."
-        own = () if instance.same_account else launch.code
+        own = () if instance.same_account else sorted({*launch.code} - _display_socket(launch.env))
         for path in own:
             if os.path.exists(path) and os.stat(path).st_uid == instance.agent.uid:
                 yield f"{instance.agent.name} can change its code in {path}."

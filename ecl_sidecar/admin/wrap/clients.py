@@ -91,8 +91,13 @@ CLIENTS = {
         Client(
             "windsurf",
             "Windsurf",
-            ("{home}/.codeium/windsurf*/mcp_config.json", "{home}/.codeium/mcp_config.json"),
-            variable_syntax=_EDITOR,
+            (
+                "{home}/.codeium/windsurf*/mcp_config.json",
+                "{home}/.codeium/mcp_config.json",
+                "{config}/devin/mcp_config.json",
+            ),
+            (".devin/mcp_config.json", ".devin/mcp_config.local.json"),
+            _EDITOR,
         ),
         Client(
             "zed",
@@ -107,6 +112,7 @@ CLIENTS = {
             (
                 "{editor}/globalStorage/saoudrizwan.claude-dev/settings/cline_mcp_settings.json",
                 "{home}/.cline/data/settings/cline_mcp_settings.json",
+                "{home}/.cline/mcp.json",
             ),
             (".cline/mcp.json",),
             r"\$\{(?P<name>env:[^}$]+)\}",

@@ -22,6 +22,7 @@ from ecl_sidecar.admin.wrap.configs import known_projects
 from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
+from ecl_sidecar.admin.wrap.networks import narrowest_network
 from ecl_sidecar.admin.wrap.runners import SOURCE_KEYS, parse_download
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
@@ -30,7 +31,9 @@ from ecl_sidecar.claim.launch import Network
 from ecl_sidecar.claim.model import Grant, Server
 from ecl_sidecar.claim.parser import parse_claim
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
+from ecl_sidecar.wire.https import is_loopback
 
 _ACCOUNT_VARIABLES = ("HOME", "PATH", "USER", "LOGNAME", "TMPDIR")
 _STARTS_NOWHERE = "claude-desktop"
@@ -195,9 +198,12 @@ class _Converter:
             code_of((program, *args))  # fails if it needs files that this user cannot reach
             server = msgspec.structs.replace(server, command=(program, *args))
         server = self._with_projects(server, paths)
-        offline = (known := known_server(server)) and known.offline
-        network = overrides.network or ("none" if offline else "any")
-        return msgspec.structs.replace(server, network=network)
+        if (known := known_server(server)) and server.command:
+            server = _with_helpers(server, known, paths, search_path)
+        if overrides.network:
+            return msgspec.structs.replace(server, network=overrides.network)
+        network, hosts = narrowest_network(known, words, env | self._secrets)
+        return msgspec.structs.replace(server, network=network, hosts=hosts)
 
     def _secret_files(self, env: dict[str, str], paths: PathResolver) -> dict[str, str]:
         """Takes the variables that name a credential file out of `env`."""
@@ -353,10 +359,16 @@ class _Converter:
         if not (url.scheme and host):
             require_resolved(text, "Its URL")
             raise Problem("Its `url` is not a URL.", "Correct the entry.")
-        if url.scheme == "http" and not self._overrides.plain_http_for_testing:
-            raise Problem(
-                "Its URL is not https, and the agent could reach a local port by itself.",
-                "Have the gateway run the server over stdio, or give an https URL.",
+        if url.scheme == "http":
+            if not is_loopback(f"http://{host}"):
+                raise Problem("Its URL is not https.", "Give an https URL.")
+            if not self._overrides.plain_http_for_testing:
+                raise Problem(
+                    "It is on plain HTTP, which the profile allows only if you ask for it.",
+                    "To wrap it all the same, add --plain-http-for-testing.",
+                )
+            self._notes.append(
+                f"The agent can reach {host} too, past the gateway. `verify-claim` will fail it."
             )
         if userinfo:
             pair = unquote(
@@ -397,6 +409,15 @@ def _secret_in_command(position: int, option: str) -> Problem:
         "Pass it in `env` if the server allows that."
         f" If it is no secret, add --plain={brief(option) or 'args'}.",
     )
+
+
+def _with_helpers(server: Server, known: KnownServer, paths: PathResolver, path: str) -> Server:
+    """A server that the user installed runs the user's own copy of each helper program."""
+    if not (found := [os.path.realpath(paths.program(each, path)) for each in known.helpers]):
+        return server
+    folders = dict.fromkeys([*PATH.split(":"), *map(os.path.dirname, found)])
+    env = server.env | {"PATH": ":".join(folders)}
+    return msgspec.structs.replace(server, env=env, code=(*server.code, *found))
 
 
 def _allowed_name(name: str) -> str:
