@@ -19,7 +19,8 @@ def dial(layout: Layout, name: str) -> socket.socket:
     if not (
         0 < len(name) <= 64 and name.isascii() and name.replace("-", "").replace("_", "").isalnum()
     ):
-        raise Problem(f"{name!a} is not the name of a server.", "`ecl-sidecar status` lists them.")
+        status = _command(layout, "status")
+        raise Problem(f"{name!a} is not the name of a server.", f"`sudo {status}` lists them.")
     try:
         return _open(layout, name)
     except PermissionError:
@@ -30,18 +31,23 @@ def dial(layout: Layout, name: str) -> socket.socket:
     except OSError:
         pass
     if not layout.exists():
+        install = _command(layout, "install")  # `sudo` does not find the program before this
         raise Problem(
             f"There is no gateway in {layout.config}.",
-            "Ask the user to run `sudo ecl-sidecar init --agent $USER`, or to correct --home.",
+            f"Ask the user to run `{install}` and then `add` this server, or to correct --home.",
         )
     with open(os.path.join(layout.config, IDENTITY_FILE), "rb") as file:
         if json.load(file).get("same_account"):
             return _start_trial(layout, name)
-    import shlex
-
-    serve = shlex.join(["sudo", "ecl-sidecar", *layout.options, "serve"])
+    serve = f"sudo {_command(layout, 'serve')}"
     install = "" if "--home" in layout.options else "`sudo ecl-sidecar install` or "
     raise Problem("The gateway is not running.", f"Ask the user to run {install}`{serve}`.")
+
+
+def _command(layout: Layout, word: str) -> str:
+    import shlex
+
+    return shlex.join(["ecl-sidecar", *layout.options, word])
 
 
 def _open(layout: Layout, name: str) -> socket.socket:
