@@ -1,5 +1,6 @@
 """Converts a tool call by the tool's reviewed definition, before the gateway decides on it."""
 
+import re
 from collections.abc import Callable
 
 from ecl_sidecar.relay.pending import get
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from ecl_sidecar.wire.schema_types import Path, Types
 
 _OPENINGS = (*"-0123456789[{", "true", "false", "null")
+_NOT_QUITE_JSON = re.compile(r"True|TRUE|False|FALSE|\+[0-9][0-9.]*|[-+]?\.[0-9]+")
 _TYPES = {int: "integer", Digits: "number", bool: "boolean", dict: "object", list: "array"}
 
 
@@ -74,7 +76,7 @@ def _convert(
     """`types_at` gives None where the wanted type could be any but a string."""
 
     def coerced(value: "Any", path: "Path") -> "Any":
-        if type(value) is str and value.startswith(_OPENINGS):
+        if type(value) is str and (value.startswith(_OPENINGS) or _NOT_QUITE_JSON.fullmatch(value)):
             value = _as_wanted(value, types_at(path))
         return converted(value, lambda step, item: coerced(item, (*path, step)))
 
@@ -91,12 +93,22 @@ def _as_wanted(text: str, wanted: "Types | None") -> object:
     if wanted is not None and "string" in wanted:
         return text
     try:
-        value = loads(text)
+        value = loads(spelling := _as_json(text))
     except ValueError:
         return text
     is_whole = type(value) is Digits and not numbers.needs_encoding(value)
     kind = "null" if value is None else "integer" if is_whole else _TYPES.get(type(value))
-    return value if wanted is None or kind in wanted else text
+    if wanted is not None and kind not in wanted:
+        return text
+    is_large = type(value) is int and numbers.needs_encoding(value)
+    return numbers.Quoted(spelling.strip()) if is_large else value
+
+
+def _as_json(text: str) -> str:
+    """`True`, `+7` and `.5` as JSON spells them."""
+    if not _NOT_QUITE_JSON.fullmatch(text):
+        return text
+    return re.sub(r"^(-?)\.", r"\g<1>0.", text.lower().removeprefix("+"))
 
 
 def _line(params: Members, values: "Any") -> str | None:

@@ -4,6 +4,9 @@ An adapted tool's input schema has a declaration under `KEYWORD`. At the positio
 such a number is a decimal string. Anywhere else it is `{"$number": "0.5"}`, and an object of the
 agent's that has this form gains a `$`. `connect` encodes. The adapter, the decision point and the
 operator's views all use the one `decode`, so what is checked and shown is what the server gets.
+
+A large integer that the agent wrote as a string is `{"$number": "\\"9007199254740993\\""}` at a
+listed position. It is checked as a number and arrives as a string, since JavaScript would round it.
 """
 
 import re
@@ -24,7 +27,12 @@ Positions = bool | dict[str, "Positions"] | list["Positions"]
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,308})(?:\.[0-9]{1,400})?(?:[eE][-+]?[0-9]{1,3})?")
 _SMALL_INTEGER = re.compile(r"-?[0-9]{1,15}(?:\.0+)?")
 _LIKE_FORM = re.compile(r"\$+number")
+_QUOTED = re.compile(r'"(-?[1-9][0-9]{15,307})"')
 _LARGEST_PLAIN = 2**53 - 1
+
+
+class Quoted(str):
+    """A large integer in a string, where the schema takes a number and no string."""
 
 
 def declaration(positions: Positions) -> dict[str, object]:
@@ -63,6 +71,8 @@ def encode(arguments: "Any", positions: Positions) -> "Any":
     def one(value: "Any", at: Positions) -> "Any":
         if needs_encoding(value) and is_decimal(text := str(value)):
             return text if at is True else {FORM: text}
+        if type(value) is Quoted and at is True:
+            return {FORM: f'"{value}"'}
         if name := _form_name(value):
             return {f"${name}": one(value[name], _below(at, name))}
         return within(value, at)
@@ -74,16 +84,22 @@ def encode(arguments: "Any", positions: Positions) -> "Any":
 
 
 def decode(
-    arguments: "Any", positions: Positions, number: Callable[[str], object] = Digits
+    arguments: "Any", positions: Positions, number: Callable[[str], object] | None = None
 ) -> "Any":
-    """Undoes `encode`. `number` makes a value from the digits. What is in no form stays as is."""
+    """Undoes `encode`. What is in no form stays as is.
+
+    `number` makes a value from the digits. Without it, each is as the server is to get it.
+    """
+    read = number or Digits
 
     def one(value: "Any", at: Positions) -> "Any":
         if at is True and is_decimal(value):
-            return number(value)
+            return read(value)
         name = _form_name(value)
         if name == FORM and is_decimal(value[name]):
-            return number(value[name])
+            return read(value[name])
+        if name == FORM and at is True and (digits := _unquoted(value[name])):
+            return number(digits) if number else digits
         if name and name != FORM:
             return {name[1:]: one(value[name], _below(at, name[1:]))}
         return within(value, at)
@@ -104,6 +120,11 @@ def in_params(
     return converted(
         params, lambda name, value: convert(value, places[name]) if name in places else value
     )
+
+
+def _unquoted(text: object) -> str | None:
+    found = _QUOTED.fullmatch(text) if type(text) is str else None
+    return found[1] if found and needs_encoding(int(found[1])) else None
 
 
 def _form_name(value: object) -> str | None:

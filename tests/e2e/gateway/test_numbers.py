@@ -74,6 +74,12 @@ def test_they_arrive_as_written_and_are_recorded_as_strings(gateway, era, client
 
 
 @eras
+def test_a_long_integer_in_a_string_stays_one_since_javascript_would_round_it(gateway, era):
+    assert "result" in gateway.client(era, era).call("weigh", id=str(BIG), kg="0.5")
+    assert gateway.received(era)[-1]["params"]["arguments"] == {"id": str(BIG), "kg": 0.5}
+
+
+@eras
 @pytest.mark.parametrize("client_era", ERAS)
 def test_the_model_sees_the_servers_own_definitions(gateway, era, client_era):
     client = gateway.client(era, client_era)
@@ -90,10 +96,14 @@ def test_the_model_sees_the_servers_own_definitions(gateway, era, client_era):
         ("weigh", {"kg": "100.1"}, False),
         ("weigh", {"id": 2**63 - 1}, True),
         ("weigh", {"id": 2**63}, False),
+        ("weigh", {"id": str(2**63)}, False),
+        ("weigh", {"kg": str(BIG)}, False),
         ("weigh", {"id": 1.5}, False),
         ("load", {"kg": 500.5}, False),
         ("listed", {"kg": 0.5, "id": BIG}, True),
         ("listed", {"kg": 0.5, "id": BIG + 1}, False),
+        ("listed", {"kg": 0.5, "id": str(BIG)}, True),
+        ("listed", {"kg": 0.5, "id": str(BIG + 1)}, False),
         ("listed", {"kg": 2.5, "id": BIG}, False),
     ],
 )
