@@ -28,5 +28,8 @@ class CurrentAdapter:
         answers = None if found.get("method") else rpc.id_of(found)
         return Output(to_gateway=[ToGateway(item, answers, item)])
 
+    def is_transparent(self) -> bool:
+        return True
+
     def cancel(self, identifier: object, reason: str) -> Output:
         return Output()

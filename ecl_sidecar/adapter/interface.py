@@ -67,5 +67,8 @@ class Adapter(Protocol):
 
     def from_server(self, item: bytes | Oversize | Lost) -> Output: ...
 
+    def is_transparent(self) -> bool:
+        """Whether a line that the server begins now could go to the gateway unread."""
+
     def cancel(self, identifier: object, reason: str) -> Output:
         """Gives up the call that the gateway knows by this id."""

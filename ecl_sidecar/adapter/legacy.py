@@ -180,6 +180,9 @@ class LegacyAdapter:
                 self._dispatch(line, out)
         return out
 
+    def is_transparent(self) -> bool:
+        return False
+
     def _dispatch(self, line: bytes | Oversize, out: Output) -> None:
         try:
             if isinstance(line, Oversize):

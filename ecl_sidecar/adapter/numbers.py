@@ -27,6 +27,22 @@ class _Answer(msgspec.Struct):
     result: _Result
 
 
+class _Params(msgspec.Struct):
+    name: msgspec.Raw = msgspec.Raw(b"null")
+    cursor: msgspec.Raw = msgspec.Raw()
+
+
+class _Request(msgspec.Struct):
+    """What says whether a message needs converting. The rest of it is skipped."""
+
+    id: msgspec.Raw = msgspec.Raw(b"null")
+    method: object = None
+    params: _Params | None = None
+
+
+_read_request = msgspec.json.Decoder(_Request).decode
+
+
 class _Page(NamedTuple):
     """The tools of one answer to `tools/list`, with their declarations added."""
 
@@ -47,17 +63,15 @@ class NumberAdapter:
         self._positions: dict[str, Positions] = {}
 
     def from_gateway(self, line: bytes) -> Prepared:
-        message = translate.read(line, "params")
-        method, params = message.values.get("method"), message.inner
-        if params and method == "tools/list":
-            self._listing = translate.id_of(message)
-            if "cursor" not in params.spans:
+        request = _read_request(line)
+        if request.params and request.method == "tools/list":
+            self._listing = rpc.id_of({"id": msgspec.json.decode(request.id)})
+            if not request.params.cursor:
                 self._arriving = {}
-        elif params and method == "tools/call":
-            positions = self._positions.get(str(params.values.get("name")))
-            decoded = numbers.in_params(params.values, positions, numbers.decode)
-            if decoded is not params.values:
-                line = translate.to_bytes(params.with_values(decoded))
+        elif request.params and request.method == "tools/call":
+            name = str(msgspec.json.decode(request.params.name))
+            if (positions := self._positions.get(name)) is not None:
+                line = _decoded(line, positions)
         return self._inner.from_gateway(line)
 
     def from_server(self, item: bytes | Oversize | Lost) -> Output:
@@ -71,6 +85,9 @@ class NumberAdapter:
                 break
         return out
 
+    def is_transparent(self) -> bool:
+        return self._listing is None and self._inner.is_transparent()
+
     def cancel(self, identifier: object, reason: str) -> Output:
         return self._inner.cancel(identifier, reason)
 
@@ -83,6 +100,13 @@ class NumberAdapter:
             for each in self._pages.values():
                 self._positions |= each.positions
         return answer.replace(tools, page.text) if page.positions else answer
+
+
+def _decoded(call: bytes, positions: Positions) -> bytes:
+    if not (params := translate.read(call, "params").inner):
+        return call
+    decoded = numbers.in_params(params.values, positions, numbers.decode)
+    return call if decoded is params.values else translate.to_bytes(params.with_values(decoded))
 
 
 def with_declaration(definition: str) -> str:

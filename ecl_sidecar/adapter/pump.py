@@ -5,7 +5,6 @@ import select
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
 
 import msgspec
 
@@ -14,10 +13,11 @@ from ecl_sidecar.adapter.factory import create_adapter
 from ecl_sidecar.adapter.interface import NO_INPUT, Output, Settings
 from ecl_sidecar.adapter.translate import encode
 from ecl_sidecar.wire import mcp, rpc
-from ecl_sidecar.wire.lines import Lines, wide_pipe
+from ecl_sidecar.wire.lines import PIPE_BYTES, Lines, wide_pipe
 from ecl_sidecar.wire.rpc import Oversize
 
-_CHUNK, _SPARE_BYTES = 1 << 16, 1 << 20
+_SPARE_BYTES = 1 << 20
+_QUIET_MILLISECONDS = 1000
 
 
 def interpose(settings: bytes, stdin: int, stdout: int) -> tuple[int, int, threading.Thread]:
@@ -34,20 +34,31 @@ class _Side:
         self.reader, self.writer = reader, writer
         """Each is -1 once it has been closed."""
         self.lines, self.backlog = Lines(max_bytes), bytearray()
+        self.in_line = False
+        """Part of a line has been passed on, so a whole one has to wait for its end."""
+        self._after_line = b""
         os.set_blocking(writer, False)
 
-    def read(self, take: Callable[[bytes | Oversize], None]) -> None:
-        chunk = os.read(self.reader, _CHUNK)
-        self.lines.feed(chunk or b"\n")
-        while self.lines.ready:
-            take(self.lines.ready.popleft())
-        if not chunk:
+    def read(self) -> bytes:
+        """The end of the stream ends its last line."""
+        if not (chunk := os.read(self.reader, PIPE_BYTES)):
             self.close_reader()
+        return chunk or b"\n"
 
     def queue(self, line: bytes) -> None:
-        if self.writer >= 0:
+        if self.in_line:
+            self._after_line += line + b"\n"
+        elif self.writer >= 0:
             self.backlog += line
             self.backlog += b"\n"
+
+    def pass_on(self, piece: bytes) -> None:
+        """Queues a piece of the other party's stream as it is."""
+        if self._after_line and b"\n" in piece:
+            piece, self._after_line = piece.replace(b"\n", b"\n" + self._after_line, 1), b""
+        self.in_line = not piece.endswith(b"\n")
+        if self.writer >= 0:
+            self.backlog += piece
 
     def flush(self) -> None:
         try:
@@ -112,10 +123,13 @@ class Pump:
                 poll.register(side.reader, select.POLLIN)
             if side.writer >= 0:
                 poll.register(side.writer, select.POLLOUT if side.backlog else 0)
-        ready = dict(poll.poll())
+        ready = dict(poll.poll(_QUIET_MILLISECONDS if self._held_much else None))
+        if not ready:
+            self._held_much = False
+            linux.return_freed_memory()
         for side, take in ((gateway, self._from_gateway), (server, self._from_server)):
             if side.reader in ready:
-                side.read(take)
+                take(side.read())
             if ready.get(side.writer, 0) & select.POLLERR:
                 side.close_writer()
         if self._held_bytes + len(server.backlog) + len(gateway.backlog) > _SPARE_BYTES:
@@ -128,14 +142,15 @@ class Pump:
             self._queue(prepared.commit())
             server.flush()
         gateway.flush()
-        if self._held_much and not (server.backlog or gateway.backlog):
-            self._held_much = False
-            linux.return_freed_memory()
 
-    def _from_gateway(self, line: bytes | Oversize) -> None:
-        if isinstance(line, bytes) and not (self._held and self._withdraw(line)):
-            self._held.append(line)
-            self._held_bytes += len(line)
+    def _from_gateway(self, chunk: bytes) -> None:
+        lines = self._gateway.lines
+        lines.feed(chunk)
+        while lines.ready:
+            line = lines.ready.popleft()
+            if isinstance(line, bytes) and not (self._held and self._withdraw(line)):
+                self._held.append(line)
+                self._held_bytes += len(line)
 
     def _withdraw(self, line: bytes) -> bool:
         """Whether the line cancels a request that is still held, which is then dropped."""
@@ -152,8 +167,19 @@ class Pump:
                 return True
         return False
 
-    def _from_server(self, line: bytes | Oversize) -> None:
-        self._queue(self._adapter.from_server(line))
+    def _from_server(self, chunk: bytes) -> None:
+        """What the adapter need not see flows on as it comes, for the gateway to split."""
+        gateway, lines = self._gateway, self._server.lines
+        if self._adapter.is_transparent() and not lines.in_line:
+            return gateway.pass_on(chunk)
+        if gateway.in_line:
+            end = chunk.find(b"\n") + 1 or len(chunk)
+            gateway.pass_on(chunk[:end])
+            chunk = chunk[end:]
+        lines.feed(chunk)
+        while lines.ready:
+            self._queue(self._adapter.from_server(lines.ready.popleft()))
+        return None
 
     def _queue(self, out: Output) -> None:
         for line in out.to_server:

@@ -133,16 +133,21 @@ class _Relay:
             self._send()
 
     def _send(self) -> None:
-        with contextlib.suppress(OSError), self._sending:  # the reader then answers what is open
+        with self._sending:
             with self._state:
                 link, lines, self._outbox = self._link, self._outbox, []
                 is_last = self._finished and not self._translator.held
-            if link and lines:
-                link.sendall(_data(lines))
-            if link and is_last:
-                link.shutdown(socket.SHUT_WR)
+            try:
+                if link and lines:
+                    link.sendall(_data(lines))
+                if link and is_last:
+                    link.shutdown(socket.SHUT_WR)
+            except OSError:  # the reader then answers what is open
+                pass
 
     def _print(self, lines: list[str]) -> None:
+        if not lines:
+            return
         rest = memoryview(_data(lines))
         with self._printing:
             try:

@@ -54,6 +54,7 @@ class Translator:
         self._rounds = InputRounds(self._pending)
         self._meta: dict[str, str] = {}
         """What an older client's requests lack. Empty until one says `initialize`."""
+        self._meta_text = "{}"
         self._listening: str | None = None
         self._uris: set[str] = set()
         self._subscribing: list[object] = []
@@ -134,7 +135,7 @@ class Translator:
         meta = {mcp.PROTOCOL_VERSION: mcp.REVISION, mcp.CLIENT_CAPABILITIES: capabilities}
         if isinstance(get(params, "clientInfo"), dict):
             meta[mcp.CLIENT_INFO] = {n: get(params, "clientInfo", n) for n in ("name", "version")}
-        self._meta = {name: json.dumps(each, separators=(",", ":")) for name, each in meta.items()}
+        self._set_meta({n: json.dumps(each, separators=(",", ":")) for n, each in meta.items()})
 
         def hello(found: "Any") -> object:
             if mcp.APPS in found["capabilities"].pop(
@@ -142,7 +143,7 @@ class Translator:
             ):  # the others need 2026-07-28
                 found["capabilities"]["extensions"] = {mcp.APPS: {}}
             if "logging" in found["capabilities"] and mcp.LOG_LEVEL not in self._meta:
-                self._meta |= {mcp.LOG_LEVEL: '"debug"', mcp.LOG_LEVEL_UNSET: "true"}
+                self._set_meta(self._meta | {mcp.LOG_LEVEL: '"debug"', mcp.LOG_LEVEL_UNSET: "true"})
             revision = asked if asked in mcp.LEGACY_REVISIONS else mcp.LEGACY_REVISIONS[0]
             result = {"protocolVersion": revision, "serverInfo": found["_meta"][mcp.SERVER_INFO]}
             return result | {n: found[n] for n in ("capabilities", "instructions") if n in found}
@@ -152,20 +153,24 @@ class Translator:
         self._own_request(request, "server/discover", {}, out)
         return None
 
+    def _set_meta(self, meta: dict[str, str]) -> None:
+        self._meta, self._meta_text = meta, joined(meta)
+
     def _own_request(
         self, request: Request, method: str, params: dict[str, str], out: Output
     ) -> str:
         identifier = self._pending.own_id()
         self._pending.open[identifier] = request
         members = {"jsonrpc": '"2.0"', "id": f'"{identifier}"', "method": f'"{method}"'}
-        members["params"] = joined({"_meta": joined(self._meta)} | params)
+        members["params"] = joined({"_meta": self._meta_text} | params)
         out.to_gateway.append(joined(members) + "\n")
         return identifier
 
     def _older_request(self, message: Members, out: Output) -> None:
         values, params = message.values, message.inner
         method, identifier = values["method"], values["id"]
-        level, uri = get(values, "params", "level"), get(values, "params", "uri")
+        given = params.values if params else {}
+        level, uri = given.get("level"), given.get("uri")
         if method == "ping":
             return out.to_agent.append(message_line(id=identifier, result={}))
         if method == "logging/setLevel":
@@ -173,7 +178,7 @@ class Translator:
                 why = f"The level must be one of {', '.join(mcp.LOG_LEVELS)}."
                 return out.fail(identifier, why, mcp.INVALID_PARAMS)
             self._meta.pop(mcp.LOG_LEVEL_UNSET, None)
-            self._meta[mcp.LOG_LEVEL] = json.dumps(level)
+            self._set_meta(self._meta | {mcp.LOG_LEVEL: json.dumps(level)})
             self._subscribing.append(identifier)
             return self._listen(out)
         if method in ("resources/subscribe", "resources/unsubscribe") and isinstance(uri, str):
@@ -188,9 +193,9 @@ class Translator:
             }
             line = params.inner.with_members(meta)
         elif params and params.values.get("_meta") is None:
-            line = params.with_members({"_meta": joined(self._meta)})
+            line = params.with_members({"_meta": self._meta_text})
         elif values.get("params") is None:
-            line = message.with_members({"params": joined({"_meta": joined(self._meta)})})
+            line = message.with_members({"params": joined({"_meta": self._meta_text})})
         else:
             line = message.text
         request = Request(identifier, method, line)

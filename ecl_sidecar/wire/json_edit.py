@@ -15,10 +15,16 @@ class Digits(str):
 
 _decoder = json.JSONDecoder(parse_float=Digits)
 _decode, loads = _decoder.raw_decode, _decoder.decode
+_scan = _decoder.scan_once  # type: ignore[attr-defined]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _quoted = json.encoder.encode_basestring_ascii
 _NAME = re.compile(r'\s*[{,]\s*"((?:[^"\\]|\\.)*)"\s*:\s*')
-_SPACE = " \t\r\n"
+_USUAL_RESULT = re.compile(r'\{"jsonrpc":"2\.0","id":(\d+|"[^"\\]*"),"result":')
+_SPACE = r"[ \t\r\n]*"
+_UNESCAPED = r'[^"\\\x00-\x1f]*'
+_MEMBER_NAME = rf'("{_UNESCAPED}(?:\\.{_UNESCAPED})*"){_SPACE}:{_SPACE}'
+_first_member = re.compile(rf"{_SPACE}\{{{_SPACE}(?:{_MEMBER_NAME}|\}})").match
+_next_member = re.compile(rf"{_SPACE}(?:,{_SPACE}{_MEMBER_NAME}|\}})").match
 
 
 class Members:
@@ -32,45 +38,40 @@ class Members:
         self.values: dict[str, object] = {}
         self.spans: dict[str, tuple[int, int]] = {}
         self.inner: Members | None = None
+        values, spans, wanted = self.values, self.spans, within[0] if within else None
+        if not (step := _first_member(text, start)):
+            raise ValueError("expected an object")
+        self.start = step.start(1) if step[1] else step.end() - 1
         try:
-            self.start = at = self._past(start, "{")
-            while text[at] != "}":
-                name, at = _decode(text, self._past(at, ",") if self.spans else at)
-                at = self._past(at, ":")
-                if within and name == within[0] and text[at] == "{":
+            while quoted := step[1]:
+                name, at = _scan(quoted, 0)[0] if "\\" in quoted else quoted[1:-1], step.end()
+                if name == wanted and text[at] == "{":
                     self.inner = Members(text, at, within[1:])
-                    self.values[name], end = self.inner.values, self.inner.end
+                    values[name], end = self.inner.values, self.inner.end
                 else:
-                    self.values[name], end = _decode(text, at)
-                self.spans[name] = at, end
-                at = self._skip(end)
-        except (IndexError, TypeError, RecursionError) as error:
+                    values[name], end = _scan(text, at)
+                spans[name] = at, end
+                if not (step := _next_member(text, end)):
+                    raise ValueError("expected a member, or the end of the object")
+        except (IndexError, StopIteration, RecursionError) as error:
             raise ValueError(error) from None
-        self.end: int = at + 1
-
-    def _skip(self, at: int) -> int:
-        while self.text[at] in _SPACE:
-            at += 1
-        return at
-
-    def _past(self, at: int, mark: str) -> int:
-        text = self.text
-        if text[at] != mark and text[at := self._skip(at)] != mark:
-            raise ValueError(f"expected {mark}")
-        return self._skip(at + 1) if text[at + 1] in _SPACE else at + 1
+        self.end: int = step.end()
 
     def raw(self, name: str) -> str:
         return self.text[slice(*self.spans[name])]
 
     def with_members(self, members: dict[str, str]) -> str:
         """The whole text, with these members of this object set to these pieces of JSON."""
-        text = self.text
-        for name in sorted(members.keys() & self.spans, key=self.spans.__getitem__, reverse=True):
-            start, end = self.spans[name]
-            text = text[:start] + members[name] + text[end:]
-        added = joined({name: value for name, value in members.items() if name not in self.spans})
-        comma = "," if added != "{}" and self.spans else ""
-        return text[: self.start] + added[1:-1] + comma + text[self.start :]
+        text, spans = self.text, self.spans
+        if present := members.keys() & spans:
+            for name in sorted(present, key=spans.__getitem__, reverse=True):
+                start, end = spans[name]
+                text = f"{text[:start]}{members[name]}{text[end:]}"
+            members = {name: value for name, value in members.items() if name not in present}
+        if not members:
+            return text
+        comma = "," if spans else ""
+        return f"{text[: self.start]}{joined(members)[1:-1]}{comma}{text[self.start :]}"
 
     def with_values(self, values: dict[str, object]) -> str:
         """The whole text, with each member rewritten whose value is another object here."""
@@ -117,6 +118,8 @@ def heading(line: str) -> dict[str, object]:
 
     They may come in any order. A `result` or `error` that follows the id is not read, and is None.
     """
+    if usual := _USUAL_RESULT.match(line):
+        return {"jsonrpc": "2.0", "id": _scan(line, usual.start(1))[0], "result": None}
     found: dict[str, object] = {}
     at = 0
     while "method" not in found and (name := _NAME.match(line, at)):

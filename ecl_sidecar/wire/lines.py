@@ -8,7 +8,7 @@ from collections import deque
 
 from ecl_sidecar.wire.rpc import EDGE_BYTES, Oversize
 
-_PIPE_BYTES = 256 << 10
+PIPE_BYTES = 256 << 10
 _BLANK_LINES = re.compile(rb"\s*\n")
 
 
@@ -16,7 +16,7 @@ def wide_pipe() -> tuple[int, int]:
     """A pipe with a larger buffer, so that a large message takes fewer wake-ups."""
     reader, writer = os.pipe()
     with contextlib.suppress(OSError):  # the account's allowance may be used up
-        fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
     return reader, writer
 
 
@@ -31,6 +31,11 @@ class Lines:
         self._pieces: list[bytes] = []
         self._size = 0
         self._head = b""
+
+    @property
+    def in_line(self) -> bool:
+        """Whether it holds the start of a line that has yet to end."""
+        return bool(self._pieces)
 
     def feed(self, chunk: bytes) -> None:
         start = 0

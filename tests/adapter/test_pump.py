@@ -11,15 +11,15 @@ import pytest
 
 from ecl_sidecar.adapter.interface import Settings
 from ecl_sidecar.adapter.pump import interpose
-from ecl_sidecar.wire import rpc
+from ecl_sidecar.wire import numbers, rpc
 
 LIMIT = 2_000_000
 
 
 @pytest.fixture
-def ends():
+def ends(request):
     (stdin, to_pump), (from_pump, stdout) = os.pipe(), os.pipe()
-    settings = msgspec.json.encode(Settings(LIMIT, legacy=True))
+    settings = msgspec.json.encode(getattr(request, "param", Settings(LIMIT, legacy=True)))
     server_in, server_out, thread = interpose(settings, stdin, stdout)
     thread.start()
     with (
@@ -82,5 +82,37 @@ def test_each_side_sees_the_others_end(ends):
 def test_a_call_that_the_server_has_not_been_given_can_be_cancelled(ends):
     calls = [rpc.request(n, "tools/call", {"text": "x" * 600_000}) for n in (1, 2, 3)]
     write(ends.calls, *calls, rpc.notification("notifications/cancelled", {"requestId": 2}))
+    assert json.loads(ends.answers.readline())["id"] == 2
+    assert [json.loads(ends.requests.readline())["id"] for _ in range(2)] == [1, 3]
+
+
+NUMBERS = pytest.mark.parametrize("ends", [Settings(LIMIT, numbers=True)], indirect=True)
+
+
+@NUMBERS
+def test_a_listing_is_declared_even_behind_a_line_that_is_half_passed_on(ends):
+    ends.replies.write(b'{"id":1,')
+    assert ends.answers.read(8) == b'{"id":1,'
+    write(ends.calls, rpc.request(2, "tools/list", {}))
+    ends.requests.readline()
+    tool = {"name": "t", "inputSchema": {"properties": {"x": {"type": "number"}}}}
+    ends.replies.write(
+        b'"result":{}}\n%b\n' % msgspec.json.encode(rpc.result(2, {"tools": [tool]}))
+    )
+    assert ends.answers.readline() == b'"result":{}}\n'
+    assert numbers.KEYWORD.encode() in ends.answers.readline()
+    write(ends.calls, rpc.request(3, "tools/call", {"name": "t", "arguments": {"x": "0.5"}}))
+    assert json.loads(ends.requests.readline())["params"]["arguments"] == {"x": 0.5}
+
+
+@NUMBERS
+def test_the_pumps_own_answer_never_lands_inside_a_line_of_the_servers(ends):
+    ends.replies.write(b'{"id":0,')
+    assert ends.answers.read(8) == b'{"id":0,'
+    calls = [rpc.request(n, "tools/call", {"text": "x" * 600_000}) for n in (1, 2, 3)]
+    cancel = rpc.notification("notifications/cancelled", {"requestId": 2})
+    write(ends.calls, *calls[:2], cancel, calls[2]).join(10)
+    ends.replies.write(b'"result":{}}\n')
+    assert ends.answers.readline() == b'"result":{}}\n'
     assert json.loads(ends.answers.readline())["id"] == 2
     assert [json.loads(ends.requests.readline())["id"] for _ in range(2)] == [1, 3]
