@@ -1,7 +1,7 @@
 """Makes the same requests of each server directly and through the gateway, and compares.
 
 It fails on any difference that docs/compatibility.md does not explain, and if a tool, resource
-or prompt that a server lists goes untried.
+or prompt that a server lists goes untried. The order of members counts.
 """
 
 import json
@@ -29,7 +29,14 @@ def everything(folder):
         call("echo", message="héllo 😀"),
         call("get-sum", a=2, b=3),
         call("get-sum", a=0.5, b=3),
+        call("get-sum", a=0.1, b=-0.30000000000000004),
+        call("get-sum", a=1e-7, b=1e21),
+        call("get-sum", a=725653563933458433, b=2.0),
         call("get-sum", a="x"),
+        call("get-sum", a=0.5, b=None),
+        call("get-sum", a=1, b=2, undeclared=0.5),
+        *(call("get-resource-links", count=count) for count in (1, 1.5, 10, 0.999, 10.001)),
+        call("get-structured-content", location="chicago"),
         call("get-annotated-message", messageType="error", includeImage=True),
         call("get-env"),
         call("get-resource-links", count=2),
@@ -153,6 +160,11 @@ def comparable(value):
     return kept
 
 
+def is_same(one, other):
+    """As text, since `==` ignores the order of members and takes 1, 1.0 and true for one value."""
+    return json.dumps(one) == json.dumps(other)
+
+
 def explanation(params, direct, ours):
     """The row of docs/compatibility.md that covers a difference."""
     error = ours.get("error", {})
@@ -164,14 +176,19 @@ def explanation(params, direct, ours):
     if "result" not in direct or "result" not in ours:
         return None
     if "elicitation" in params.get("name", "") or "sampling" in params.get("name", ""):
-        return "Input rounds" if direct["result"] == ours["result"] else None
+        return "Input rounds" if is_same(direct["result"], ours["result"]) else None
     if "tools" in direct["result"]:
-        tools = [
-            {n: v for n, v in each.items() if n != "execution"}
-            for each in direct["result"]["tools"]
-        ]
-        return "Older tasks" if tools == ours["result"]["tools"] else None
+        tools = [as_read_in_a_current_listing(each) for each in direct["result"]["tools"]]
+        return "Older tasks" if is_same(tools, ours["result"]["tools"]) else None
     return None
+
+
+def as_read_in_a_current_listing(tool):
+    """By the newer TypeScript client, which drops `execution` and puts `$schema` first."""
+    kept = {name: each for name, each in tool.items() if name != "execution"}
+    for name in kept.keys() & {"inputSchema", "outputSchema"}:
+        kept[name] = dict(sorted(kept[name].items(), key=lambda member: member[0] != "$schema"))
+    return kept
 
 
 def fresh(gateway, folder):
@@ -231,7 +248,7 @@ def check(gateway, plan):
             outcomes.append(comparable(drive(sdk, era, each, steps, [f"file://{folder}"])))
         tally = Counter()
         for (method, params), theirs, own in zip(steps, *outcomes, strict=True):
-            verdict = "same" if theirs == own else explanation(params, theirs, own)
+            verdict = "same" if is_same(theirs, own) else explanation(params, theirs, own)
             tally[verdict or "UNEXPLAINED"] += 1
             if verdict is None:
                 faults.append(f"{sdk} {era} {method} {params}\n  {theirs!s:.900}\n  {own!s:.900}")
