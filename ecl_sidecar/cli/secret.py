@@ -46,6 +46,11 @@ def _needed(instance: Instance) -> set[tuple[str, str]]:
     return {(e.name, name) for e in lock.launches() for name in e.secrets} if lock else set()
 
 
+def _is_remote(instance: Instance, name: str) -> bool:
+    lock = lock_in_force(instance)
+    return lock is not None and any(each.remote and each.name == name for each in lock.launches())
+
+
 @secret.command("set", context_settings={"allow_extra_args": True})
 @click.argument("name")
 @click.argument("variable", metavar="VAR")
@@ -63,7 +68,10 @@ def set_(instance: Instance, name: str, variable: str) -> None:
     if name.startswith("_"):
         click.echo("Stored. The gateway sends it to the service that the claim names.")
     elif (name, variable) in _needed(instance):
-        click.echo(f"Stored. {name} gets it the next time that it starts.")
+        when = "the next time that it starts"
+        if _is_remote(instance, name):
+            when = "on new connections, and on open ones once it has refused the old value"
+        click.echo(f"Stored. {name} gets it {when}.")
     else:
         add = f"add {name} --secret {variable}"
         click.echo(f"Stored. {name} gets it once the claim lists it: `{add}`.")

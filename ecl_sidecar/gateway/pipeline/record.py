@@ -100,11 +100,23 @@ class Recorder:
 
         The record format has only the state `unknown` for a sent call without an MCP answer.
         """
-        error = Refusal(Cause.FORWARD_FAILED, why, Declined.AGENT_ADVICE)
+        error = Refusal(Cause.FORWARD_FAILED, why, Declined.AGENT_ADVICE + self._servers_reason())
         error.fate = mcp.NOT_RUN
         residual = f"{why} That the server did not act rests on its HTTP status alone."
         self._end("unknown", brief(f"turned away: {why}", 400), residual, error.reason)
         return await self._exchange.finish_with_error(error)
+
+    def _servers_reason(self) -> str:
+        """Its own words, masked, if the agent may get any text of this tool's as it comes.
+
+        Those of a 401 are left out, since they often show a part of the credential.
+        """
+        lost, controls = self._sent.reply.lost, self._bound.mapped.controls
+        if not lost or lost.may_recover or lost.detail[:1] in ("", "<"):  # "<" opens a web page
+            return ""
+        if output.is_guarded(controls) or output.is_trimmed(controls):
+            return ""
+        return f" The rest of this message is the server's own text: {brief(lost.detail, 500)}"
 
     def _end(
         self,

@@ -87,8 +87,10 @@ class Credentials:
                 return "Check what the account that signed in may do."
             await self._remember_scopes(self._store, asked.scope.split())
             return f"It needs a wider scope. {self._sign_in_again}"
-        if advice := self._replace_secret(self._remote.url, *self._remote.headers.values()):
-            return advice
+        if commands := self._set_secret(self._remote.url, *self._remote.headers.values()):
+            if response.status == 401:
+                return f"Store a valid one with {commands}."
+            return f"Check what the credential may do. Another can be stored with {commands}."
         offers_oauth = protocol.bearer_challenge(response).resource_metadata
         options = "--oauth or --token" if offers_oauth else "--token"
         return f"Add the server with {options}. If it is in the claim already, `remove` it first."
@@ -96,14 +98,15 @@ class Credentials:
     def proxy_refused(self) -> str:
         """Has the next request fetch the password again, and says how to replace it, if any."""
         self._good_until = 0.0
-        return self._replace_secret(self._remote.proxy or "")
+        commands = self._set_secret(self._remote.proxy or "")
+        return commands and f"Store a valid one with {commands}."
 
-    def _replace_secret(self, *templates: str) -> str:
-        commands = (
+    def _set_secret(self, *templates: str) -> str:
+        """The command for each secret that they name."""
+        return " or ".join(
             f"`{self._instance.command('secret', 'set', self._launch.name, variable)}`"
             for variable in dict.fromkeys(REFERENCE.findall(" ".join(templates)))
         )
-        return (either := " or ".join(commands)) and f"Store a valid one with {either}."
 
     async def _stored_secrets(self) -> dict[str, str]:
         try:

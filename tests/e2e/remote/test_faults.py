@@ -64,7 +64,10 @@ def gateway(started, deploy_for_module, authority):
         return remote(url, authority.ca_file, name, f'grant = "allow"\n{more}')
 
     limits = f"[limits]\nmessage_bytes = {LIMIT}\n"
-    return deploy_for_module(limits + table("p") + table("old") + table("slow", "call_seconds = 1"))
+    guarded = table("withheld", 'output = "metadata_only"')
+    guarded += table("redacted", 'redact_patterns = ["acme"]')
+    plain = table("p") + table("old") + table("slow", "call_seconds = 1")
+    return deploy_for_module(limits + plain + guarded)
 
 
 def event(it, text):
@@ -79,6 +82,8 @@ FAULTS = {
     "hang-up": (lambda it: it.raw(b""), "before it had answered"),
     "redirect": (lambda it: it.answer(307, location=f"{it.server.origin}/p"), "no redirect"),
     "busy": (lambda it: it.answer(503, retry_after=0), "HTTP 503"),
+    "unpaid": (lambda it: it.answer(402), "wants payment (HTTP 402)"),
+    "conflict": (lambda it: it.answer(409), "refused the request (HTTP 409)"),
     "page": (lambda it: it.answer(200, b"<p>", content_type="text/html"), "no MCP answer"),
     "accepted": (lambda it: it.answer(202), "no MCP answer"),
     "other id": (lambda it: it.answer(200, {"id": "x", "result": {}}), "no answer to the call"),
@@ -108,6 +113,24 @@ def test_an_error_under_a_failing_status_is_the_servers_answer(gateway, server):
     server.fault = lambda it: it.answer(400, {"jsonrpc": "2.0", "id": 1, "error": error})
     assert gateway.client().call("echo", text="fault: error")["error"] == error
     assert len(calls(server)) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "body", "is_quoted"),
+    [
+        ("p", 403, b"Authorize the token for acme.", True),
+        ("old", 429, b'{"error": "The daily quota of acme is used up."}', True),
+        ("p", 403, b"<html>acme</html>", False),
+        ("p", 401, b"The key acme...1f2e is wrong.", False),
+        ("withheld", 403, b"acme", False),
+        ("redacted", 429, b"acme", False),
+    ],
+)
+def test_the_agent_learns_why_it_was_turned_away(gateway, server, name, status, body, is_quoted):
+    server.fault = lambda it: it.answer(status, body)
+    message = gateway.client(name).call("echo", text="fault: why")["error"]["message"]
+    assert f"HTTP {status}" in message
+    assert ("acme" in message) == is_quoted
 
 
 def test_compressed_answers_are_taken(gateway, server):
