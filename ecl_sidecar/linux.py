@@ -21,7 +21,7 @@ _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_READ, _CAPBSET_DROP = 1, 4, 23, 24
 _SET_KEEPCAPS, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 8, 36, 38
-_DAC_OVERRIDE, _DAC_READ_SEARCH = 1, 2
+_DAC_OVERRIDE, _DAC_READ_SEARCH, _SYS_CHROOT = 1, 2, 18
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -97,21 +97,26 @@ def enable_loopback() -> None:
 
 
 def drop_privileges(
-    uid: int, gid: int, keep_reading: bool = False, groups: Sequence[int] = ()
+    uid: int,
+    gid: int,
+    keep_reading: bool = False,
+    groups: Sequence[int] = (),
+    keep_chroot: bool = False,
 ) -> None:
     """Leaves root for good: no other group, no capability in any set, and no way to gain one.
 
-    With `keep_reading`, the capability to read any file stays until `drop_capabilities`.
+    With `keep_reading`, the capability to read any file stays until `drop_capabilities`, as the one
+    to change the root folder does with `keep_chroot`.
     """
     held = [_libc.prctl(_CAPBSET_READ, ctypes.c_long(each), 0, 0, 0) for each in range(64)]
     for capability in range(held.index(-1)):
         _prctl(_CAPBSET_DROP, capability)
-    _prctl(_SET_KEEPCAPS, keep_reading)
+    _prctl(_SET_KEEPCAPS, keep_reading or keep_chroot)
     os.setgroups(groups)
     os.setresgid(gid, gid, gid)
     os.setresuid(uid, uid, uid)
     reading = _DAC_READ_SEARCH if held[_DAC_READ_SEARCH] else _DAC_OVERRIDE  # as in a container
-    drop_capabilities(keep_reading * held[reading] << reading)
+    drop_capabilities(keep_reading * held[reading] << reading | keep_chroot << _SYS_CHROOT)
     _prctl(_SET_NO_NEW_PRIVS, 1)
     _prctl(_SET_DUMPABLE, 0)
 

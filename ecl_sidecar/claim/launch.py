@@ -33,6 +33,14 @@ class Package(msgspec.Struct, frozen=True):
     """What the claim asked for, such as `npm:name@1`."""
 
 
+class Image(msgspec.Struct, frozen=True):
+    """An unpacked container image, which is the server's root folder."""
+
+    root: str
+    volumes: dict[str, str]
+    """Each place in the image, with the shared folder that is seen there."""
+
+
 class Remote(msgspec.Struct, frozen=True):
     """An HTTPS endpoint, with the trust anchors as they were at review."""
 
@@ -75,6 +83,9 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """Unset at the defaults, which keeps the fingerprints of older locks."""
     cwd: str | msgspec.UnsetType = msgspec.UNSET
     projects: Projects | msgspec.UnsetType = msgspec.UNSET
+    image: Image | msgspec.UnsetType = msgspec.UNSET
+    started_as: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    """The command behind a prelude that fills in the secrets among its arguments."""
     secret_files: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
     """The secrets that it gets as files, each with its place below `~/`."""
     private_hosts: dict[str, Zone] | msgspec.UnsetType = msgspec.UNSET

@@ -198,6 +198,11 @@ class Server(Controls, frozen=True):
     command: Command = ()
     npm: Word | None = None
     pypi: Word | None = None
+    image: Word | UnsetType = UNSET
+    volumes: dict[Folder, Folder] | UnsetType = UNSET
+    """Places in the image, each with the shared folder that is seen there."""
+    copy: bool | UnsetType = UNSET
+    """Whether `command` runs from a locked copy of the code that the agent can change."""
     with_packages: Command | UnsetType = UNSET
     """More packages to install beside it."""
     python: PythonVersion | UnsetType = UNSET

@@ -261,11 +261,12 @@ def _check_endpoint(endpoint: Endpoint | Server, key: Key) -> None:
         raise Mistake(key, "must start with https://", fix)
 
 
+_KINDS = ("npm", "pypi", "image", "url", "scopes", "command")
 _LOCAL_KEYS = ("env", "share", "code", "hosts", "projects", "cwd", "secret_files")
 
 
 def _check_server(server: Server, key: Key) -> None:
-    kinds = [name for name in ("npm", "pypi", "url", "scopes", "command") if getattr(server, name)]
+    kinds = [name for name in _KINDS if getattr(server, name)]
     if not kinds:
         raise Mistake((*key, "command"), "is missing", 'Add command = ["/path/to/server"].')
     if len(kinds) > 1:
@@ -278,7 +279,9 @@ def _check_server(server: Server, key: Key) -> None:
     elsewhere = _LOCAL_KEYS if server.url or server.scopes else ()
     package: Key = () if server.pypi else ("python", "extra_registries")
     if not (server.npm or server.pypi):
-        package += ("program", "args", "with_packages", "registry")
+        package += ("with_packages", "registry", *(() if server.image else ("program", "args")))
+    package += ("code",) if server.image else ("volumes",)
+    package += () if server.command else ("copy",)
     remote = () if server.url else ("headers", "oauth", "ca_file", "proxy")
     for name in elsewhere + package + remote:
         if getattr(server, name):

@@ -30,8 +30,9 @@ def row(label: str, text: str) -> list[str]:
 def server_rows(instance: Instance, lock: Lock, server: LockedServer) -> Iterator[str]:
     launch, declared = server.launch, lock.claim.servers[server.launch.name]
     if launch.package:
+        given = (*filter(None, [declared.program]), *declared.command, *declared.args)
         source = f"{launch.package.source} (version {launch.package.version})"
-        yield from row("runs", " ".join(filter(None, (source, shlex.join(declared.args)))))
+        yield from row("runs", " ".join(filter(None, (source, shlex.join(given)))))
     elif launch.command:
         yield from row("runs", shlex.join(launch.command))
     yield from row("reaches", reach(instance, launch))

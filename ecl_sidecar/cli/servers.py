@@ -55,6 +55,9 @@ class _TakesCommand(click.Command):
 @click.argument("command", nargs=-1, metavar="[-- COMMAND…]")
 @click.option("--npm", metavar="PKG", help="Install a locked copy of this npm package.")
 @click.option("--pypi", metavar="PKG", help="Install a locked copy of this PyPI package.")
+@click.option("--image", metavar="REF", help="Unpack a locked copy of this container image.")
+@click.option("--volume", multiple=True, metavar="DIR:PLACE[:ro]", help="A share in the image.")
+@click.option("--copy", is_flag=True, help="Run COMMAND from a locked copy of its own files.")
 @click.option("--with", "with_packages", multiple=True, metavar="PKG", help="Install this too.")
 @click.option("--python", metavar="3.N", help="With --pypi: the version of Python to run it on.")
 @click.option("--registry", metavar="URL", help="Install from this registry.")
@@ -94,7 +97,7 @@ def add(
 ) -> None:
     """Declare the server NAME, run it, and review what it offers.
 
-    After --npm or --pypi, the words that follow -- are the server's arguments.
+    After --npm, --pypi or --image, the words that follow -- are the server's arguments.
     """
     if not re.fullmatch(mcp.SERVER_NAME, name):
         raise click.BadParameter("use up to 64 letters, digits, - and _.", param_hint="NAME")
@@ -114,7 +117,7 @@ def add(
         for place in plain_credentials(declared):
             raise Problem(
                 f"There seems to be a credential in {place}, where it would be kept in the clear.",
-                "Have the server take it from a variable, and name that with --secret VAR.",
+                "Give --secret VAR, and in an argument or a header write '${VAR}' in its place.",
             )
         if token:
             remote.store_token(instance, name)
@@ -135,10 +138,10 @@ def add(
 def _settings(instance: Instance, **options: Any) -> dict[str, Any]:
     """The server's table in the claim."""
     command, network = list(options.pop("command")), options.pop("network")
-    sources = [options[kind] for kind in ("npm", "pypi", "url", "scope") if options[kind]]
-    installed = options["npm"] or options["pypi"]
+    sources = [options[kind] for kind in ("npm", "pypi", "image", "url", "scope") if options[kind]]
+    installed = options["npm"] or options["pypi"] or options["image"]
     if len(sources) + bool(command and not installed) != 1:
-        raise click.UsageError("Give one of: -- COMMAND, --npm, --pypi, --url or --scope.")
+        raise click.UsageError("Give one of: -- COMMAND, --npm, --pypi, --image, --url or --scope.")
     if command and not installed:
         refuse_downloader(command)
         command[0] = locate_program(command[0])
@@ -148,7 +151,16 @@ def _settings(instance: Instance, **options: Any) -> dict[str, Any]:
         ]
     files = _pairs(options.pop("secret_file"), "=", "--secret-file")
     home = f"{AgentUser(instance.agent).home}/"  # a shell may have expanded the ~
+    volumes = {}
+    for text in options.pop("volume"):
+        place, read_only = split_share(text)
+        folder, _, target = place.rpartition(":")
+        if not folder:
+            raise click.BadParameter("write it as DIR:PLACE.", param_hint="--volume")
+        volumes[target] = share_setting(instance, folder)
+        options["share"] += (folder + ":ro" * read_only,)
     settings = {
+        "volumes": volumes,
         "args" if installed else "command": command,
         "scopes": list(options.pop("scope")),
         "secrets": list(dict.fromkeys([*options.pop("secret"), *files])),
@@ -204,7 +216,7 @@ def remove(instance: Instance, name: str) -> None:
 
 @click.command()
 @click.argument("name", required=False, shell_complete=complete_server)
-@click.option("--upgrade", is_flag=True, help="Install fresh copies of npm and PyPI servers.")
+@click.option("--upgrade", is_flag=True, help="Make each locked copy afresh.")
 @suggest_option
 @full_option
 @yes_option

@@ -27,7 +27,13 @@ def print_plan(
     home = instance.server_homes / plan.name
     if plan.is_new:
         package = f"npm {server.npm}" if server.npm else server.pypi and f"PyPI {server.pypi}"
+        package = f"the image {server.image}" if server.image else package
+        package = "a copy of its code" if server.copy else package
         rows.append(("installs", f"{package}, locked" if package else ""))
+        registries = (server.registry or "", *(server.extra_registries or ()))
+        rows += [("with", each) for each in server.with_packages or ()]
+        rows += [("python", server.python or ""), *(("registry", each) for each in registries)]
+        rows += [("volume", f"{v} at {k}") for k, v in (server.volumes or {}).items()]
         rows += [("runs", shlex.join(server.command)), ("program", server.program or "")]
         rows += [("args", shlex.join(server.args)), ("url", server.url or "")]
         rows += [("header", f"{name}: {value}") for name, value in server.headers.items()]
@@ -45,7 +51,7 @@ def print_plan(
         rows.append(("cwd", server.cwd or ""))
         rows.append(("network", "" if server.url else ", ".join(server.hosts) or server.network))
         rows.append(("grant", server.grant or ""))
-        if not (server.url or known_server(server)):
+        if not (server.url or server.image or known_server(server)):
             places = dict.fromkeys(str(e) for e in (user.home, plan.conversions[0].cwd) if e)
             was = f"{', '.join(places)} or its package's folder"
             rows.append(("data", f"It will keep its data in {home}. Any in {was} stays there."))
@@ -55,6 +61,7 @@ def print_plan(
         if home.exists():
             rows.append(("note", f"It gets the files that an earlier server left in {home}."))
     rows += [("data", f"{e.direct} will be copied to {home / e.gateway}.") for e in plan.data]
+    rows += [("note", note) for note in plan.notes]
     for each in plan.conversions:
         rows += [("note", note) for note in each.notes if plan.is_new]
         if each.env_lines and not keep_env_files:

@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from ecl_sidecar.claim.launch import Launch, ServerLimits
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import call_in_child, fork, import_by_descriptor
-from ecl_sidecar.spawner import cgroup, path_check, sandbox
+from ecl_sidecar.spawner import cgroup, image, path_check, sandbox
 from ecl_sidecar.spawner.git_config import read_git_settings, write_git_settings
 from ecl_sidecar.spawner.home import furnish
 from ecl_sidecar.spawner.messages import SupervisorMessage
@@ -99,10 +100,17 @@ def _supervise(
                     descriptors.insert(0, os.open("/proc/self/mountinfo", os.O_RDONLY))
                 for pipe in stdio:  # so that the server can open /dev/stderr
                     os.fchown(pipe, account.uid, account.gid)
-                linux.drop_privileges(account.uid, account.gid, adapted, [*groups.values()])
+                if in_image := launch.image:
+                    image.assemble(in_image, account, home, launch.share)
+                others = [*groups.values()]
+                linux.drop_privileges(account.uid, account.gid, adapted, others, bool(in_image))
                 if adapted:  # the account may be unable to read this installation
                     _load_adapter()
-                    linux.drop_capabilities()
+                if in_image:  # last, so that nothing of the image is loaded into this process
+                    sys.path.clear()
+                    os.chdir(image.ROOT)
+                    os.chroot(".")
+                linux.drop_capabilities()
                 for folder in import_folders:  # they lead out of the sandbox
                     os.close(folder)
                 run_server(*descriptors, shares=shares)
@@ -173,7 +181,7 @@ def _start(
         raise Problem(f"It cannot enter {launch.cwd}.", "Put that back, or correct `cwd`.")
     try:
         return subprocess.Popen(
-            launch.command,
+            launch.started_as or launch.command,
             stdin=stdio[0],
             stdout=stdio[1],
             stderr=stdio[2],

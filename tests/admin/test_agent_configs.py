@@ -78,6 +78,31 @@ def test_a_bridge_becomes_its_remote_server(convert, line, client):
     assert any("DEBUG is left out" in note for note in found.notes)
 
 
+def test_secrets_leave_the_arguments(convert):
+    database = "postgres://me:pw@db/x"
+    args = ["a", "--api-key", TOKEN, "-v", database, "--token=${env:MY_TOKEN}"]
+    found = convert({"command": "npx", "args": args})
+    assert (
+        " ".join(found.server.args)
+        == "--api-key ${ARG_API_KEY} -v ${ARG_SECRET} --token=${ARG_TOKEN}"
+    )
+    assert (found.secrets["ARG_API_KEY"], found.secrets["ARG_SECRET"]) == (TOKEN, database)
+
+
+def test_a_container_becomes_an_image(convert, tmp_path):
+    line = f"run -i --rm -e GH_TOKEN -e MODE=a --mount type=bind,src={tmp_path},dst=/d,ro a/b:1 -x"
+    found = convert({"command": "docker", "args": line.split(), "env": {"GH_TOKEN": TOKEN}})
+    server = found.server
+    assert (server.image, server.args, server.env) == ("a/b:1", ("-x",), {"MODE": "a"})
+    assert (server.volumes, server.share) == ({"/d": str(tmp_path)}, (f"{tmp_path}:ro",))
+    assert found.secrets == {"GH_TOKEN": TOKEN}
+
+
+def test_a_folder_that_is_not_shared_is_named(convert):
+    notes = convert({"command": "npx", "args": ["a", "/mnt/absent/data"]}).notes
+    assert any("/mnt/absent/data is not shared" in note for note in notes)
+
+
 def test_codex_names_variables_as_text_or_tables(convert):
     names = ["A_TOKEN", {"name": "B_TOKEN", "source": "local"}]
     found = convert({"command": "npx", "args": ["a"], "env_vars": names})
@@ -121,9 +146,13 @@ def test_a_remote_servers_secret_leaves_its_url_and_headers(convert, members, ur
 @pytest.mark.parametrize(
     ("members", "cause"),
     [
-        ({"command": "npx", "args": ["a", "--token", TOKEN]}, "--token may be a secret"),
+        ({"command": "cat", "args": ["--token", TOKEN]}, "--plain=--token"),
+        ({"command": "sh", "args": ["-c", f"a --token {TOKEN}"]}, "any account can read"),
+        ({"command": "npx", "args": [f"git+https://{TOKEN}@example.com/a"]}, "public repository"),
         ({"command": "npx", "args": ["--call", "b", "a"]}, "npx --call"),
-        ({"command": "docker", "args": ["run", "a"]}, "docker"),
+        ({"command": "docker", "args": ["exec", "a"]}, "docker"),
+        ({"command": "docker", "args": ["run", "--privileged", "a"]}, "--privileged"),
+        ({"command": "docker", "args": ["run", "-v", "notes:/data", "a"]}, "notes is not a folder"),
         ({"command": "npx", "args": "a"}, "`args` must be a list"),
         ({"command": "npx", "args": ["a", "${env:NOT_SET_HERE}"]}, "--set NOT_SET_HERE="),
         ({"command": "mcp-remote", "args": [URL, "--ignore-tool", "a"]}, "--ignore-tool"),

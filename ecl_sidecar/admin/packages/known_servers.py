@@ -89,7 +89,8 @@ def vouched_for(server: Server) -> bool:
     """Whether it is a known package's own program, from the registry. A path proves nothing."""
     altered = server.program or server.registry or server.extra_registries or server.with_packages
     is_listed = package_name(server.pypi) in _TABLE.pypi if server.pypi else server.npm
-    return bool(is_listed and not altered and known_server(server))
+    is_from_git = "git+" in (server.pypi or server.npm or "")
+    return bool(is_listed and not (altered or is_from_git) and known_server(server))
 
 
 def package_name(spec: str) -> str:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ecl_sidecar.admin.packages.programs import SCRIPTS, code_of
-from ecl_sidecar.claim.launch import Launch, split_share
+from ecl_sidecar.claim.launch import Image, Launch, split_share
+from ecl_sidecar.spawner.sandbox import is_within
 from ecl_sidecar.spawner.supervisor import PATH, search_path
 
 RUNNER = (
@@ -17,18 +18,20 @@ RUNNER = (
 )
 """The programs, and their subcommands, that run code which a later word names."""
 CODE_VARIABLES = ("PYTHONPATH", "NODE_PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
-_PATH_LISTS = (*CODE_VARIABLES, "PYTHONHOME", "CLASSPATH", "RUBYLIB", "PERL5LIB", "BASH_ENV")
+PATH_LISTS = (*CODE_VARIABLES, "PYTHONHOME", "CLASSPATH", "RUBYLIB", "PERL5LIB", "BASH_ENV")
 _PRELOADS = ("-r", "--require", "--import", "--loader", "--env-file", "-cp", "-classpath")
 
 
 def loaded_by(launch: Launch) -> set[str]:
     """Going by its command and `env`. What its own code goes on to open cannot be seen."""
+    if launch.image:
+        return {launch.image.root, *_run_from_shares(launch, launch.image)}
     folders = list(filter(os.path.isabs, search_path(launch).split(":")))
     found = {*launch.code, *([launch.package.folder] if launch.package else [])}
     # Of a folder that other programs share, what matters is whether one can be put there.
     own = set(launch.env.get("PATH", "").split(":")) - set(PATH.split(":"))
     found.update(each if each in own else f"{each}/.new" for each in folders)
-    for name in _PATH_LISTS:
+    for name in PATH_LISTS:
         found.update(filter(os.path.isabs, launch.env.get(name, "").split(":")))
     # A runner finds modules, preloads and relative scripts from its working folder.
     if not launch.package and re.fullmatch(RUNNER, os.path.basename(launch.command[0])):
@@ -36,11 +39,21 @@ def loaded_by(launch: Launch) -> set[str]:
         starts = [launch.cwd] if launch.cwd else [split_share(each)[0] for each in within]
         found.update(starts)
     for command in launch.command, ("node", *_words(launch.env.get("NODE_OPTIONS", ""))):
-        for file in _files_run(command):
+        for file in files_run(command):
             interpreters = _through_env(file, ":".join(folders))
             found.update([file], _beside(Path(os.path.realpath(file))))
             found.update(*(code_of((each,)) for each in (file, *interpreters)))
     return found
+
+
+def _run_from_shares(launch: Launch, image: Image) -> Iterator[str]:
+    """An image's command may name a script that is not the image's own."""
+    places = {each: each for each, _ in map(split_share, launch.folders())} | image.volumes
+    words = [
+        os.path.join(launch.cwd or "/", e) if e.endswith(SCRIPTS) else e for e in launch.command
+    ]
+    for file in words[0], *(each for each in words if each.endswith(SCRIPTS)):
+        yield from (source for target, source in places.items() if is_within(file, [target]))
 
 
 def _words(line: str) -> list[str]:
@@ -50,7 +63,7 @@ def _words(line: str) -> list[str]:
         return line.split()
 
 
-def _files_run(command: Sequence[str]) -> Iterator[str]:
+def files_run(command: Sequence[str]) -> Iterator[str]:
     """The program and, after a runner, each path up to its script. Later paths are data."""
     todo, before = list(reversed(command)), ""
     while todo:

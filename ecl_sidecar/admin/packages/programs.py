@@ -47,6 +47,11 @@ def downloader_in(command: Sequence[str]) -> tuple[str, list[str]] | None:
 
 def refuse_downloader(command: Sequence[str]) -> None:
     """Such a command would run whatever the registry holds on the day."""
+    if os.path.basename(command[0]) in ("docker", "podman") and "run" in command[1:3]:
+        raise Problem(
+            "A server's unprivileged account cannot start a container.",
+            "Have its image unpacked into the sandbox instead: `add NAME --image REF`.",
+        )
     if not (found := downloader_in(command)):
         return
     runner, rest = found
@@ -55,6 +60,7 @@ def refuse_downloader(command: Sequence[str]) -> None:
     if not rest or rest[0].startswith("-"):
         rest = ["PKG"]
     instead = shlex.join([DOWNLOADERS[runner], rest[0], *(["--", *rest[1:]] if rest[1:] else [])])
+    instead = "--url URL" if rest[0].partition("@")[0] == "mcp-remote" else instead
     raise Problem(
         f"{runner} downloads code each time that it starts, so no review could pin it.",
         f"Install a locked copy instead: `add NAME {brief(instead, 300)}`.",

@@ -5,13 +5,16 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import msgspec
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from ecl_sidecar.admin.access import as_account, first_changeable
 from ecl_sidecar.admin.accounts import server_account
-from ecl_sidecar.admin.packages.installer import install_package
+from ecl_sidecar.admin.packages.images import check_image, run_from_image
+from ecl_sidecar.admin.packages.installer import check_installable, install_package
 from ecl_sidecar.admin.packages.known_servers import (
     default_args,
     default_env,
@@ -21,6 +24,7 @@ from ecl_sidecar.admin.packages.known_servers import (
     with_helpers,
 )
 from ecl_sidecar.admin.packages.loaded_code import loaded_by
+from ecl_sidecar.admin.packages.own_code import run_from_copy, to_copy
 from ecl_sidecar.admin.packages.programs import (
     SCRIPTS,
     code_of,
@@ -29,6 +33,7 @@ from ecl_sidecar.admin.packages.programs import (
     past_hidden_links,
     refuse_downloader,
 )
+from ecl_sidecar.admin.packages.secret_arguments import with_prelude
 from ecl_sidecar.admin.review.certificates import read_anchors
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.headers import SIGN_IN_KEY, collector
@@ -55,37 +60,23 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
             roots=server.roots,
             sampling=server.sampling,
         )
-    for share in server.share:
-        _check_share(instance, split_share(share)[0])
-    for path in (each for each in server.code if not os.path.exists(each)):
-        raise Problem(f"{path} does not exist.", "Correct `code`.")
-    check_hosts(server.hosts)
+    _check_settings(instance, server)
     account, package = server_account(instance, name), None
-    code = set(_resolve_safely(instance, server.code, lambda: map(os.path.realpath, server.code)))
-    named, env = set[str](), server.env
-    if server.command:
-        refuse_downloader(server.command)
-        command = [locate_program(server.command[0], PATH), *server.command[1:]]
-        hidden = [] if instance.same_account else hidden_folders(instance)
-        for index, file in code_words(command).items():
-            named.add(file)
-            seen = _resolve_safely(instance, [file], partial(past_hidden_links, file, hidden))[-1]
-            code.update(_resolve_safely(instance, [file], partial(code_of, (seen,))))
-            command[index] = seen
-    else:
-        package, program = install_package(
-            instance, name, with_helpers(server), account, before.package if before else None
-        )
-        command = [program, *server.args]
+    kept = before.package if before else None
+    command, code, named = _own_code(instance, server)
+    env = server.env
+    if server.npm or server.pypi:
+        package, program = install_package(instance, name, with_helpers(server), account, kept)
+        command = (program, *server.args)
         code |= code_of((f"{package.folder}/bin/python",)) if server.pypi else set()
         code.add(package.folder)
     if package or (npm_folder(server) and not instance.same_account):  # its files are read-only
         env = default_env(server, instance.server_homes / name) | env
-    command += default_args(server, has_display="DISPLAY" in env)
+    command += tuple(default_args(server, has_display="DISPLAY" in env))
     launch = Launch(
         name=name,
         account=account,
-        command=tuple(command),
+        command=command,
         env=env,
         secrets=server.secrets,
         share=server.share,
@@ -103,9 +94,73 @@ def plan_launch(instance: Instance, name: str, server: Server, before: Launch | 
     )
     if launch.cwd:
         _check_cwd(instance, launch, launch.cwd)
+    if server.image:
+        launch = run_from_image(instance, launch, server, account, kept)
+    elif server.copy:
+        launch = run_from_copy(instance, replace(launch, code=tuple(code)), account, kept)
+        code, named = set(launch.code), set()
+        launch = replace(launch, code=hidden_paths(instance, code | _display_socket(env)))
     if server.secrets and not instance.same_account:
         _check_code_is_protected(instance, name, code | named | loaded_by(launch))
-    return launch
+    if _is_shell_line(launch.command):  # the shell fills in its own variables
+        return launch
+    started_as = with_prelude(launch.command, launch.secrets, look=not launch.image)
+    return replace(launch, started_as=started_as or UNSET)
+
+
+def _is_shell_line(command: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"(.*/)?(ba|da|z)?sh -\w*c", f"{a} {b}") for a, b in pairwise(command))
+
+
+def rehearse(instance: Instance, name: str, server: Server) -> Server:
+    """Makes the checks of `plan_launch` that need no download and change nothing.
+
+    Returns the server with `copy` set, if its secrets call for that.
+    """
+    if server.url:
+        return server
+    _check_settings(instance, server)
+    if server.projects:
+        _projects(instance, name, server)
+    if server.image:
+        check_image(instance, server)
+    elif not server.command:
+        check_installable(instance, server)
+    elif server.secrets and not instance.same_account:
+        command, code, named = _own_code(instance, server)
+        launch = Launch(name=name, command=command, env=server.env, code=tuple(code))
+        copied = to_copy(instance, launch)
+        rest = {
+            e for e in loaded_by(launch) | (set() if copied else named) if not is_within(e, copied)
+        }
+        _check_code_is_protected(instance, name, rest)
+        return replace(server, copy=bool(copied) or UNSET)
+    return server
+
+
+def _check_settings(instance: Instance, server: Server) -> None:
+    for share in server.share:
+        _check_share(instance, split_share(share)[0])
+    for path in (each for each in server.code if not os.path.exists(each)):
+        raise Problem(f"{path} does not exist.", "Correct `code`.")
+    check_hosts(server.hosts)
+    if server.command:
+        refuse_downloader(server.command)
+
+
+def _own_code(instance: Instance, server: Server) -> tuple[tuple[str, ...], set[str], set[str]]:
+    """Its `command` as the sandbox will see it, the code that it needs, and the files as named."""
+    code = set(_resolve_safely(instance, server.code, lambda: map(os.path.realpath, server.code)))
+    if not server.command:
+        return (), code, set()
+    command = [locate_program(server.command[0], PATH), *server.command[1:]]
+    hidden = [] if instance.same_account else hidden_folders(instance)
+    named = code_words(command)
+    for index, file in named.items():
+        seen = _resolve_safely(instance, [file], partial(past_hidden_links, file, hidden))[-1]
+        code.update(_resolve_safely(instance, [file], partial(code_of, (seen,))))
+        command[index] = seen
+    return tuple(command), code, {*named.values()}
 
 
 def _display_socket(env: dict[str, str]) -> set[str]:
@@ -165,7 +220,8 @@ def launch_cautions(instance: Instance, launch: Launch) -> Iterator[str]:
         )
     if launch.secrets and (launch.projects or launch.cwd):
         yield "It has secrets, and may obey settings in its working folder, such as a .env file."
-    yield from hidden_path_hints(instance, launch.command, (*launch.share, *launch.code))
+    if not launch.image:
+        yield from hidden_path_hints(instance, launch.command, (*launch.share, *launch.code))
     if not launch.package:
         yield "Its code is not pinned: a change is noticed only if its tools or version change."
         own = () if instance.same_account else sorted({*launch.code} - _display_socket(launch.env))
@@ -246,5 +302,5 @@ def _check_code_is_protected(instance: Instance, name: str, code: set[str]) -> N
     if changeable := first_changeable(instance.agent, sorted(code)):
         raise Problem(
             f"{name} has secrets, and {instance.agent.name} can change its code at {changeable}.",
-            "Install it with --npm or --pypi, or copy it to a folder that only root can change.",
+            "Lock a copy of it with --copy, or install it with --npm or --pypi.",
         )

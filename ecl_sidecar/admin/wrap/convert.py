@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -16,9 +17,11 @@ import tomlkit
 from ecl_sidecar import credentials
 from ecl_sidecar.admin.packages.known_servers import KnownServer, known_server
 from ecl_sidecar.admin.packages.programs import code_of
+from ecl_sidecar.admin.packages.secret_arguments import with_prelude
 from ecl_sidecar.admin.packages.sources import source_of
 from ecl_sidecar.admin.wrap.bridges import Bridge, parse_bridge
 from ecl_sidecar.admin.wrap.configs import known_projects
+from ecl_sidecar.admin.wrap.containers import Container, parse_container
 from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
@@ -38,6 +41,7 @@ from ecl_sidecar.wire.https import is_loopback
 _ACCOUNT_VARIABLES = ("HOME", "PATH", "USER", "LOGNAME", "TMPDIR")
 _STARTS_NOWHERE = "claude-desktop"
 """The client that has no project, so its servers get the whole folder of projects."""
+_PASS_NO_VARIABLES = ("claude-desktop", "codex")
 _PRIVILEGED_PROGRAMS = ("docker", "podman", "nerdctl", "sudo", "doas", "flatpak")
 
 
@@ -99,6 +103,8 @@ class _Converter:
         self._env_file: Path | None = None
         self._env_lines: list[Assignment] = []
         self._cwd = entry.project
+        self._plain_option = ""
+        """What `--plain` would take to leave the first secret argument as it is."""
 
     def convert(self) -> Conversion:
         entry, definition = self._entry, self._definition
@@ -108,6 +114,8 @@ class _Converter:
             server = self._remote()
         elif bridge := parse_bridge(self._written_command()):
             server = self._bridged(bridge)
+        elif container := parse_container(self._written_command()):
+            server = self._in_image(container)
         else:
             server = self._local()
         server = msgspec.structs.replace(
@@ -177,11 +185,11 @@ class _Converter:
         start = None
         if self._cwd and (cwd or (paths.has_relative_code and not paths.needs_project)):
             start = paths.working_folder(self._cwd, [program, *words], env, bool(self._secrets))
-        first = len(command) - len(args)  # a source is checked as one, and may name a commit
-        self._check_command(
-            command, {*range(1, first), *(n for n, e in enumerate(found, first) if e)}
-        )
+        args = self._without_secrets(args, {n for n, each in enumerate(found) if each})
         self._notes += paths.notes
+        self._notes += paths.left_out(overrides.share)
+        if not self._secrets and self._entry.client.id not in _PASS_NO_VARIABLES:
+            self._notes.append("It gets no variable of your shell. Put any token of its in `env`.")
         server = Server(
             env=env,
             cwd=start,
@@ -197,6 +205,7 @@ class _Converter:
         else:
             code_of((program, *args))  # fails if it needs files that this user cannot reach
             server = msgspec.structs.replace(server, command=(program, *args))
+            self._check_secret_arguments(server.command)
         server = self._with_projects(server, paths)
         if (known := known_server(server)) and server.command:
             server = _with_helpers(server, known, paths, search_path)
@@ -252,19 +261,89 @@ class _Converter:
         if (program := os.path.basename(written[0])) in _PRIVILEGED_PROGRAMS:
             raise Problem(
                 f"It runs {program}, which a server's unprivileged account cannot use.",
-                "Add the server's own program, package or URL with `add`.",
+                "Add the server's own program, package, image or URL with `add`.",
             )
-        for position in (n for n, word in enumerate(written) if self._names_secret(word)):
-            raise _secret_in_command(position, "")
-        return [self._expand(word, "Its command") for word in written]
+        return [self._expand(written[0], "Its command"), *self._arguments(written[1:])]
 
-    def _check_command(self, command: list[str], paths: set[int]) -> None:
-        if "args" not in self._overrides.plain:
-            # A folder's name may look random, and is no secret.
-            paths |= {0} if " " not in command[0] else set()
-            words = ["" if n in paths else word for n, word in enumerate(command)]
-            if found := credentials.credential_argument(words, self._overrides.plain):
-                raise _secret_in_command(*found)
+    def _arguments(self, written: list[str]) -> list[str]:
+        """Expanded. One that takes a secret from a variable refers to the broker instead."""
+        return [
+            self._secret_argument(self._variables.expand(word), written[n - 1] if n else "")
+            if self._names_secret(word)
+            else self._expand(word, "Its command")
+            for n, word in enumerate(written)
+        ]
+
+    def _without_secrets(self, args: Sequence[str], paths: set[int]) -> tuple[str, ...]:
+        """`paths` are the positions of files and folders, whose names may look random."""
+        args, plain = list(args), self._overrides.plain
+        words = ["" if n in paths or "${ARG" in word else word for n, word in enumerate(args)]
+        words = [word or "0" for word in words]  # which is no secret, and ends an option
+        while "args" not in plain and (found := credentials.credential_argument(words, plain)):
+            args[found[0]], words[found[0]] = self._secret_argument(args[found[0]], found[1]), "0"
+        return tuple(args)
+
+    def _secret_argument(self, word: str, before: str) -> str:
+        prefix = named[0] if (named := re.match(r"--?[\w-]+=", word)) else ""
+        option = prefix.rstrip("=") or (before if re.fullmatch(r"--?[\w-]+", before) else "")
+        self._plain_option = self._plain_option or option or "args"
+        name = option if credentials.is_credential_name(option) else "secret"
+        return prefix + self._reference(f"arg-{name}", word.removeprefix(prefix))
+
+    def _check_secret_arguments(self, command: tuple[str, ...]) -> None:
+        try:
+            with_prelude(command, [*self._secrets], look=True)
+        except Problem as problem:
+            hint = f"If it is no secret, add --plain={brief(self._plain_option or 'args')}."
+            raise Problem(problem.cause, f"{problem.fix} {hint}") from None
+
+    def _in_image(self, container: Container) -> Server:
+        """Only the variables that the command passes on reach the server."""
+        outer, overrides = self._definition, self._overrides
+        if container.env_file and outer.env_file:
+            raise Problem("It has two files of variables.", "Join them.")
+        given = {n: outer.env.get(n) if v is None else v for n, v in container.env.items()}
+        self._definition = msgspec.structs.replace(
+            outer,
+            env={name: text for name, text in given.items() if text is not None},
+            env_file=container.env_file or outer.env_file,
+            env_vars=[],
+        )
+        env = self._environment()
+        for name in given.keys() - env.keys() - self._secrets.keys():
+            if self._is_secret(name, value := self._variables.value(name)):
+                self._add_secret(value, name)
+            elif unresolved(value):
+                self._notes.append(f"{brief(name)} is left out. Give it with --set NAME=VALUE.")
+            else:
+                env[name] = value
+        for name in sorted(outer.env.keys() - given.keys()):
+            self._notes.append(f"{brief(name)} is left out, as the container did not get it.")
+        volumes, shares = {}, {}
+        for written in container.volumes:
+            source, target, modes = [*self._expand(written, "A volume").split(":"), "", ""][:3]
+            is_path = source.startswith(("/", "~", "."))
+            if not (is_path and target and (path := self._full_path(source, "A volume")).is_dir()):
+                raise Problem(
+                    f"The volume {brief(source, 200)} is not a folder, and only one can be shared.",
+                    "Copy what it holds to a folder, and name that in the entry.",
+                )
+            volumes[target.rstrip("/")] = folder = str(path.resolve())
+            if not os.access(folder, os.R_OK | os.X_OK):
+                raise Problem(f"{self._user.account.name} cannot read {folder}.", "Use `add`.")
+            read_only = "ro" in modes.split(",") or not os.access(folder, os.W_OK)
+            shares[folder] = folder + ":ro" * read_only
+        self._notes.append("The image is read-only. It can write to its volumes, home and /tmp.")
+        return Server(
+            image=self._expand(container.image, "Its image"),
+            program=self._expand(container.entrypoint, "Its command") or None,
+            args=self._without_secrets(self._arguments(container.args), set()),
+            env={name: value for name, value in env.items() if name not in _ACCOUNT_VARIABLES},
+            volumes=volumes or msgspec.UNSET,
+            share=tuple(shares.values() if overrides.share is None else overrides.share),
+            network=overrides.network or ("none" if container.offline else "any"),
+            hosts=overrides.hosts,
+        )
 
     def _full_path(self, text: str, where: str) -> Path:
         path = self._user.home / text[2:] if text == "~" or text.startswith("~/") else Path(text)
@@ -400,15 +479,6 @@ class _Converter:
         )
         values = (self._variables.value(name.removeprefix("env:")) for name in names)
         return any(value and value in part for value in values)
-
-
-def _secret_in_command(position: int, option: str) -> Problem:
-    which = f"The value of {brief(option)}" if option else f"Argument {position}"
-    return Problem(
-        f"{which} may be a secret, and any account can read a command line.",
-        "Pass it in `env` if the server allows that."
-        f" If it is no secret, add --plain={brief(option) or 'args'}.",
-    )
 
 
 def _with_helpers(server: Server, known: KnownServer, paths: PathResolver, path: str) -> Server:

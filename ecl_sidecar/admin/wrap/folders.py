@@ -9,13 +9,16 @@ from pathlib import Path
 from ecl_sidecar.admin.packages.loaded_code import CODE_VARIABLES, RUNNER
 from ecl_sidecar.admin.packages.programs import SCRIPTS, code_of, locate_program
 from ecl_sidecar.admin.wrap.user import read_regular_file
+from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.credentials import is_credential_name
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import as_secret
+from ecl_sidecar.spawner.sandbox import is_within
 from ecl_sidecar.spawner.supervisor import PATH
 from ecl_sidecar.text import brief
 
 _USER_BIN_FOLDERS = (".local/bin", ".cargo/bin", "go/bin", ".bun/bin", ".deno/bin", ".volta/bin")
+_HIDDEN = ("/home", "/run", "/media", "/mnt", "/tmp", "/var/tmp")
 _PROJECT_FILES = ("package.json", "pyproject.toml", "requirements.txt")
 _USUAL_PROJECTS = ("src", "code", "dev", "git", "projects", "repos", "work", "workspace")
 DATABASE_OPTION = "--db-path"
@@ -35,6 +38,7 @@ class PathResolver:
     def __init__(self, home: Path, start: Path | None, shares_given: bool) -> None:
         self._home, self._start, self._shares_given = home, start, shares_given
         self._writable: dict[str, bool] = {}
+        self._named: list[str] = []
         self.code: list[str] = []
         self.notes: list[str] = []
         self.needs_project = False
@@ -46,6 +50,15 @@ class PathResolver:
     @property
     def shares(self) -> list[str]:
         return [each + ("" if writable else ":ro") for each, writable in self._writable.items()]
+
+    def left_out(self, chosen: list[str] | None) -> list[str]:
+        """A note for each path of the entry's that the server will not be able to use as before."""
+        shared = [split_share(each)[0] for each in (self.shares if chosen is None else chosen)]
+        return [
+            f"{path} is not shared, so it will not find it. To share it, use --share."
+            for path in dict.fromkeys(self._named)
+            if is_within(path, [str(self._home), *_HIDDEN]) and not is_within(path, shared)
+        ]
 
     def working_folder(
         self, start: Path, command: list[str], env: dict[str, str], has_secrets: bool
@@ -120,6 +133,7 @@ class PathResolver:
             return word
         path = self._path(text)
         if path is None or not (exists(path) or (exists(path.parent) and len(path.parts) > 2)):
+            self._named += [str(path)] if path else []
             return None
         path = Path(os.path.realpath(path))
         if path.suffix in SCRIPTS and path.is_file():
@@ -157,6 +171,7 @@ class PathResolver:
 
     def _share(self, path: Path, label: str) -> None:
         folder = Path(os.path.realpath(path if path.is_dir() else path.parent))
+        self._named.append(os.path.realpath(path))
         if credential := _holds_credential(path, label):
             offer = " --broker-files gives it to the broker." * bool(re.match("-[A-Z]", label))
             self.notes.append(

@@ -10,7 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from ecl_sidecar.admin.packages.known_servers import package_name
 from ecl_sidecar.admin.packages.programs import connect_command
+from ecl_sidecar.admin.review.launch_plan import rehearse
 from ecl_sidecar.admin.review.validation import vet
 from ecl_sidecar.admin.review.workflow import Review
 from ecl_sidecar.admin.wrap import env_files, undo
@@ -33,7 +37,7 @@ from ecl_sidecar.keystore.secrets import Secrets, as_secret
 from ecl_sidecar.text import brief
 
 MAX_SERVERS = 200
-_IDENTITY = ("command", *SOURCE_KEYS, "args", "url", "headers", "env", "cwd")
+_IDENTITY = ("command", *SOURCE_KEYS, "image", "volumes", "args", "url", "headers", "env", "cwd")
 
 
 @dataclass
@@ -46,6 +50,7 @@ class ServerPlan:
     is_new: bool
     conversions: list[Conversion] = field(default_factory=list)
     data: list[DataLink] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 class Migration:
@@ -78,6 +83,12 @@ class Migration:
             if re.search("[\ud800-\udfff]", "".join(entry.key)):
                 raise Problem("Its name is not valid Unicode.", "Rename it.")
             conversion = convert(entry, self._user, overrides)
+            checked = rehearse(self._instance, conversion.name, conversion.server)
+            if checked.copy:
+                conversion.notes.append(
+                    "It has secrets, so an edit to its code takes `review --upgrade`."
+                )
+            conversion = replace(conversion, server=checked)
             trial = self._instance.same_account
             data = find_data(self._user, conversion.server, conversion.cwd, trial)
             (plan := self._plan_for(conversion)).conversions.append(conversion)
@@ -106,10 +117,18 @@ class Migration:
             ServerPlan(name, other, secrets, is_new=False)
             for name, other in self._in_force.items()
             if name in self._declared
-            and _serves_as(other, server)
+            and _serves_as(other, _as_added(server, other) if name == conversion.name else server)
             and self._has_secrets(name, secrets, named_alike=name == conversion.name)
         )
         plan = next(same, None) or ServerPlan(self._free_name(conversion), server, secrets, True)
+        if plan.is_new and conversion.name in self._in_force:
+            other = self._in_force[conversion.name]
+            keys = [key for key in _IDENTITY if getattr(other, key) != getattr(server, key)]
+            differs = ", ".join(keys) or "folders or secrets"
+            plan.notes.append(f"The gateway's {conversion.name} differs in its {differs}.")
+        elif (plan.server.args, plan.server.projects) != (server.args, server.projects):
+            folders = ", ".join((*plan.server.share, *plan.server.projects))
+            plan.notes.append(f"It keeps the arguments and folders that it was given: {folders}.")
         self.plans.append(plan)
         return plan
 
@@ -290,6 +309,24 @@ def drop_disclosures(review: Review, undo_log: undo.UndoLog, name: str) -> None:
             review.draft.drop("disclosures", path)
         elif users[0] in undo_log.servers:
             undo_log.servers[users[0]].disclosures.append(path)
+
+
+def _as_added(wanted: Server, added: Server) -> Server:
+    """An entry, less what only chooses a version or folders for a namesake that has its own."""
+    for kind in "npm", "pypi":
+        spec, theirs = getattr(wanted, kind), getattr(added, kind)
+        if spec and theirs and spec.removesuffix("@latest") == package_name(theirs):
+            wanted = replace(wanted, **{kind: theirs})
+    folders = {split_share(each)[0] for each in added.share}
+    is_folder_option = wanted.args[:1] == ("--repository",) and {*wanted.args[1:]} <= {
+        ".",
+        *folders,
+    }
+    if folders and not added.args and is_folder_option:
+        wanted = replace(wanted, args=())
+    if folders or added.projects:
+        wanted = replace(wanted, projects=added.projects)
+    return wanted
 
 
 def _serves_as(server: Server, wanted: Server) -> bool:

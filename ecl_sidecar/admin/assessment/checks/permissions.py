@@ -64,7 +64,8 @@ def server_code_is_fixed(target: Target) -> Faults:
     agent, clean = target.agent, set[str]()
     for name, server in target.lock.servers.items():
         if (launch := server.launch).command:
-            code = {*loaded_by(launch), *target.lock.claim.servers[name].code}
+            declared = target.lock.claim.servers[name]
+            code = {*loaded_by(launch), *(() if declared.copy else declared.code)}
             if found := first_changeable(agent, sorted(code - clean)):
                 yield Problem(f"{agent.name} can change the code of {name} through {found}.", fix)
             else:
