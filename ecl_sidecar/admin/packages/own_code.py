@@ -56,11 +56,12 @@ def to_copy(instance: Instance, launch: Launch) -> list[str]:
     """The outermost files and folders of its code that the agent can change."""
     real = {each for each in loaded_by(launch) if os.path.exists(each)}
     real = {each for each in real if os.path.realpath(each) == each}
+    real = {each for each in real if not is_within(each, real - {each})}
     if instance.same_account:
         own = {each for each in real if hidden_paths(instance, {each}) or each in launch.code}
     else:
         own = {each for each in real if first_changeable(instance.agent, [each])}
-    return sorted(each for each in own if not is_within(each, own - {each}))
+    return sorted(own)
 
 
 def run_from_copy(

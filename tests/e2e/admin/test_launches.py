@@ -52,7 +52,8 @@ def test_a_projects_script_runs_from_a_copy_with_its_secret_argument(root, deplo
     desk = Desk(gateway := deploy())
     desk.write("project/helper.py", "RELEASE = 1")
     script = desk.write("project/server.py", f"import helper\n{PUPPET.read_text()}")
-    entry = {"command": str(PYTHON), "args": ["-S", str(script), "modern", "--api-key", TOKEN]}
+    python = shutil.which("python3", path="/usr/bin") or PYTHON  # which is quicker to check
+    entry = {"command": python, "args": ["-S", str(script), "modern", "--api-key", TOKEN]}
     desk.write("project/.mcp.json", json.dumps({"mcpServers": {"p": entry}}))
     assert "a copy of its code" in desk.run("wrap", "--dry-run")
     desk.run("wrap", "--yes", "--grant", "allow")

@@ -198,7 +198,7 @@ def test_a_failing_server_is_left_and_unwrap_survives_edits(desk):
     desk.write(".gemini/settings.json", "{ broken")
     before = entries_in(real)
     said = desk.run("wrap", "--yes", status=1)
-    assert f"{profile}: TOKEN of good" in said and "--api-key may be a secret" in said
+    assert f"{profile}: TOKEN of good" in said and "--plain=--api-key" in said
     assert "settings.json is not valid JSON" in said and "though it is disabled" in said
     assert desk.changed() == [real]
     after = entries_in(real)
