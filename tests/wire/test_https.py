@@ -160,7 +160,7 @@ async def test_a_connection_outlives_a_pause_unless_it_may_be_closing(
     def set_clocks(awake, asleep):
         clocks = {"monotonic": lambda: awake, "clock_gettime": lambda _: awake + asleep}
         fake = SimpleNamespace(**clocks, CLOCK_BOOTTIME=time.CLOCK_BOOTTIME)
-        monkeypatch.setattr(https, "time", fake)
+        monkeypatch.setattr(https.connection, "time", fake)
 
     server.script = lambda it: it.answer(200, **headers)
     set_clocks(0, 0)
