@@ -8,51 +8,28 @@ import contextlib
 import functools
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 
-from ecl_sidecar.ecl.canonical import Content, Json
+from ecl_sidecar.ecl.canonical import Content, Json, Unreadable, parse
 from ecl_sidecar.output.masker import ServerMasker
 from ecl_sidecar.upstream.http import http_sse
 from ecl_sidecar.upstream.http.credentials import Credentials
 from ecl_sidecar.upstream.http.failures import REFUSED_UNRUN, explain, retry_after, unreached
 from ecl_sidecar.upstream.http.legacy_session import SESSION_ID, LegacySession, read_events
+from ecl_sidecar.upstream.http.router import LINGER_SECONDS, Outline, Posted, Router, read_outline
 from ecl_sidecar.upstream.transport import LastCheck, Lost, ServerFault
-from ecl_sidecar.wire import https, mcp_headers, sse
+from ecl_sidecar.wire import https, mcp, mcp_headers, sse
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
-from ecl_sidecar.wire.rpc import Oversize, outline, unbatched
+from ecl_sidecar.wire.rpc import Oversize, member
 
 _JSON = "application/json"
-_ERROR_BYTES, _DETAIL_CHARACTERS, _MAX_QUESTIONS = 64 << 10, 500, 1000
-_MAX_UNCONFIRMED, _CONFIRM_SECONDS, _LINGER_SECONDS = 16, 30, 2
+_ERROR_BYTES, _DETAIL_CHARACTERS = 64 << 10, 500
+_MAX_UNCONFIRMED, _CONFIRM_SECONDS = 16, 30
 _ENDPOINT_SECONDS = 10
 _UNKNOWN_SESSION = re.compile(rb"session|not initialized", re.IGNORECASE)
 _LIST_CHANGED = b'{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
-
-Id = str | int
-
-
-class _Outline(msgspec.Struct):
-    id: str | int | float | None = None
-    method: str | None = None
-
-
-@dataclass(eq=False)
-class _Request:
-    """A request that was posted, and whose answer is awaited."""
-
-    id: Id
-    method: str
-    headers: https.Headers
-    handshake: bytes = b""
-    """The text of an `initialize`, for the fallback to HTTP+SSE."""
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    answered: bool = False
-    questions: set[object] = field(default_factory=set)
-    """The ids of the requests that the server has made on its stream."""
 
 
 class Streamable:
@@ -73,10 +50,9 @@ class Streamable:
         self._session: LegacySession | None = None
         self._sse_endpoint = ""
         """Where messages are posted, if the server speaks HTTP+SSE."""
-        self._requests: dict[object, _Request] = {}
+        self._router = Router()
         self._scopes: set[anyio.CancelScope] = set()
         self._unconfirmed = anyio.Semaphore(_MAX_UNCONFIRMED, fast_acquire=True)
-        self._arrivals, self._inbox = anyio.create_memory_object_stream[bytes | Oversize | Lost]()
         self._fate = ""
 
     def is_ready(self) -> bool:
@@ -98,14 +74,15 @@ class Streamable:
         method = message.get("method")
         if method == "initialize":
             self._session = LegacySession(self._client, self._credentials, self._refresh)
+            self._router.session = self._session
         if method and "id" in message:
             response, headers = await self._post(message, line, last_check)
-            request = self._requests[message["id"]] = _Request(message["id"], method, headers)
+            request = self._router.open[message["id"]] = Posted(message["id"], method, headers)
             request.handshake = line if method == "initialize" else b""
             self._spawn(request.scope, functools.partial(self._await_answer, request, response))
             return
         if method == "notifications/cancelled" and (
-            cancelled := self._requests.pop(message["params"]["requestId"], None)
+            cancelled := self._router.open.pop(message["params"]["requestId"], None)
         ):
             cancelled.scope.cancel()  # in revision 2026-07-28, closing the stream says it all
         if self._session is not None:
@@ -113,7 +90,7 @@ class Streamable:
 
     async def receive(self) -> bytes | Oversize | Lost:
         try:
-            return await self._inbox.receive()
+            return await self._router.inbox.receive()
         except anyio.EndOfStream:
             raise EOFError from None
 
@@ -121,13 +98,13 @@ class Streamable:
         self._fate = self._fate or fate
         for scope in self._scopes:
             scope.cancel()
-        self._arrivals.close()
+        self._router.close()
 
     async def ending(self) -> tuple[str, str]:
         self.hang_up()
-        self._inbox.close()
+        self._router.inbox.close()
         if self._session:
-            with anyio.move_on_after(_LINGER_SECONDS):
+            with anyio.move_on_after(LINGER_SECONDS):
                 await self._session.end()
         self._client.close()
         return self._fate, ""
@@ -189,7 +166,7 @@ class Streamable:
         if self._session and message.get("method") == "notifications/initialized":
             await confirm()  # or the next request could overtake it
             if not self._sse_endpoint:
-                hooks = (self._dispatch, self._expire_listing)
+                hooks = (self._router.dispatch, self._expire_listing)
                 listen = functools.partial(self._session.listen, self._max_bytes, *hooks)
                 self._spawn(anyio.CancelScope(), listen)
         else:
@@ -210,11 +187,11 @@ class Streamable:
         if response.status < 300:
             return
         why = await explain(response, sent, self._credentials)
-        for request in [each for each in self._requests.values() if question in each.questions]:
+        for request in [each for each in self._router.open.values() if question in each.questions]:
             request.scope.cancel()
-            await self._give_up(request, Lost(request.id, why))
+            await self._router.give_up(request, Lost(request.id, why))
 
-    async def _await_answer(self, request: _Request, response: https.Response) -> None:
+    async def _await_answer(self, request: Posted, response: https.Response) -> None:
         """Reads what comes back for one request, until it has an answer or never will."""
         events, lost = sse.EventParser(self._max_bytes), None
         try:
@@ -227,31 +204,33 @@ class Streamable:
         except https.Failure as failure:
             lost = Lost(request.id, f"The server {failure}.")
         if self._session is not None and events.last_id:
-            on_message = functools.partial(self._dispatch, request=request)
+            on_message = functools.partial(self._router.dispatch, request=request)
             await self._session.resume(events, on_message, lambda: request.answered)
         if lost and not request.answered:
             if response.status == 200 and request.method != "tools/list":  # a stream was cut
                 await self._expire_listing()
-            await self._give_up(request, lost)
+            await self._router.give_up(request, lost)
 
     async def _read(
-        self, request: _Request, response: https.Response, events: sse.EventParser
+        self, request: Posted, response: https.Response, events: sse.EventParser
     ) -> Lost | None:
         """Why there is no answer, if none was delivered. None if it may yet come by HTTP+SSE."""
         status = response.status
         if self._sse_endpoint and status // 100 == 2:
-            with anyio.move_on_after(_LINGER_SECONDS):
+            with anyio.move_on_after(LINGER_SECONDS):
                 await response.read(self._max_bytes)
             return None
         if request.method == "initialize" and self._session and status == 200:
             self._session.note_id(response)
         if status == 200 and response.media_type == sse.MEDIA_TYPE:
-            await read_events(response, events, functools.partial(self._dispatch, request=request))
+            await read_events(
+                response, events, functools.partial(self._router.dispatch, request=request)
+            )
             return Lost(request.id, "The server ended its response without an answer.")
         if status == 200 and response.media_type == _JSON:
-            await self._dispatch(await response.read(self._max_bytes), request)
+            await self._router.dispatch(await response.read(self._max_bytes), request)
             return Lost(request.id, "The server's response is no answer to the call.", True)
-        with contextlib.suppress(https.Failure), anyio.move_on_after(_LINGER_SECONDS):
+        with contextlib.suppress(https.Failure), anyio.move_on_after(LINGER_SECONDS):
             await response.read(min(_ERROR_BYTES, self._max_bytes))
         if status != 429 and request.method not in ("tools/list", "subscriptions/listen"):
             await self._expire_listing()
@@ -260,14 +239,14 @@ class Streamable:
             return None
         # A refusal with advice for the agent goes before an error in the server's own words.
         advises = status in (401, 403) or (status == 429 and retry_after(response) is not None)
-        if status >= 400 and not advises and _outline(response.body) == _Outline(request.id):
-            await self._dispatch(response.body, request)
+        if status >= 400 and not advises and read_outline(response.body) == Outline(request.id):
+            await self._router.dispatch(response.body, request)
             return None
         if request.handshake and status in http_sse.WRONG_TRANSPORT and not self._sse_endpoint:
             return await self._fall_back(request, response)
         return await self._refusal(request, response)
 
-    async def _refusal(self, request: _Request, response: https.Response) -> Lost:
+    async def _refusal(self, request: Posted, response: https.Response) -> Lost:
         why = await explain(response, request.headers, self._credentials)
         return Lost(
             request.id,
@@ -281,18 +260,18 @@ class Streamable:
     def _masked(self, text: str) -> str:
         return self.masker.latest.text(text)[:_DETAIL_CHARACTERS]
 
-    async def _end_session(self, request: _Request) -> None:
+    async def _end_session(self, request: Posted) -> None:
         """A listing that the transport's end cuts short is made again, in a new session."""
         if request.method != "tools/list":
             why = "The server ended the session. Try again, which starts a new one."
-            await self._give_up(request, Lost(request.id, why, arrived=True, declined=True))
+            await self._router.give_up(request, Lost(request.id, why, arrived=True, declined=True))
         self.hang_up("ended the session")
 
     async def _expire_listing(self) -> None:
         """Has the next call list the tools first, which also renews a lost session or token."""
-        await self._deliver(_LIST_CHANGED)
+        await self._router.deliver(_LIST_CHANGED)
 
-    async def _fall_back(self, request: _Request, refusal: https.Response) -> Lost | None:
+    async def _fall_back(self, request: Posted, refusal: https.Response) -> Lost | None:
         """Opens an HTTP+SSE stream, if the server has one, and posts the handshake to it."""
         events, opening = sse.EventParser(self._max_bytes), None
         headers = self._credentials.headers | {"accept": sse.MEDIA_TYPE}
@@ -307,7 +286,7 @@ class Streamable:
             if not (url := http_sse.resolve_endpoint(self._credentials.url, opening.endpoint)):
                 why = "The server wants messages posted to another origin, which is never done."
                 return Lost(request.id, why, arrived=True, detail=self._masked(opening.endpoint))
-            self._sse_endpoint = url
+            self._sse_endpoint, self._router.one_stream = url, True
             cleanup.pop_all()
         read = functools.partial(self._read_sse_stream, stream, events, opening.messages)
         self._spawn(anyio.CancelScope(), read)
@@ -323,62 +302,29 @@ class Streamable:
         """The session lasts as long as the stream."""
         with stream, contextlib.suppress(https.Failure):
             for message in first:
-                await self._dispatch(message)
-            await read_events(stream, events, self._dispatch)
+                await self._router.dispatch(message)
+            await read_events(stream, events, self._router.dispatch)
         self.hang_up("closed its event stream")
 
-    async def _dispatch(self, text: bytes | Oversize, request: _Request | None = None) -> None:
-        """Delivers what came on the stream of `request`, but for an answer to another request."""
-        for message in unbatched(text) if self._session else [text]:
-            if request and request.answered:
-                return
-            found = _outline(message)
-            if found.method is None and found.id is not None:
-                asker = self._requests.get(found.id) if self._sse_endpoint else request
-                if asker and found.id == asker.id:
-                    await self._deliver_answer(message, asker)
-                continue
-            if request and found.id is not None and len(request.questions) < _MAX_QUESTIONS:
-                request.questions.add(found.id)
-            await self._deliver(message)
 
-    async def _deliver_answer(self, answer: bytes | Oversize, request: _Request) -> None:
-        if request.method == "initialize" and self._session:
-            self._session.note_version(answer)
-        self._settle(request)
-        await self._deliver(answer)
-        # If the stream ends soon, its connection can be kept.
-        request.scope.deadline = anyio.current_time() + _LINGER_SECONDS
-
-    def _settle(self, request: _Request) -> bool:
-        """False if it was cancelled, or if its id now belongs to a later request."""
-        request.answered = True
-        return self._requests.get(request.id) is request and bool(self._requests.pop(request.id))
-
-    async def _give_up(self, request: _Request, lost: Lost) -> None:
-        if self._settle(request):
-            await self._deliver(lost)
-
-    async def _deliver(self, item: bytes | Oversize | Lost) -> None:
-        with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-            await self._arrivals.send(item)
-
-
-def _outline(message: bytes | Oversize) -> _Outline:
-    """The id and method, which tell whose message it is. The session parses it in full."""
-    if isinstance(message, bytes):
-        with contextlib.suppress(ValueError, RecursionError):
-            return msgspec.json.decode(message, type=_Outline)
-    with contextlib.suppress(ValueError):
-        return msgspec.convert(outline(message), _Outline)
-    return _Outline()
-
-
-def _session_is_gone(request: _Request, response: https.Response) -> bool:
+def _session_is_gone(request: Posted, response: https.Response) -> bool:
     """The specification asks for 404, and many servers say 400."""
     if response.status == 400 and SESSION_ID in request.headers:
-        return request.method == "tools/list" or bool(_UNKNOWN_SESSION.search(response.body))
+        if request.method == "tools/list":
+            return True
+        return bool(_UNKNOWN_SESSION.search(response.body)) and not _blames_params(
+            request, response
+        )
     return response.status == 404 and SESSION_ID in request.headers
+
+
+def _blames_params(request: Posted, response: https.Response) -> bool:
+    """Such an error can speak of a session of the tool's own."""
+    with contextlib.suppress(Unreadable):
+        answer = parse(response.body)
+        found = member(answer, "id"), member(answer, "error", "code")
+        return found == (request.id, mcp.INVALID_PARAMS)
+    return False
 
 
 def _server_text(response: https.Response) -> str:

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness.client import code_of, eventually, text_of
+from harness.client import META, code_of, eventually, text_of
 from harness.remote import remote
 from harness.scripted_https import Scripted
 
@@ -188,6 +188,15 @@ def test_a_call_that_the_server_turned_away_is_repeated_without_a_person(gateway
     assert not gateway.json("pending")
 
 
+def test_an_error_about_an_argument_named_session_is_the_servers_answer(gateway, server):
+    client, error = gateway.client("legacy"), {"code": -32602, "message": "session_name is taken"}
+    server.refusals.append((400, {"jsonrpc": "2.0", "id": "named", "error": error}, {}))
+    params = {"name": "echo", "arguments": {"text": "hi"}, "_meta": META}
+    client.post(id="named", method="tools/call", params=params)
+    assert client.answer("named")["error"] == error
+    assert works(client) and len(server.got("initialize")) == 1
+
+
 def test_a_rate_limited_listing_advises_waiting_and_no_review(gateway, server):
     server.script = lambda it: it.answer(429, retry_after=9)
     client = gateway.client("modern")
@@ -232,7 +241,7 @@ def test_a_version_that_changes_with_each_deploy_can_be_left_unpinned(deploy, cl
     departed = "\n".join(report["departures"])
     assert re.search(r"MG1-008: .*pin_version.*modern, legacy", departed)
     assert re.search(r"MG1-008: .*300 s old.*modern, legacy", departed)
-    assert re.search(r"MG1-005.*for: legacy\.", departed) and "MG1-011" not in departed
+    assert re.search(r"MG1-005.*for: modern, legacy\.", departed) and "MG1-011" not in departed
     (row,) = (each for each in report["rows"] if each["requirement"] == "MG1-008")
     assert row["status"] == "not checkable here"
     assert "300 s" in str(report["decisions"])
