@@ -15,6 +15,7 @@ from ecl_sidecar.gateway.discovery import UNDECIDED
 from ecl_sidecar.wire import mcp
 
 _YEAR_DAYS = 366
+_LENIENT_SIGN_IN = ("oauth_issuer_alias", "oauth_assume_pkce", "oauth_omit_resource")
 _COMMIT = "5f5440bb26a62e2cf3440b92da5a667efa03b267"
 _TEXT = f"docs/specification/{mcp.REVISION}"
 _PINS = {
@@ -90,7 +91,15 @@ def departures(claim: Claim, lock: Lock | None, overdue_keys: list[str]) -> list
     other_methods = ", ".join(
         name for name, each in reviewed.items() if each.methods or "tasks" in each.features
     )
-    reuse, days = claim.limits.remote_listing_seconds(), claim.evidence.keep_days
+    signed_in = ", ".join(name for name, each in servers.items() if each.oauth)
+    lenient = ", ".join(
+        f"`{key}` of {name}"
+        for name, each in servers.items()
+        for key in _LENIENT_SIGN_IN
+        if getattr(each, key)
+    )
+    limits, days = claim.limits, claim.evidence.keep_days
+    reuse = limits.remote_listing_seconds()
     found = (
         "ECL1N-0056: This host's root can alter both the agent and the gateway, so no independence"
         " class is satisfied.",
@@ -111,18 +120,40 @@ def departures(claim: Claim, lock: Lock | None, overdue_keys: list[str]) -> list
         f" evidence holds what was on the wire only by digest, for: {adapted}.",
         "MG1-006: A request of another MCP revision gets MCP's -32022 in place of -31007, and"
         " `server/discover` without its `_meta` gets -32602, so that clients can negotiate.",
+        "MG1-006: A request that holds a brokered secret, or a mask, gets -31007, for which the"
+        " error table has no row. A call that its client cancelled gets no response.",
+        "MG1-006, MG1-010: No evidence is kept of a request that is not JSON-RPC, repeats an open"
+        " id, finds its connection's queue full, is still queued when its client leaves, or comes"
+        " when the secrets to mask cannot be found out. Its error, if any, has a JSON-RPC code.",
+        "MG1-010: The evidence binds an answer as the agent got it: with secrets masked, and any"
+        " note on a saved file. One withheld for a secret is recorded as `failed`, though it ran.",
+        remote
+        and "MG1-010: A call turned away with HTTP 401, 403 or 429 can get -31009 in place of the"
+        " server's own error. It may be repeated unasked, on the server's word that it did not"
+        f" run, for: {remote}.",
         other_methods
         and "MG1-004: Methods that the registered binding does not know are bound by a critical"
         f" extension of this product's, which other verifiers reject, for: {other_methods}.",
+        "MG1-008: A definition that differs only in the order of a set, such as `required`, needs"
+        " no review, and is recorded in its reviewed order.",
+        piped
+        and limits.tool_list_seconds
+        and f"MG1-008: A tool list is reused for as long as its `ttlMs` says, up to"
+        f" {limits.tool_list_seconds} s, for: {piped}.",
         unpinned
         and f"MG1-008: A new version needs no review, by `pin_version = false`, for: {unpinned}.",
         remote
         and reuse
         and f"MG1-008: Calls are compared with a tool list up to {reuse} s old, for: {remote}.",
+        "MG1-009: A secret that could occur by chance, such as a weak password, is not masked.",
         piped and f"MG1-011: Pipes that the spawner made stand in for TLS, for: {piped}.",
         "MG1-012: An exchange that the published record cannot hold has a record of the version"
         f" {OWN_VERSION}: another method or revision, over 1 MiB of encoded content, or a request"
         " that is unreadable, too large or holds a secret.",
+        signed_in
+        and "MCP authorization: A tenant's metadata may name the issuer above it, if that issuer's"
+        f" own gives the same endpoints, for: {signed_in}.",
+        lenient and f"MCP authorization: A rule of the sign-in is waived by: {lenient}.",
     )
     return [each for each in found if isinstance(each, str) and each]
 
@@ -188,8 +219,6 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Des
         "reviewed-text": "Discovery and tool lists come from the lock, without the denied tools.",
         "tool-lists": "A local server's tools are listed before each call, unless its own `ttlMs`"
         f" holds, up to {limits.tool_list_seconds} s.",
-        "tool-order": "A definition that differs only in the order of a set, such as `required`,"
-        " is put in its reviewed order before it is compared and recorded.",
         "remote-tool-lists": any(each.url for each in claim.servers.values())
         and _remote_listings(limits.remote_listing_seconds()),
         "capabilities": "The claim, not the agent, chooses each server's capabilities and roots.",
