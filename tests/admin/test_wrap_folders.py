@@ -6,10 +6,12 @@ import pwd
 
 import pytest
 
+from ecl_sidecar.admin.packages.loaded_code import loaded_by
 from ecl_sidecar.admin.wrap.configs import find_configs, scan_configs
 from ecl_sidecar.admin.wrap.convert import Overrides, convert
 from ecl_sidecar.admin.wrap.server_data import find_data
 from ecl_sidecar.admin.wrap.user import AgentUser
+from ecl_sidecar.claim.launch import Launch, Projects
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
 
@@ -73,6 +75,16 @@ def test_an_entry_gets_the_folders_that_it_works_on(home, config, entry, project
     assert server.projects == tuple(str(home / each) for each in projects)
     assert server.share == tuple(str(home / each) for each in share)
     assert server.cwd == (cwd and str(home / cwd))
+
+
+@pytest.mark.parametrize(
+    ("line", "counts"),
+    [("python3 -m a", True), ("node a.js", True), ("bun /a.js", True), ("python3 -u /a.py", False)],
+)
+def test_a_project_counts_as_code_where_the_command_loads_from_it(line, counts):
+    command = tuple(f"/opt/bin/{line}".split())
+    launch = Launch(name="a", command=command, projects=Projects(("/srv/src",), "/none", True))
+    assert ("/srv/src" in loaded_by(launch)) == counts
 
 
 def test_without_a_folder_of_projects_it_asks_for_one(home):

@@ -33,8 +33,7 @@ def loaded_by(launch: Launch) -> set[str]:
     found.update(each if each in own else f"{each}/.new" for each in folders)
     for name in PATH_LISTS:
         found.update(filter(os.path.isabs, launch.env.get(name, "").split(":")))
-    # A runner finds modules, preloads and relative scripts from its working folder.
-    if not launch.package and re.fullmatch(RUNNER, os.path.basename(launch.command[0])):
+    if not launch.package and _loads_from_working_folder(launch.command):
         within = launch.projects.within if launch.projects else ()
         starts = [launch.cwd] if launch.cwd else [split_share(each)[0] for each in within]
         found.update(starts)
@@ -54,6 +53,14 @@ def _run_from_shares(launch: Launch, image: Image) -> Iterator[str]:
     ]
     for file in words[0], *(each for each in words if each.endswith(SCRIPTS)):
         yield from (source for target, source in places.items() if is_within(file, [target]))
+
+
+def _loads_from_working_folder(command: Sequence[str]) -> bool:
+    """A runner finds modules there, except Python or Node when given a script's full path."""
+    program = os.path.basename(command[0])
+    script = next((each for each in command[1:] if not re.fullmatch("-[BEIOPSsu]+", each)), "")
+    is_plain = re.fullmatch(r"python[\d.]*|node(js)?", program) and os.path.isabs(script)
+    return bool(re.fullmatch(RUNNER, program)) and not is_plain
 
 
 def _words(line: str) -> list[str]:
