@@ -1,8 +1,9 @@
 """Verifying an ECL-IE-1 envelope, in the steps of IE1-040."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ecl_sidecar.ecl import trust as purposes
 from ecl_sidecar.ecl.canonical import Json, canonical

@@ -6,7 +6,7 @@ from functools import partial
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from ecl_sidecar.ecl.signing import ED25519
+from ecl_sidecar.ecl.signing import ED25519, SHORT_MESSAGE, sodium
 
 P256 = "ecl.sig.ecdsa-p256-sha256.v1"
 
@@ -35,12 +35,35 @@ def decode_base64(text: str) -> bytes:
 def verifier(suite: str, public_key: bytes) -> Verifier:
     """Raises ValueError for a suite or a key that TP1-003 does not allow."""
     if suite == ED25519:
-        key = Ed25519PublicKey.from_public_bytes(public_key)
-        _check_edwards_point(public_key)
-        return key.verify  # OpenSSL checks S < L and the cofactorless equation (TP1-008).
+        return _ed25519_verifier(public_key)
     if suite == P256:
         return _p256_verifier(public_key)
     raise ValueError(f"the suite {suite} is not supported")
+
+
+def _ed25519_verifier(public_key: bytes) -> Verifier:
+    """Both libraries check S < L and the cofactorless equation (TP1-008).
+
+    libsodium takes a third less time, but also refuses an R of small order, so OpenSSL decides
+    whatever it does not accept.
+    """
+    key = Ed25519PublicKey.from_public_bytes(public_key)
+    _check_edwards_point(public_key)
+
+    def verify(signature: bytes, message: bytes) -> None:
+        is_short = len(signature) == 64 and len(message) <= SHORT_MESSAGE
+        if not (is_short and _sodium_accepts(signature + message, public_key)):
+            key.verify(signature, message)
+
+    return verify
+
+
+def _sodium_accepts(signed: bytes, public_key: bytes) -> bool:
+    try:
+        sodium().crypto_sign_open(signed, public_key)
+    except Exception:
+        return False
+    return True
 
 
 def _check_edwards_point(encoded: bytes) -> None:

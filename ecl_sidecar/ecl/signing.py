@@ -1,8 +1,9 @@
 """Signing payloads into ECL-IE-1 envelopes."""
 
 import base64
-from dataclasses import dataclass
-from typing import Generic, TypeVar, cast
+import importlib
+from functools import cache
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -33,6 +34,14 @@ TIME_POLICIES = {
     "EBMP-2": "ecl.time.observed-at.v1",
     "time-attestation": "ecl.time.issued-at.v1",
 }
+SHORT_MESSAGE = 16_384
+"""libsodium is quicker on the curve, and OpenSSL at the hashing that a longer message needs."""
+
+
+@cache
+def sodium() -> Any:
+    """Imported when first used, since many commands need no signature."""
+    return importlib.import_module("nacl.bindings")
 
 
 def signing_input(payload_type: str, payload: bytes) -> bytes:
@@ -41,8 +50,7 @@ def signing_input(payload_type: str, payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
 
 
-@dataclass(frozen=True, slots=True)
-class Signed(Generic[P]):
+class Signed(msgspec.Struct, Generic[P], frozen=True):
     """A message or an event, with the bytes that were signed. Nothing encodes it a second time."""
 
     payload: P
@@ -52,7 +60,7 @@ class Signed(Generic[P]):
 
     @property
     def id(self) -> str:
-        return self.payload.id
+        return self.payload.heading()[1]
 
     @property
     def reference(self) -> PinnedResource:
@@ -94,6 +102,7 @@ class Signer:
         revocation_policy: str,
     ) -> None:
         self._key = key
+        self._key_pair = key.private_bytes_raw() + key.public_key().public_bytes_raw()
         self.key_id = key_id
         self.principal = principal
         self.integrity_policies = {
@@ -112,7 +121,11 @@ class Signer:
         """What a payload must carry for this key to sign it, by protocol."""
 
     def signature(self, payload_type: str, data: bytes) -> Signature:
-        signature = self._key.sign(signing_input(payload_type, data))
+        message = signing_input(payload_type, data)
+        if len(message) <= SHORT_MESSAGE:
+            signature = sodium().crypto_sign(message, self._key_pair)[:64]
+        else:
+            signature = self._key.sign(message)
         return Signature(self.key_id, ED25519, base64.b64encode(signature).decode())
 
     def sign(self, payload: Q) -> Signed[Q]:

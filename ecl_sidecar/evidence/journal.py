@@ -67,39 +67,46 @@ class Journal:
 
     def flush(self) -> None:
         """Makes every line durable. If it raises, the file holds only those that already were."""
-        with self._appending() as flushes:
-            for descriptor in flushes:
+        descriptor = self._open()
+        try:
+            for _ in self._writes(descriptor):
                 self._disk.flush(descriptor)
+        except Exception:
+            self._cut_back(descriptor)
+            raise
+        finally:
+            self._close(descriptor)
 
     async def flush_soon(self) -> None:
         """The same, letting other tasks run while the device works."""
-        with self._appending() as flushes:
-            for descriptor in flushes:
-                await self._disk.flush_soon(descriptor)
-
-    @contextlib.contextmanager
-    def _appending(self) -> Iterator[Iterator[int]]:
         descriptor = self._open()
         try:
-            yield self._writes(descriptor)
+            for _ in self._writes(descriptor):
+                await self._disk.flush_soon(descriptor)
         except Exception:
-            with contextlib.suppress(Exception):
-                self._disk.truncate(descriptor, self.size)
+            self._cut_back(descriptor)
             raise
         finally:
-            # MG1-017: what is durable stays so, whatever closing the file reports.
-            with contextlib.suppress(Exception):
-                self._disk.close(descriptor)
+            self._close(descriptor)
 
-    def _writes(self, descriptor: int) -> Iterator[int]:
-        """Writes the new lines, and yields the descriptor wherever it must be flushed."""
+    def _cut_back(self, descriptor: int) -> None:
+        with contextlib.suppress(Exception):
+            self._disk.truncate(descriptor, self.size)
+
+    def _close(self, descriptor: int) -> None:
+        """MG1-017: what is durable stays so, whatever closing the file reports."""
+        with contextlib.suppress(Exception):
+            self._disk.close(descriptor)
+
+    def _writes(self, descriptor: int) -> Iterator[None]:
+        """Writes the new lines, and yields wherever the file must be flushed."""
         if self.torn:
             self._disk.truncate(descriptor, self.size)
-            yield descriptor
+            yield
         self.torn = True
         for line in self.lines[self._durable :]:
             self._disk.write_all(descriptor, line, self.size)
-            yield descriptor
+            yield
             self.size += len(line)
             self._durable += 1
         self.torn = False

@@ -120,9 +120,9 @@ class Store:
 
     async def flush(self, journal: Journal) -> None:
         try:
-            self._make_room(journal.unflushed_bytes())
+            self._make_room(size := journal.unflushed_bytes())
             self._check_unopened(journal)
-            if journal.unflushed_bytes() >= _INLINE_BYTES or not journal.owns_file:
+            if size >= _INLINE_BYTES or not journal.owns_file:
                 await anyio.to_thread.run_sync(journal.flush)  # writing or creating it is slow too
             elif self._open > 1:
                 await journal.flush_soon()
@@ -136,9 +136,10 @@ class Store:
             raise Unavailable(
                 "its archive is lost or damaged; `ecl-sidecar status` says what to do"
             )
-        self._make_room(0)
         if self.space()[0] < RESERVE_BYTES:
-            raise Unavailable("its disk is full")
+            self._make_room(0)
+            if self.space()[0] < RESERVE_BYTES:
+                raise Unavailable("its disk is full")
         if self.recovery is None or (self.problem and self._is_backlogged()):
             raise Unavailable(self._disk_problem() or "its archive cannot be written")
 

@@ -47,7 +47,8 @@ class _Relay:
     def run(self) -> int:
         """What arrives together is passed on together, as a burst of cancellations must be."""
         pieces, size = [], 0
-        while chunk := os.read(0, _BUFFER):
+        buffer = memoryview(bytearray(_BUFFER))  # `os.read` would map that much anew each time
+        while chunk := bytes(buffer[: os.readv(0, [buffer])]):
             pieces.append(chunk)
             size += len(chunk)
             if b"\n" in chunk:

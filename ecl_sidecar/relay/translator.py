@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 
 _WITHIN = ("params", "_meta")
 _LEADING_RESULT_TYPE = re.compile(
-    r'\{"jsonrpc":"2.0","id":(\d+|"[^"\\]*"),"result":\{"resultType":'
+    r'\{"jsonrpc":"2.0","id":(\d+|"[^"\\]*"),"result":\{"resultType":("complete")?'
 )
+"""Where the gateway puts it, so that the rest of a result can go unread."""
 _MOST_HELD_BYTES, _ENTRY_BYTES = 64 << 20, 4096
 _OWN_META = {
     mcp.PROTOCOL_VERSION: f'"{mcp.REVISION}"',
@@ -38,8 +39,6 @@ def _key(identifier: object) -> object:
 
 def _with_result_type(line: str) -> str:
     """Some servers leave `resultType` out, and most clients would then reject the result."""
-    if _LEADING_RESULT_TYPE.match(line):  # where the gateway puts it, so that the rest goes unread
-        return line
     result = Members(line, within=("result",)).inner
     if result and "resultType" not in result.spans:
         return result.with_members({"resultType": '"complete"'})
@@ -245,13 +244,15 @@ class Translator:
             return out
         if request.method == "tools/list" and "result" in head:
             line = self._conversions.learn(line)
-        if self._rounds.begin(request, line, out):
+        leading = _LEADING_RESULT_TYPE.match(line)
+        is_final = leading and leading[2] and request.method == "tools/call"
+        if not is_final and self._rounds.begin(request, line, out):
             return out
         if request.rounds and "error" in head:
             line = self._rounds.end(request, line, out)
         if request.line:
             line = legacy.response(request.method, line)
-        elif "result" in head:
+        elif "result" in head and not leading:
             line = _with_result_type(line)
         if request.id is None:  # the subscription was refused
             self._subscription_settled(out, json.loads(line).get("error"))
