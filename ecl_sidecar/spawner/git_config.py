@@ -151,9 +151,10 @@ class _Copier:
         return [f"{kind}:{each}" for each in dict.fromkeys((pattern, real))]
 
     def _rules(self, path: Path) -> str:
-        if path.is_file() and path.stat().st_size > _MAX_BYTES:
+        """A file of /proc has no size, and would tell of this process, which was forked as root."""
+        if (size := path.stat().st_size if path.is_file() else 0) > _MAX_BYTES:
             raise Problem(f"{path} is larger than {_MAX_BYTES >> 20} MiB.")
-        return self._add_file(os.fsdecode(path.read_bytes()) if path.is_file() else "")
+        return self._add_file(os.fsdecode(path.read_bytes()) if size else "")
 
     def _add_file(self, text: str) -> str:
         if (count := len(self._settings.files)) >= _MAX_FILES:
