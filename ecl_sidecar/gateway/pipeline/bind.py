@@ -193,8 +193,8 @@ def _check_arguments(arguments: Content, whole: Content) -> None:
         raise _not_mapped(
             f"The argument `{brief(name)}` holds a fraction, a number beyond 2^53 - 1 or a"
             " Unicode noncharacter, which a signed decision cannot carry.",
-            "Use whole numbers in that range, or a string where the tool takes one. If its schema"
-            " takes such a number, ask the user to review the server again.",
+            "If the tool's schema does not name that value, leave it out. If it takes such a"
+            " number, ask the user to review the server again. Do not round it.",
         )
     if not whole.exact:
         why = "The request's id or params hold a number that RFC 8785 would round."
