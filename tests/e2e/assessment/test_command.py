@@ -81,7 +81,8 @@ def test_the_documents_fit_their_schemas_and_name_each_other(good):
     assert claim["independence"]["same_operator_disclosure"].startswith("No independence class")
     departed = "\n".join(each for each in claim["limitations"] if each.startswith("Departure"))
     assert all(name in departed for name in ("ECL1N-0056", "ECL1N-0170", "MG1-011", "MG1-012"))
-    assert "ECL1N-0050" not in departed and "MG1-008" not in departed
+    assert not any(each in departed for each in ("ECL1N-0050", "pin_version", "s old", "HTTP 401"))
+    assert all(each in departed for each in ("order of a set", "`ttlMs`", "secrets masked"))
     named = claim["claim_boundary"] | {"assessment": claim["assessment_package"]}
     diagram = hashlib.sha256((good.out / "boundary.txt").read_bytes()).hexdigest()
     assert {name: reference["digest"]["value"] for name, reference in named.items()} == {
