@@ -24,22 +24,29 @@ class Conversions:
     def __init__(self) -> None:
         self.tools: dict[object, object] | None = None
         """None until they have been listed, and again when they may have changed."""
+        self._asked_for_all = False
+        """A client's own listing may leave out the tools of an app's page."""
 
     def learn(self, answer: str) -> str:
         """Reads an answer to `tools/list`. Returns it with the servers' own definitions."""
         message = loads(answer)
         tools = get(message, "result", "tools") or []
-        self.tools = {tool["name"]: tool for tool in tools}
+        if self.tools is None:
+            self.tools, self._asked_for_all = {}, False
+        self.tools |= {tool["name"]: tool for tool in tools}
         if numbers.KEYWORD not in answer:
             return answer
         message["result"]["tools"] = list(map(numbers.without_declaration, tools))
         return dumps(message) + "\n"
 
     def must_list(self, params: Members, may_be_retried: bool) -> bool:
-        """Whether the tools are unknown, and some definition could call for a change."""
-        if self.tools is not None:
+        """Whether the tool is unknown, and some definition could call for a change."""
+        if self.tools is not None and (self._asked_for_all or self._tool(params) is not None):
             return False
-        return may_be_retried or _convert(params.values, {}, lambda path: None) is not params.values
+        needed = may_be_retried or _convert(params.values, {}, lambda _: None) is not params.values
+        if needed:
+            self.tools, self._asked_for_all = self.tools or {}, True
+        return needed
 
     def call(self, params: Members) -> str | None:
         """The converted line, or None if the call needs no change."""

@@ -38,7 +38,7 @@ class Relay:
         found = {"capabilities": {}, "_meta": {mcp.SERVER_INFO: {"name": "s"}}}
         hello = self.gateway(rpc.result(discover["id"], found))[0][0]["result"]
         self.agent(rpc.request("tools", "tools/list", {}))
-        self.gateway(rpc.result("tools", {"tools": []}))
+        self.gateway(rpc.result("tools", listing()))
         return hello
 
 
@@ -156,6 +156,23 @@ def test_the_tools_are_listed_for_a_call_that_may_need_them_and_again_after_a_re
         assert relay.gateway(answer) == ([], [call(identifier, x=sent)])
         assert relay.agent(call(identifier + 1, x="1")) == ([], [call(identifier + 1, x=sent)])
         assert relay.gateway(rpc.notification(mcp.TOOLS_REVIEWED, {})) == ([], [])
+
+
+def test_a_tool_that_the_clients_listing_left_out_is_converted_too(relay):
+    """A tool for an app's page is listed only to a request that declares the extension."""
+
+    def client_lists(identifier):
+        relay.agent(rpc.request(identifier, "tools/list", {"_meta": META}))
+        relay.gateway(rpc.result(identifier, {"tools": []}))
+
+    client_lists(1)
+    _, [asked] = relay.agent(call(2, x="1"))
+    assert relay.gateway(rpc.result(asked["id"], listing(x=INTEGER))) == ([], [call(2, x=1)])
+    client_lists(3)
+    assert relay.agent(call(4, x="1")) == ([], [call(4, x=1)])
+    relay.gateway(rpc.notification(mcp.TOOLS_REVIEWED, {}))
+    client_lists(5)
+    assert relay.agent(call(6, x="1"))[1][0]["method"] == "tools/list"
 
 
 def test_a_cancellation_overtakes_the_calls_that_wait_for_the_tools(relay):
