@@ -200,6 +200,9 @@ class _Normalizer:
                 flawed.append(keyword)
             if keyword in result and keyword in ("oneOf", "not", "if", "contains"):
                 self._exact.append((result, keyword, slice(before, len(self._marks))))
+        if _type_excludes_enum(result):
+            self._flaw(f"{place}/type", "fits no value of its `enum`")
+            referred.append(_in_either_type(result.pop("enum"), result.pop("type")))
         for keyword in flawed:
             result.pop(_APPLIES_TO_THE_REST.get(keyword, ""), None)
         if result == {"not": {}} and len(self._marks) == start:  # Go's way to write `false`
@@ -298,6 +301,26 @@ def _in_2020_form(node: Json) -> Json:
     elif isinstance(required, list) and all(isinstance(name, str) for name in required):
         node["required"] = list(dict.fromkeys(required))
     return node
+
+
+def _type_excludes_enum(schema: Json) -> bool:
+    """As in `{"type": "integer", "enum": ["1"]}`, which no value could meet."""
+    if not (schema.get("enum") and "type" in schema):
+        return False
+    validator = jsonschema_rs.Draft202012Validator({"type": schema["type"]})
+    return not any(map(validator.is_valid, schema["enum"]))
+
+
+def _in_either_type(listed: list[Any], kind: object) -> Json:
+    """The listed values, as they are or as the type would have them. Never any other value."""
+    if kind == "array":
+        return {"anyOf": [{"enum": listed}, {"type": "array", "items": {"enum": listed}}]}
+    respelt = []
+    for value in listed:
+        with contextlib.suppress(ValueError, TypeError):
+            is_text = isinstance(value, str)
+            respelt.append(orjson.loads(value) if is_text else orjson.dumps(value).decode())
+    return {"enum": listed + respelt}
 
 
 def _is_nullable(node: Json) -> bool:

@@ -170,6 +170,24 @@ def test_a_flaw_disables_only_its_keyword(flawed, place, value):
     assert f"`properties/a/{place}`" in note and "is not checked" in note
 
 
+@pytest.mark.parametrize(
+    ("kind", "listed", "value"),
+    [
+        ("integer", ["1", "2"], 1),
+        ("boolean", ["true"], True),
+        ("string", [1, 2], "2"),
+        ("array", ["a"], ["a"]),
+    ],
+)
+def test_an_enum_of_another_type_takes_its_values_in_either(kind, listed, value):
+    schema = tool({"type": kind, "enum": listed})
+    assert flaws(schema) == ["properties/a/type"]
+    assert mismatch(schema, {"a": value}) is mismatch(schema, {"a": listed[0]}) is None
+    assert all(mismatch(schema, {"a": each}) for each in (3, False, "other", ["other"]))
+    sound = tool({"type": kind, "enum": [*listed, value]})
+    assert not flaws(sound) and mismatch(sound, {"a": listed[0]})
+
+
 def test_a_flaw_behind_references_relaxes_only_the_keywords_that_reach_it():
     refs = {name: {"$ref": f"#/$defs/{name}"} for name in ("near", "far", "sound")}
     schema = {
