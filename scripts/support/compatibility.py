@@ -178,17 +178,18 @@ def explanation(params, direct, ours):
     if "elicitation" in params.get("name", "") or "sampling" in params.get("name", ""):
         return "Input rounds" if is_same(direct["result"], ours["result"]) else None
     if "tools" in direct["result"]:
-        tools = [as_read_in_a_current_listing(each) for each in direct["result"]["tools"]]
-        return "Older tasks" if is_same(tools, ours["result"]["tools"]) else None
+        theirs, own = (list(map(in_either_era, each["result"]["tools"])) for each in (direct, ours))
+        if is_same(theirs, own):
+            return "Schema keywords"
+        tools = [{n: v for n, v in each.items() if n != "execution"} for each in theirs]
+        return "Older tasks" if is_same(tools, own) else None
     return None
 
 
-def as_read_in_a_current_listing(tool):
-    """By the newer TypeScript client, which drops `execution` and puts `$schema` first."""
-    kept = {name: each for name, each in tool.items() if name != "execution"}
-    for name in kept.keys() & {"inputSchema", "outputSchema"}:
-        kept[name] = dict(sorted(kept[name].items(), key=lambda member: member[0] != "$schema"))
-    return kept
+def in_either_era(tool):
+    """The SDKs order a schema's outermost keywords by era. Every order within them still counts."""
+    schemas = tool.keys() & {"inputSchema", "outputSchema"}
+    return tool | {name: dict(sorted(tool[name].items())) for name in schemas}
 
 
 def fresh(gateway, folder):
