@@ -57,6 +57,9 @@ CONFIGS = {
     ".codeium/windsurf/mcp_config.json": USUAL,
     ".config/devin/mcp_config.json": USUAL,
     ".cline/data/settings/cline_mcp_settings.json": USUAL,
+    ".zed/settings.json": {
+        "context_servers": {"a": {"command": {"path": "npx", "args": ["a"], "env": ENTRY["env"]}}}
+    },
     ".config/zed/settings.json": {"context_servers": {"a": ENTRY}},
     f".config/Cursor/User/globalStorage/{CLINE}": USUAL,
     ".kiro/settings/mcp.json": USUAL,

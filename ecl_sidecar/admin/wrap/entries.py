@@ -65,6 +65,10 @@ class Definition(msgspec.Struct):
         )
         if client.command_is_list and isinstance(words := members.get("command"), list) and words:
             members = members | {"command": words[0], "args": words[1:]}
+        if client.id == "zed" and isinstance(table := members.get("command"), dict):  # its old form
+            members = members | table | {"command": table.get("path")}
+        elif client.id == "zed" and "settings" in members and not {"command", "url"} & {*members}:
+            found.defect = "An extension of Zed starts it. `wrap` needs a `command` or a `url`."
         if isinstance(names := members.get("env_vars"), list):  # Codex takes tables there too
             names = [each.get("name") if isinstance(each, dict) else each for each in names]
             members = members | {"env_vars": names}

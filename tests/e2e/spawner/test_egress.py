@@ -19,6 +19,7 @@ from harness.client import eventually, text_of
 from harness.gateway import Gateway, puppet
 from harness.inside import value
 from harness.sdks import NODE, server_command
+from harness.tls import Authority
 
 IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin")
 OWN, SITE, OTHER, PRIVATE = "11.0.0.1", "11.0.0.2", "11.0.0.3", "10.9.0.2"
@@ -146,6 +147,7 @@ def net(root):
         gateway.names()
         (gateway.folder / "asked").touch()
         program = [sys.executable, Path(__file__).with_name("world.py"), gateway.folder]
+        program.append(Authority(gateway.folder).issue("site.test"))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         world = subprocess.Popen([IP, "netns", "exec", "world", *program], **pipes)
         assert stack.enter_context(world).stdout.readline()
@@ -258,7 +260,16 @@ def test_a_listed_host_does_not_open_another_site_at_its_address(net, listed):
             with socket.create_connection(("site.test", 80)) as connection:
                 connection.sendall(f"GET /{host} HTTP/1.1\\r\\nHost: {host}\\r\\n\\r\\n".encode())
                 return connection.recv(12).decode()
+        def ask_over_tls(name):
+            import ssl
+            context = ssl._create_unverified_context()
+            plain = socket.create_connection(("site.test", 443))
+            with context.wrap_socket(plain, server_hostname=name) as connection:
+                connection.sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
+                return connection.recv(12).decode()
     """
+    assert value(listed, "ask_over_tls('site.test')", ask) == "HTTP/1.0 200"
+    assert value(listed, "attempt(ask_over_tls, 'neighbour.test')", ask) == "ECONNRESET"
     assert value(listed, "ask('site.test')", ask) == "HTTP/1.0 200"
     assert value(listed, "attempt(ask, 'neighbour.test')", ask) == "ECONNRESET"
     assert "neighbour" not in net.asked()

@@ -1,11 +1,12 @@
 """A resolver and web hosts, for a network namespace that has no way to any real network.
 
-world.py FOLDER: names come from FOLDER/names.json, and all that is asked goes to FOLDER/asked.
+world.py FOLDER CERTIFICATE: names come from FOLDER/names.json, and requests go to FOLDER/asked.
 """
 
 import http.server
 import json
 import socket
+import ssl
 import struct
 import sys
 import threading
@@ -72,6 +73,10 @@ class Site(http.server.ThreadingHTTPServer):
 resolver = socket.socket(type=socket.SOCK_DGRAM)
 resolver.bind(("11.0.0.2", 53))
 jobs = [(Site(("", port), Page).serve_forever, ()) for port in (80, 8080)]
+secure, context = Site(("", 443), Page), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain(sys.argv[2])
+secure.socket = context.wrap_socket(secure.socket, server_side=True)
+jobs.append((secure.serve_forever, ()))
 for job, arguments in [*jobs, (echo, [socket.create_server(("", 7))]), (resolve, [resolver])]:
     threading.Thread(target=job, args=arguments, daemon=True).start()
 print("ready", flush=True)

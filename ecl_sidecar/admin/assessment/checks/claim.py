@@ -62,6 +62,11 @@ def annex_is_complete(target: Target) -> Faults:
                     f"The agent can use {folder} without going through {name}.",
                     f"Stop sharing it, or {to_disclose(folder)}.",
                 )
+        if "DISPLAY" in server.env and not disclosed(claim, "display"):
+            yield Problem(
+                f"{name} can watch and drive the windows on the user's display.",
+                f"Take DISPLAY out of its `env`, or {to_disclose('display')}.",
+            )
         if (server.url or server.network != "none") and not disclosed(claim, NETWORK_PATH):
             yield Problem(
                 f"The agent's own network may reach what {name} reaches.",
