@@ -7,12 +7,13 @@ import random
 
 import pytest
 
-from ecl_sidecar.admin.wrap import clients, secret_copies, undo
+from ecl_sidecar.admin.wrap import clients, migration, secret_copies, undo
 from ecl_sidecar.admin.wrap.configs import scan_configs
 from ecl_sidecar.admin.wrap.convert import Overrides, claim_table
 from ecl_sidecar.admin.wrap.convert import convert as convert_entry
 from ecl_sidecar.admin.wrap.documents import Document, at
 from ecl_sidecar.admin.wrap.user import AgentUser
+from ecl_sidecar.claim.model import Server
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account
 
@@ -101,6 +102,30 @@ def test_a_container_becomes_an_image(convert, tmp_path):
 def test_a_folder_that_is_not_shared_is_named(convert):
     notes = convert({"command": "npx", "args": ["a", "/mnt/absent/data"]}).notes
     assert any("/mnt/absent/data is not shared" in note for note in notes)
+
+
+def test_uv_run_with_a_secret_runs_from_the_projects_environment(convert, tmp_path):
+    (programs := tmp_path / "p/.venv/bin").mkdir(parents=True)
+    (programs / "python").symlink_to("/bin/true")
+    (script := tmp_path / "p/a.py").touch()
+    args = ["--directory", str(script.parent), "run", "--frozen", "a.py", "-v"]
+    server = convert({"command": "uv", "args": args, "env": {"TOKEN": TOKEN}}).server
+    assert server.command == (str(programs / "python"), str(script), "-v")
+    assert server.code == (str(script.parent),)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "is_same"),
+    [
+        (Server(pypi="mcp-server-git@latest", projects=("/src",)), True),
+        (Server(pypi="mcp-server-git", args=("--repository", "/a"), share=("/a",)), True),
+        (Server(pypi="mcp-server-git", args=("--repository", "/b"), share=("/b",)), False),
+        (Server(pypi="mcp-server-git==1"), False),
+    ],
+)
+def test_an_entry_reuses_the_server_that_was_added_for_it(wanted, is_same):
+    added = Server(pypi="mcp-server-git", share=("/a",))
+    assert migration._serves_as(added, migration._as_added(wanted, added)) == is_same
 
 
 def test_codex_names_variables_as_text_or_tables(convert):

@@ -14,6 +14,7 @@ from ecl_sidecar.admin.packages.build_sandbox import BuildSandbox
 from ecl_sidecar.admin.packages.installer import find_python, locked_copy
 from ecl_sidecar.admin.packages.loaded_code import PATH_LISTS, files_run, loaded_by
 from ecl_sidecar.admin.packages.programs import code_of
+from ecl_sidecar.admin.wrap.clients import CLIENTS
 from ecl_sidecar.claim.launch import Launch, Package
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Account, Instance
@@ -22,14 +23,15 @@ from ecl_sidecar.spawner.supervisor import PATH
 
 _COPY = r"""
 import os, re, shutil, sys
-top, *roots = sys.argv[1:]
+top, unwanted, *roots = sys.argv[1:]
 any_root = os.fsencode("|".join(map(re.escape, roots)))
 named = re.compile(rb"(?<![\w./-])(?=(%s)(?![\w.-]))" % any_root)
 def moved(text):
     return named.sub(lambda _: os.fsencode(top), text)
 def left_out(folder, names):
     modes = {name: os.lstat(f"{folder}/{name}").st_mode >> 12 for name in names}
-    return [name for name in names if name == ".git" or modes[name] not in (4, 8, 10)]
+    special = [name for name in names if modes[name] not in (4, 8, 10)]
+    return [*special, *shutil.ignore_patterns(*unwanted.split())(folder, names)]
 for root in roots:
     os.makedirs(top + os.path.dirname(root), exist_ok=True)
     if os.path.isdir(root):
@@ -50,6 +52,9 @@ for folder, folders, files in os.walk(top):
                     file.write(moved(text))
 """
 """Links, and the paths that a virtual environment holds, are made to lead into the copy."""
+_CONFIGS = {each.partition("/")[0] for client in CLIENTS.values() for each in client.project_files}
+_UNWANTED = " ".join((".git", ".claude", *sorted(_CONFIGS)))
+"""An agent's config may still hold the secrets of other servers."""
 
 
 def to_copy(instance: Instance, launch: Launch) -> list[str]:
@@ -73,7 +78,7 @@ def run_from_copy(
 
     def fill(build: BuildSandbox) -> None:
         python = find_python(instance)
-        command = [python, "-I", "-c", _COPY, f"{build.folder}/files", *roots]
+        command = [python, "-I", "-c", _COPY, f"{build.folder}/files", _UNWANTED, *roots]
         fix, code = "Check that its owner can read every file.", {*roots, *code_of((python,))}
         build.run("Copying its code", fix, command, registries.for_scripts(), code)
 

@@ -26,7 +26,7 @@ from ecl_sidecar.admin.wrap.entries import MAX_ENTRY_BYTES, ServerEntry
 from ecl_sidecar.admin.wrap.env_files import Assignment, assignments
 from ecl_sidecar.admin.wrap.folders import PathResolver
 from ecl_sidecar.admin.wrap.networks import narrowest_network
-from ecl_sidecar.admin.wrap.runners import SOURCE_KEYS, parse_download
+from ecl_sidecar.admin.wrap.runners import SOURCE_KEYS, parse_download, without_uv_run
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
 from ecl_sidecar.claim.headers import fill
@@ -170,12 +170,16 @@ class _Converter:
             self._cwd = self._full_path(cwd, "`cwd`")
         env = self._environment()
         download = parse_download(command, env, [*self._secrets])
+        if self._secrets and not download:
+            command = without_uv_run(command, self._cwd) or command
         paths = PathResolver(self._user.home, self._cwd, overrides.share is not None)
         paths.needs_project = in_project
         paths.follows_client = not cwd and self._entry.client.id != _STARTS_NOWHERE
         files = self._secret_files(env, paths) if overrides.broker_files else {}
         search_path = env.get("PATH", self._user.environment.get("PATH", ""))
         program = "" if download else paths.program(command[0], search_path)
+        if self._secrets and (project := program.partition("/.venv/bin/"))[1]:
+            paths.code.append(project[0])  # its own package is installed as a link to there
         words = download.args if download else command[1:]
         found = [paths.argument(word, words[n - 1] if n else "") for n, word in enumerate(words)]
         args = tuple(new or old for new, old in zip(found, words, strict=True))

@@ -1,7 +1,9 @@
 """Parsing a command such as `npx` or `uvx` into the locked install that takes its place."""
 
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec import UNSET
 
@@ -66,6 +68,31 @@ def parse_download(
         elif word != "--" and not _IGNORED_FLAGS.fullmatch(option):
             raise Problem(f"A locked install has no `{runner} {brief(option)}`.", _BY_HAND)
     raise Problem(f"`{runner}` is given no package.", "Correct the entry.")
+
+
+def without_uv_run(command: Sequence[str], start: Path | None) -> list[str] | None:
+    """The same command from the project's `.venv`, since `uv run` would write to a locked copy."""
+    if os.path.basename(command[0]) != "uv" or "run" not in command:
+        return None
+    remaining, project = iter(command[1:]), None
+    for word in remaining:
+        option, has_value, value = word.partition("=")
+        if option in ("--directory", "--project"):
+            folder = (start or Path()) / (value if has_value else next(remaining, ""))
+            start, project = (folder, project) if option == "--directory" else (start, folder)
+        elif not word.startswith("-") and word != "run":
+            programs = (project or start or Path()) / ".venv/bin"
+            if not (programs.is_absolute() and programs.is_dir()):
+                fix = "Run `uv sync` in its project, and name that with --directory."
+                raise Problem("It has secrets, so it needs a .venv that can be copied.", fix)
+            words = ["python", word] if word.endswith(".py") else [word]
+            program, *args = (*words, *remaining)
+            args = [str(start / e) if start and e.endswith(".py") else e for e in args]
+            return [str(programs / program), *args]
+        elif not re.fullmatch("run|--(frozen|locked|no-sync|quiet|offline)?|-q", word):
+            fix = "Add what it needs to its project, and remove that."
+            raise Problem(f"A locked copy has no `uv run {brief(option)}`.", fix)
+    return None
 
 
 def _meaning(patterns: dict[str, str], name: str) -> str | None:

@@ -59,6 +59,12 @@ def test_a_projects_script_runs_from_a_copy_with_its_secret_argument(root, deplo
     desk.run("wrap", "--yes", "--grant", "allow")
     assert TOKEN not in (gateway.home / "claim.toml").read_text()
 
+    [copy] = gateway.home.glob("packages/*/files")
+    assert sorted(each.name for each in copy.rglob("*") if each.is_file()) == [
+        "helper.py",
+        "server.py",
+    ]
+
     desk.write("project/helper.py", "RELEASE = 2")
     client = gateway.client()
     assert value(client, "[helper.RELEASE, sys.argv[-1][::-1]]") == [1, TOKEN[::-1]]
@@ -71,6 +77,19 @@ def test_a_projects_script_runs_from_a_copy_with_its_secret_argument(root, deplo
     assert "Nothing has changed" in gateway.run("review", "--yes").stdout
     gateway.run("review", "--upgrade", "--yes")
     assert value(gateway.client(), "helper.RELEASE") == 2
+
+
+def test_the_dry_run_refuses_what_a_real_run_would(root, deploy):
+    desk = Desk(deploy(serve=False))
+    entries = {
+        "archive": {"command": "npx", "args": ["https://example.com/a.tgz"]},
+        "image": {"command": "docker", "args": ["run", "Not An Image"]},
+        "folder": {"command": "/bin/true"},
+    }
+    desk.write("project/.mcp.json", json.dumps({"mcpServers": entries}))
+    said = desk.run("wrap", "--dry-run", "--share", "folder=/absent", status=1)
+    for cause in "does not name a package", "does not name an image", "/absent does not exist":
+        assert cause in said
 
 
 SERVER = r"""
