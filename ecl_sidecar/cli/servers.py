@@ -126,7 +126,8 @@ def add(
             if not (is_stored or variable in declared.secret_files):
                 store_secret(instance, name, variable, read_secret(f"Value of {visible(variable)}"))
         if declared.oauth and not sign_in_to(instance, name, declared):
-            raise Problem("Nothing was added.")
+            click.echo("Nothing was added.", err=True)
+            sys.exit(1)
         review.examine([name])
         _report_failures(review, "Nothing was added.")
         conclude(review, yes, suggest, full)
