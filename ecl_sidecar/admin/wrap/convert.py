@@ -487,7 +487,11 @@ class _Converter:
 
 def _with_helpers(server: Server, known: KnownServer, paths: PathResolver, path: str) -> Server:
     """A server that the user installed runs the user's own copy of each helper program."""
-    if not (found := [os.path.realpath(paths.program(each, path)) for each in known.helpers]):
+    found = []
+    for helper in known.helpers:
+        with contextlib.suppress(Problem):
+            found.append(os.path.realpath(paths.program(helper, path)))
+    if not found:
         return server
     folders = dict.fromkeys([*PATH.split(":"), *map(os.path.dirname, found)])
     env = server.env | {"PATH": ":".join(folders)}
