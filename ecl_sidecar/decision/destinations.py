@@ -14,15 +14,21 @@ from ecl_sidecar.ecl.canonical import content, verbatim
 
 _NAME = r"[a-z0-9-]++(?:\.[a-z0-9-]++)*+"
 _HOST = re.compile(rf"({_NAME})(?::(?:80|443)|(:[1-9][0-9]{{0,4}}))?", re.I | re.A)
-_URL = re.compile(r"(https?://)?([^/?#]*+)([^\s\0-\x1f\x7f]*+)", re.I)
+_URL = re.compile(r"((?ai:https?)://)?([^/?#]*+)([^\s\0-\x1f\x7f]*+)")
+_SECOND_HOST = re.compile(r"\A[?#][^/@]*+@|[,;|](?:https?:)?//", re.I)
+"""Older parsers end a host only at a slash, and a server may split a list of URLs."""
 _ADDRESS = re.compile(rf" *(\w[\w.+'=-]*+)@({_NAME}) *", re.I | re.A)
 
-_AUTHORITY = re.compile(r"(?:https?:[/\\]*+|[/\\]{2,}+)([^\s/?#]*+)", re.I)
-_CLOSER = re.compile(r"""[<>"'`)\]|]""")
+_AUTHORITY = re.compile(r"(?:https?:[/\\]*+|[/\\]{2,}+)([^ \t\r\n/?#]*+)", re.I)
+_CLOSER = re.compile(r"""[\s<>"'`)\]|]""")
+_DELIMITED = re.compile(r"""=(?=\s*+(?:"([^"]*+)|'([^']*+)))|[(:](?=\s*+<([^<>]*+))""")
+"""An attribute's value in HTML, or a link's target in Markdown's angle brackets."""
+_IGNORED_IN_URL = dict.fromkeys(range(0x21))
+_CSS_ESCAPE = re.compile(r"\\0{0,4}([0-7][0-9a-f])\s?", re.I)
 _LABEL = r"[^\s\0-,./:-@\[-^`{-\x7f«»\u2013-\u2026]"
 """Outside ASCII, anything but a space, a dash or a quotation mark may be part of a name."""
 _DOTTED = re.compile(rf"(?<!{_LABEL}){_LABEL}++(?:\.{_LABEL}++)++(?::[0-9]++)?")
-_PLAIN_PATH, _MAIL_DOMAIN = re.compile(r"/[\w/.~+-]*+", re.A), re.compile(r"@[\w-]++\.[a-z]{2}")
+_PLAIN_PATH, _MAIL_DOMAIN = re.compile(r"/[\w/.~+-]*+", re.A), re.compile(rf"@({_NAME})", re.I)
 _IPV4 = re.compile(r"[0-9]++(?:\.[0-9]++){3}")
 _OTHER_DOT = re.compile(r"\\\.|(?<=[A-Za-z0-9])。(?=[A-Za-z])")
 _FILE_TYPE = re.compile(
@@ -65,7 +71,7 @@ def _host(authority: str) -> str:
 
 def url_host(url: str) -> str:
     found = _URL.fullmatch(url)
-    if not (found and _HOST.fullmatch(found[2])):
+    if not (found and _HOST.fullmatch(found[2])) or _SECOND_HOST.search(found[3]):
         return quoted(url)
     # Without its scheme, a server might take it for the path of a file, or for another scheme.
     if not found[1] and (":" in url or ".." in url or "." not in found[2]):
@@ -82,14 +88,33 @@ def addresses(text: str) -> list[str]:
 
 def link_hosts(text: str) -> Iterator[str]:
     """Whatever a mail or chat program might make a link of, before or after it decodes the text."""
-    decoded = unquote(html.unescape(re.sub(r"(?<=&#)0*([0-9]{1,8})[0-9]*", r"\1", text)))
-    plain = {
-        ord(char): "" if unicodedata.category(char) == "Cf" else unicodedata.normalize("NFKC", char)
-        for char in set(decoded)
-    }
-    for reading in dict.fromkeys([text, _OTHER_DOT.sub(".", decoded.translate(plain))]):
+    for reading in dict.fromkeys([text, _decoded(text)]):
         yield from _explicit_links(reading)
         yield from _bare_links(reading)
+    # A browser drops tabs and line breaks from a link, and takes a space for part of a user name.
+    for value in map("".join, _DELIMITED.findall(text)):
+        if found := _AUTHORITY.match(_unescaped(value).translate(_IGNORED_IN_URL)):
+            yield from _explicit_links(found[0])
+    for word in re.split(r"[ \t\r\n]", text) if "&" in text else ():
+        if "&" in word:
+            yield from _explicit_links(_unescaped(word).translate(_IGNORED_IN_URL))
+
+
+def _unescaped(text: str) -> str:
+    return html.unescape(re.sub(r"(?<=&#)0*([0-9]{1,8})[0-9]*", r"\1", text))
+
+
+def _decoded(text: str) -> str:
+    """Without the escapes of HTML, CSS and URLs, and with the plain form of each character."""
+    text = _unescaped(text)
+    if "style" in text.lower():
+        text = _CSS_ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
+    text = unquote(text)
+    plain = {
+        ord(char): "" if unicodedata.category(char) == "Cf" else unicodedata.normalize("NFKC", char)
+        for char in set(text)
+    }
+    return _OTHER_DOT.sub(".", text.translate(plain))
 
 
 def _explicit_links(text: str) -> Iterator[str]:
@@ -105,11 +130,15 @@ def _bare_links(text: str) -> Iterator[str]:
     at = 0
     while found := _DOTTED.search(text, at):
         name, at = found[0].strip("_"), found.end()
-        is_domain = any(
-            not (_FILE_TYPE.fullmatch(label) or re.match(r"[0-9]|[\0-\x7f]?\Z", label))
-            for label in name.lower().partition(":")[0].split(".")[1:]
-        )
-        if (is_domain or _IPV4.match(name)) and not _MAIL_DOMAIN.match(text, at):
+        domain = _MAIL_DOMAIN.match(text, at)  # then the name is a mail address's first part
+        if _is_domain(name) and not (domain and _is_domain(domain[1])):
             yield _host(name)
             if path := _PLAIN_PATH.match(text, at):  # a file's name in it is no second link
                 at = path.end()
+
+
+def _is_domain(name: str) -> bool:
+    return bool(_IPV4.match(name)) or any(
+        not (_FILE_TYPE.fullmatch(label) or re.match(r"[0-9]|[\0-\x7f]?\Z", label))
+        for label in name.lower().partition(":")[0].split(".")[1:]
+    )
