@@ -70,6 +70,7 @@ def faults(server: Server) -> Iterator[tuple[tuple[str, ...], str, str]]:
             yield key, "has characters that a header cannot hold", "Use printable ASCII."
         elif _is_literal_secret(name, value):
             fix = "Write ${VAR} in its place, in single quotes, and store it with `secret set`."
+            fix += " For a server's bearer token, `add --token` does both."
             yield key, "seems to hold a credential, which the claim must not", fix
     if server.oauth_issuer_alias and not server.oauth_issuer:
         yield ("oauth_issuer_alias",), "has no effect without `oauth_issuer`", "Add that too."
