@@ -22,6 +22,7 @@ LINKED = "a symbolic link leads it elsewhere"
 _NO_VALUE = "an argument is left out or empty, which only `optional` in the claim can allow"
 _EMPTY: tuple[object, ...] = (None, "", [])
 _MOST_VALUES, _LONGEST_VALUE, _LONGEST_TEXT = 100, 4096, 256 << 10
+_NAME_MAX = 255
 
 # Also as a server would see it that trims a path, decodes it, or takes a backslash for a slash.
 _SLASH, _TRIMMED = r"[/\\]|%2f|%5c", r"[\s\"']*+"
@@ -31,7 +32,7 @@ _PARENT_STEP = re.compile(rf"(?:{_SLASH}){_TRIMMED}(?:\.|%2e){{2}}{_TRIMMED}(?:{
 def out_of_bounds(
     controls: Tool, arguments: Json, declared: Collection[str], linked: Collection[str] = ()
 ) -> Verdict | None:
-    """`linked` holds those of `paths_to_resolve` that a symbolic link leads elsewhere."""
+    """`linked` holds the paths and values that a symbolic link leads elsewhere."""
     if not (bounds := controls.bounds()):
         return None
     if denial := deny_lookalike({argument for _, argument, _ in bounds}, arguments, declared):
@@ -99,7 +100,7 @@ def _outside(
             found = destinations.addresses(value)
             yield from ((a, "") for a in found if not destinations.is_listed_address(a, limit))
         elif not (_is_in_range(value, limit) if bound == "range" else quoted(value) in choices):
-            yield quoted(value), ""
+            yield quoted(value), LINKED if isinstance(value, str) and value in linked else ""
 
 
 def paths_to_resolve(controls: Tool, arguments: Json) -> list[tuple[str, str]]:
@@ -113,6 +114,23 @@ def paths_to_resolve(controls: Tool, arguments: Json) -> list[tuple[str, str]]:
         for path in _values(arguments.get(name))
         if _is_inside(path, "/" if controls.otherwise == "ask" else folder)
     ]
+
+
+def values_to_resolve(controls: Tool, arguments: Json) -> list[tuple[str, str]]:
+    """The same for what `one_of` may have remembered, since any such text could be a path."""
+    unlisted = dict.fromkeys(
+        value
+        for name, listed in (controls.one_of.items() if controls.otherwise == "ask" else ())
+        for value in _values(arguments.get(name))
+        if isinstance(value, str) and value not in listed and _could_be_path(value)
+    )
+    return [(value, value) for value in unlisted][: _MOST_VALUES + 1]  # any more ask anyway
+
+
+def _could_be_path(text: str) -> bool:
+    if not 0 < len(text) <= _LONGEST_VALUE or "\0" in text:
+        return False
+    return max(map(len, text.encode(errors="replace").split(b"/"))) <= _NAME_MAX
 
 
 def fold_name(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ecl_sidecar.claim import adaptation
 from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
 from ecl_sidecar.claim.register import ARGUMENTS, RULES
-from ecl_sidecar.decision.bounds import out_of_bounds, paths_to_resolve
+from ecl_sidecar.decision.bounds import out_of_bounds, paths_to_resolve, values_to_resolve
 from ecl_sidecar.decision.numbers import readings
 from ecl_sidecar.decision.schemas import SchemaChecker
 from ecl_sidecar.decision.verdict import POLICY, SCHEMA_INVALID, Verdict, deny
@@ -57,9 +57,11 @@ class Restrictions:
     ) -> Verdict | None:
         """`arguments` are as they cross the gateway. A denial outranks a challenge."""
         paths = paths_to_resolve(entry.mapped.controls, arguments) if links else []
+        if links and entry.server.launch.folders():
+            paths += values_to_resolve(entry.mapped.controls, arguments)
         if (linked := await links(paths) if links and paths else set()) is None:
             return Verdict(
-                "deny", POLICY, "the paths for `inside` could not be resolved", ARGUMENTS
+                "deny", POLICY, "the paths in its bounds could not be resolved", ARGUMENTS
             )
         try:
             as_read = readings(arguments, adaptation.positions(entry.mapped))

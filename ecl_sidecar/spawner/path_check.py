@@ -1,4 +1,4 @@
-"""Follows symbolic links for `inside`, in a server's supervisor.
+"""Follows symbolic links for the bounds on paths, in a server's supervisor.
 
 It runs under the server's account and in its mount namespace, so it sees what the server would and
 no more. It opens no file, and the launcher learns only yes or no for each path.
@@ -54,7 +54,7 @@ def stays_inside(path: str, folder: str) -> bool:
 def _resolve(path: str, only_roots: bool = False) -> str:
     """Unlike `realpath`, it raises where it cannot tell. The end of the path need not exist.
 
-    With `only_roots` it follows only links that root made, so that no agent can move the folder.
+    With `only_roots` it follows only root's links in root's folders, which no agent can move.
     """
     done, left, links = "", path.split("/")[::-1], 0
     while left:
@@ -70,10 +70,16 @@ def _resolve(path: str, only_roots: bool = False) -> str:
                 done += f"/{name}"
                 continue
             links += 1
-            untrusted = only_roots and not os.lstat(f"{done}/{name}").st_uid == 0 != os.getuid()
+            untrusted = only_roots and not _is_roots_alone(f"{done}/{name}")
             # The links in /proc lead elsewhere for each process.
             if untrusted or links > _MOST_LINKS or f"{done}/".startswith("/proc/"):
                 raise OSError(errno.ELOOP, "the link cannot be followed")
             done = "" if target.startswith("/") else done
             left += target.split("/")[::-1]
     return done
+
+
+def _is_roots_alone(link: str) -> bool:
+    """Whoever owns a folder can rename a link of root's in it."""
+    owners = {os.lstat(each).st_uid for each in (link, os.path.dirname(link))}
+    return owners == {0} and os.getuid() != 0

@@ -6,13 +6,14 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from pathlib import PurePosixPath
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Settings
-from ecl_sidecar.claim.launch import Launch, ServerLimits
+from ecl_sidecar.claim.launch import Launch, ServerLimits, split_share
 from ecl_sidecar.ecl.canonical import Content, Json
 from ecl_sidecar.egress.proxy import EgressLimits, EgressProxy
 from ecl_sidecar.output.masker import ServerMasker
@@ -91,6 +92,25 @@ class _Shares:
         os.close(self._mountinfo)
 
 
+def _starting_folders(launch: Launch) -> set[str]:
+    """The shared folders from which a server might read a relative path."""
+    shares = [split_share(each)[0] for each in launch.share]
+    named = [*shares, *launch.roots, *launch.command, launch.cwd or ""]
+    return {each for each in named if any(f"{each}/".startswith(f"{s}/") for s in shares)}
+
+
+def _readings(path: str, folder: str, starts: set[str]) -> list[tuple[str, str]]:
+    """A path that is not absolute must be what it says, wherever the server starts from."""
+    if path.startswith("/"):
+        return [(path, folder)]
+    found = {f"{start}/{path}" for start in starts}
+    if path.startswith("~/"):  # the home is some folder above a share
+        for start in starts:
+            below = (f"{home}{path[1:]}" for home in PurePosixPath(start).parents)
+            found.update(each for each in below if each.startswith(f"{start}/"))
+    return [(each, each) for each in found]
+
+
 class StdioTransport:
     """A `Transport` to a local server, which also serves its network connections."""
 
@@ -107,6 +127,7 @@ class StdioTransport:
         self._meter = OutputMeter(limits.output_mib_per_second, on_limit)
         channel.on_dropped = self._meter.charge
         self._shares: _Shares | None = None
+        self._starts: set[str] = set()
         self._status: int | None = None
         self._limit, self._ended = "", anyio.Event()
         self.masker = masker
@@ -141,6 +162,7 @@ class StdioTransport:
         channel = Channel(stdout[0], stdin[1], settings.max_bytes)
         limits = launch.limits or ServerLimits()
         process = cls(channel, supervisor, masker, limits, on_limit, StderrLog(masker, recent))
+        process._starts = _starting_folders(launch)
         if started.share_mounts:
             process._shares = _Shares(supervisor.descriptors.pop(0), started.share_mounts)
         tasks.start_soon(process._drain, stderr[0])
@@ -155,16 +177,17 @@ class StdioTransport:
 
     async def linked_paths(self, pairs: list[tuple[str, str]]) -> set[str] | None:
         """The paths that a link leads out of their folders. None if the supervisor did not say."""
+        asked = [(pair[0], each) for pair in pairs for each in _readings(*pair, self._starts)]
         with contextlib.ExitStack() as stack, anyio.move_on_after(_PATH_CHECK_SECONDS):
             stack.enter_context(contextlib.suppress(OSError, EOFError, NotWritten, PartlyWritten))
             ours, theirs = socket.socketpair()
-            channel = Channel(descriptor := ours.detach(), descriptor, len(pairs) + 1)
+            channel = Channel(descriptor := ours.detach(), descriptor, len(asked) + 1)
             stack.callback(channel.close)
             with theirs:
                 socket.send_fds(self._supervisor.socket, [b"?"], [theirs.fileno()])
-            await channel.send(msgspec.json.encode(pairs))
+            await channel.send(msgspec.json.encode([each for _, each in asked]))
             if isinstance(marks := await channel.receive(), bytes):
-                return {path for at, (path, _) in enumerate(pairs) if marks[at : at + 1] != b"y"}
+                return {path for at, (path, _) in enumerate(asked) if marks[at : at + 1] != b"y"}
         return None
 
     async def _follow(self) -> None:

@@ -143,3 +143,15 @@ def test_no_answer_covers_a_link_that_was_made_after_it(gateway, client):
     assert (gateway.project / "secret").read_text() == "secret"
     path.unlink()
     assert "result" in client.call("write", path=str(path), text="3")
+
+
+def test_nor_does_one_under_one_of_as_a_review_suggests_it(gateway, client):
+    path = gateway.project / "draft"
+    remember(gateway, client, str(path))
+    path.symlink_to("secret")
+    forms = [str(path), "draft", "in/../draft", "~/project/draft"]
+    for text in [*forms, "in/plain", "é" * 200]:
+        asks(client, text=text)
+    lines = gateway.run("pending").stdout.splitlines()
+    linked = [line.split('"')[1] for line in lines if "`text`: " in line and "symbolic" in line]
+    assert linked == forms
