@@ -13,6 +13,7 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
+from ecl_sidecar import linux
 from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.claim.model import Telemetry
 from ecl_sidecar.clock import Clock
@@ -35,6 +36,7 @@ from ecl_sidecar.upstream.stderr_log import StderrLog
 from ecl_sidecar.upstream.stdio import fetch_secrets
 
 DRAIN_SECONDS = 25
+_KEEP_MEMORY_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ def run(
     logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
     logging.getLogger("ecl_sidecar").setLevel(level)
 
+    linux.return_freed_memory()
+
     async def main() -> None:
         disk, blanks = (ConcurrentDisk(), BLANKS) if serving else (Disk(), 0)
         gateway = await open_gateway(instance, lock, spawner, disk, Clock(), blanks)
@@ -67,6 +71,7 @@ def run(
                     gateway.store.hold_space(Ballast(instance.evidence))
                 tasks.start_soon(prune_forever, gateway)
                 tasks.start_soon(_export_forever, gateway)
+                tasks.start_soon(_return_memory_forever, gateway)
                 await _Service(gateway, sockets, tasks).until_stopped()
             else:
                 await serve_operator(gateway, sockets, serving=False)
@@ -100,11 +105,23 @@ async def open_gateway(
         log.warning("%s: %s", server, limit)
         backends.limits_reached[server] = limit, clock.wall()
 
-    known = KnownSecrets(instance, spawner, lambda: policies.latest.lock.launches())
+    known = KnownSecrets(instance, spawner, lambda: policies.latest.launches)
     stderr: dict[str, list[StderrLog]] = {}
     connect = connector(instance, spawner, known, refused, reached, stderr)
     backends = Backends(connect, secrets, stderr=stderr)
     return Gateway(instance, policies, store, clock, backends, known)
+
+
+async def _return_memory_forever(gateway: Gateway) -> None:
+    """Large messages come in bursts. Their memory is reused for a while, and then given back."""
+    had_large_message = gateway.budgets.had_large_message
+    while True:
+        await had_large_message.wait()
+        had_large_message.clear()
+        linux.keep_freed_memory()
+        await anyio.sleep(_KEEP_MEMORY_SECONDS)
+        gc.collect()
+        linux.return_freed_memory()
 
 
 async def _export_forever(gateway: Gateway) -> None:

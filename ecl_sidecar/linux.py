@@ -22,6 +22,7 @@ _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_READ, _CAPBSET_DROP = 1, 4, 23, 24
 _SET_KEEPCAPS, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 8, 36, 38
 _DAC_OVERRIDE, _DAC_READ_SEARCH, _SYS_CHROOT = 1, 2, 18
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -126,12 +127,22 @@ def drop_capabilities(kept: int = 0) -> None:
     _call("capset", struct.pack("Ii", 0x20080522, 0), struct.pack("II16x", kept, kept))
 
 
+def keep_freed_memory() -> None:
+    """Makes glibc reuse the memory of large messages, which saves faulting in every page anew."""
+    _set_malloc_options({_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 16 << 20})
+
+
 def return_freed_memory() -> None:
     """Makes glibc give back what a large message took, now and from now on."""
-    for threshold in (-1, -3) if hasattr(_libc, "mallopt") else ():  # M_TRIM_ and M_MMAP_THRESHOLD
-        _libc.mallopt(threshold, 1 << 20)
+    # With one arena for all threads, since `malloc_trim` does not shrink the others.
+    _set_malloc_options({_TRIM_THRESHOLD: 1 << 20, _MMAP_THRESHOLD: 1 << 20, _ARENA_MAX: 1})
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def _set_malloc_options(options: dict[int, int]) -> None:
+    for option, value in options.items() if hasattr(_libc, "mallopt") else ():
+        _libc.mallopt(option, value)
 
 
 def watch_folder(folder: str) -> int:

@@ -132,8 +132,10 @@ class Pump:
                 take(side.read())
             if ready.get(side.writer, 0) & select.POLLERR:
                 side.close_writer()
-        if self._held_bytes + len(server.backlog) + len(gateway.backlog) > _SPARE_BYTES:
+        waiting = self._held_bytes + len(server.backlog) + len(gateway.backlog)
+        if waiting > PIPE_BYTES and not self._held_much:
             self._held_much = True
+            linux.keep_freed_memory()
         server.flush()
         while self._held and not server.backlog:
             self._held_bytes -= len(self._held[0])

@@ -1,5 +1,6 @@
 """What `claim.toml` may say. Each `description` completes the words "must be" in an error."""
 
+from operator import attrgetter
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -182,8 +183,13 @@ class Tool(Controls, frozen=True):
 
     def bounds(self) -> list[tuple[Bound, str, Any]]:
         """Each bound, with its argument and what it holds that to."""
-        tables = ((bound, getattr(self, bound) or {}) for bound in get_args(Bound))
-        return [(bound, *entry) for bound, table in tables for entry in table.items()]
+        if not any(tables := _bound_tables(self)):
+            return []
+        named = zip(get_args(Bound), tables, strict=True)
+        return [(bound, *entry) for bound, table in named if table for entry in table.items()]
+
+
+_bound_tables = attrgetter(*get_args(Bound))
 
 
 class Endpoint(Table, frozen=True):

@@ -1,6 +1,7 @@
 """The decision point: it decides from the reviewed lock, and signs with its own key."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ecl_sidecar.claim import register
@@ -25,7 +26,7 @@ from ecl_sidecar.ecl.dcmp import APPROVAL_OBLIGATION, WITNESS_OBLIGATION
 from ecl_sidecar.ecl.envelope import open_envelope
 from ecl_sidecar.ecl.extensions import binding_of
 from ecl_sidecar.ecl.findings import Invalid
-from ecl_sidecar.ecl.models.common import Digest, PinnedResource, PolicyReference, Reason
+from ecl_sidecar.ecl.models.common import Digest, Outcome, PinnedResource, PolicyReference, Reason
 from ecl_sidecar.ecl.models.dcmp import Action, DecisionRequest, DecisionResponse, Obligation
 from ecl_sidecar.ecl.models.ebmp import Event, Intervention
 from ecl_sidecar.ecl.models.extensions import CallBinding, DecisionBasis, Input
@@ -174,19 +175,20 @@ class DecisionPoint:
     def _basis(
         self, action: Action, mapping_id: str, known: Circumstances, verdict: Verdict
     ) -> DecisionBasis:
-        state = [known.stop and known.stop.detail, known.unknown_outcome, known.timed_approval]
+        state = known.stop and known.stop.detail, known.unknown_outcome, known.timed_approval
         earlier = verdict.approvals and pinned(
             f"{self._lock.instance}:approvals", verdict.approvals
         )
         references = {
             GRANT: self._grants.get(mapping_id),
             register.CALLER: known.caller,
-            CONTROLS: pinned(f"{self._lock.instance}:controls", state),
+            CONTROLS: _pinned_controls(self._lock.instance, state),
             APPROVAL: known.answer.reference if known.answer else earlier or None,
             ARGUMENTS: PinnedResource(uri=action.action_id, digest=action.parameters_digest),
             register.RULES: self._rules,
         }
-        inputs = [_input(each, references[each], verdict) for each in register.DECISION_INPUTS]
+        outcomes = verdict.outcome, verdict.verifiable_outcome, verdict.restricted_by
+        inputs = [_input(each, references[each], *outcomes) for each in register.DECISION_INPUTS]
         return DecisionBasis(self._register, inputs, verdict.verifiable_outcome or verdict.outcome)
 
     def close(self) -> None:
@@ -264,13 +266,25 @@ def _is_as_mapped(action: Action, binding: CallBinding, mapping: Mapping) -> boo
     )
 
 
-def _input(of: DecisionInput, reference: PinnedResource | None, verdict: Verdict) -> Input:
+@lru_cache(maxsize=64)
+def _pinned_controls(urn: str, state: tuple[object, ...]) -> PinnedResource:
+    return pinned(f"{urn}:controls", list(state))
+
+
+@lru_cache(maxsize=64)  # all but the arguments are the same from one call to the next
+def _input(
+    of: DecisionInput,
+    reference: PinnedResource | None,
+    outcome: Outcome,
+    verifiable_outcome: Outcome | None,
+    restricted_by: DecisionInput | None,
+) -> Input:
     """What one input did to the verdict."""
     if reference is None:
         return Input(of.uri, of.kind, of.required, "unavailable", "none", of.source_uri)
     effect: Literal["supports", "restricts", "none"] = "none"
-    if of is verdict.restricted_by and verdict.outcome != verdict.verifiable_outcome:
+    if of is restricted_by and outcome != verifiable_outcome:
         effect = "restricts"
-    elif of.kind == "verifiable" and (verdict.verifiable_outcome or verdict.outcome) == "admit":
+    elif of.kind == "verifiable" and (verifiable_outcome or outcome) == "admit":
         effect = "supports"
     return Input(of.uri, of.kind, of.required, "available", effect, of.source_uri, reference)

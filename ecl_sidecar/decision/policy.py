@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import anyio
 
 from ecl_sidecar import linux
+from ecl_sidecar.claim.launch import Launch
 from ecl_sidecar.claim.lock import Lock, read_lock
 from ecl_sidecar.claim.model import Claim, Limits
 from ecl_sidecar.clock import Clock
@@ -36,9 +38,13 @@ class Policy:
     problem: Problem | None
     """Why no lock verifies. `lock` is then one that maps nothing."""
 
-    @property
+    @cached_property
     def limits(self) -> Limits:
         return self.lock.claim.limits
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return self.lock.launches()
 
 
 class Policies:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from ecl_sidecar.ecl.extensions import DECISION_BASIS
@@ -22,6 +23,7 @@ _STRICTNESS = ("admit", "challenge", "hold", "deny")
 _CASELESS_START = r"(?i)(https?://)((?:[^/?#]*@)?)([^/?#]*)|(urn:[^:]*:|[^:]*:)"
 
 
+@lru_cache(maxsize=256)
 def _normal(name: str) -> str:
     """A URI with the parts in which case does not matter brought to one case."""
     if name.islower() and "%" not in name:
@@ -45,7 +47,7 @@ def basis_problem(response: DecisionResponse) -> str | None:
     supported = False
     for name, entry in inputs.items():
         verifiable, available = entry.input_class == "verifiable", entry.status == "available"
-        for origin in _origins(entry, inputs):
+        for origin in _origins(entry, inputs) if entry.derived_from else ():
             if origin == name or origin not in inputs:
                 return f"The input {name} derives from itself or from one that is not listed."
             if verifiable and inputs[origin].input_class != "verifiable":

@@ -34,9 +34,11 @@ Body = TypeVar("Body", bound=AnyBody)
 def workflow_after(*predecessors: Signed[Payload], relation: str = FOLLOWS) -> Workflow:
     """The workflow context of an object that comes next in its first predecessor's attempt."""
     first = predecessors[0].payload.workflow
-    sequence = 1 + max(each.payload.workflow.sequence for each in predecessors)
-    links = [Predecessor(each.id, each.digest, relation) for each in predecessors]
-    return Workflow(first.workflow_id, first.root_trace_id, first.attempt, sequence, links)
+    latest, links = first.sequence, []
+    for each in predecessors:
+        latest = max(latest, each.payload.workflow.sequence)
+        links.append(Predecessor(each.id, each.digest, relation))
+    return Workflow(first.workflow_id, first.root_trace_id, first.attempt, latest + 1, links)
 
 
 def decision_request(

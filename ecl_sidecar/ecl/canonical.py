@@ -44,6 +44,8 @@ read_json = partial(
 )
 """Raises ValueError, and applies no limit but a depth of 200."""
 
+_SHORT_BYTES = 16_384
+"""Up to here, counting brackets is the quicker way to see that a text is within the limits."""
 _SORTED = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER
 _NONCHARACTER = re.compile(
     rb"\xef\xb7[\x90-\xaf]|\xef\xbf[\xbe\xbf]|[\xf0-\xf4][\x8f\x9f\xaf\xbf]\xbf[\xbe\xbf]"
@@ -68,7 +70,8 @@ def parse(text: bytes, max_depth: int = MAX_DEPTH, max_values: int = MAX_VALUES)
         value = read_json(text)
     except ValueError as error:
         raise _diagnose(text, str(error), max_depth) from None
-    if len(text) > 2 * min(max_depth, max_values):
+    is_short = len(text) <= min(_SHORT_BYTES, 2 * max_values)
+    if not (is_short and text.count(b"{") + text.count(b"[") <= max_depth):
         _check_limits(value, max_depth, max_values)
     return value
 

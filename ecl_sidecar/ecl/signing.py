@@ -2,6 +2,7 @@
 
 import base64
 import importlib
+from binascii import b2a_base64
 from functools import cache
 from typing import Any, Generic, TypeVar, cast
 
@@ -57,10 +58,11 @@ class Signed(msgspec.Struct, Generic[P], frozen=True):
     data: bytes
     digest: Digest
     signatures: list[Signature]
+    id: str = ""
+    """Always the payload's."""
 
-    @property
-    def id(self) -> str:
-        return self.payload.heading()[1]
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "id", self.payload.heading()[1])
 
     @property
     def reference(self) -> PinnedResource:
@@ -126,7 +128,7 @@ class Signer:
             signature = sodium().crypto_sign(message, self._key_pair)[:64]
         else:
             signature = self._key.sign(message)
-        return Signature(self.key_id, ED25519, base64.b64encode(signature).decode())
+        return Signature(self.key_id, ED25519, b2a_base64(signature, newline=False).decode())
 
     def sign(self, payload: Q) -> Signed[Q]:
         data = canonical(payload)

@@ -108,8 +108,7 @@ class Note(Struct, omit_defaults=True):
     writes: list[str] | None = None
 
     def updated(self, later: "Note") -> "Note":
-        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(later), strict=True)
-        return Note(*[old if new is None else new for old, new in pairs])
+        return msgspec.convert(msgspec.to_builtins(self) | msgspec.to_builtins(later), Note)
 
     def summary(self, exchange_id: str) -> Summary:
         """Of an exchange that has ended. Raises ValueError if the note is incomplete."""

@@ -40,6 +40,8 @@ class Journal:
         self.owns_file = False
         self.torn = False
         self._durable = 0
+        self._zero_tail = blank
+        """All the rest of a blank's zeros still follow the lines."""
 
     def resume(self, lines: list[bytes]) -> None:
         """Takes up a journal that an earlier process left, with whatever followed these lines."""
@@ -59,6 +61,9 @@ class Journal:
 
     def unflushed_bytes(self) -> int:
         return sum(map(len, self.lines[self._durable :]))
+
+    def bytes_to_blank(self) -> int:
+        return self.size if self._zero_tail else BLANK_BYTES
 
     def retract(self) -> None:
         """Forgets the last line, if it never became durable."""
@@ -90,17 +95,21 @@ class Journal:
             self._close(descriptor)
 
     def _cut_back(self, descriptor: int) -> None:
+        self._zero_tail = False
         with contextlib.suppress(Exception):
             self._disk.truncate(descriptor, self.size)
 
     def _close(self, descriptor: int) -> None:
         """MG1-017: what is durable stays so, whatever closing the file reports."""
-        with contextlib.suppress(Exception):
+        try:
             self._disk.close(descriptor)
+        except Exception:
+            return
 
     def _writes(self, descriptor: int) -> Iterator[None]:
         """Writes the new lines, and yields wherever the file must be flushed."""
         if self.torn:
+            self._zero_tail = False
             self._disk.truncate(descriptor, self.size)
             yield
         self.torn = True
@@ -116,7 +125,7 @@ class Journal:
         if not self.owns_file:
             self.check_unused()
         if not self.owns_file:  # only the opening entry may create it
-            self._blank = False
+            self._blank = self._zero_tail = False
             self._disk.close(self._disk.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
             self._disk.flush_folder(self._folder)
             self.owns_file = True
@@ -222,6 +231,6 @@ class Journals:
             for journal in journals:
                 descriptors.append(self._disk.open(journal.path, os.O_WRONLY | flags, 0o600))
                 opened.callback(self._disk.close, descriptors[-1])
-                self._disk.write_all(descriptors[-1], _ZEROS, 0)
+                self._disk.write_all(descriptors[-1], _ZEROS[: journal.bytes_to_blank()], 0)
                 give_way()
             self._disk.flush_all(descriptors)

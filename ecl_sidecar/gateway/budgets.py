@@ -1,5 +1,7 @@
 """Limits that all connections share: call rates, and back-pressure on floods."""
 
+import asyncio
+
 import anyio
 
 from ecl_sidecar.claim.model import MIB, Limits
@@ -23,7 +25,7 @@ class TokenBucket:
 
     def try_take(self, amount: int, limit: int) -> bool:
         """False if less was left, in which case it takes what there was."""
-        now = anyio.current_time()
+        now = asyncio.get_running_loop().time()
         spent = max(0.0, self._spent - (now - self._at) * limit / self._period) + amount
         self._spent, self._at = min(spent, limit), now
         return spent <= limit
@@ -49,6 +51,7 @@ class Budgets:
         self.evidence_bytes = TokenBucket(3600, self._closed)
         self.open_bytes = 0  # of the calls that all the connections hold
         self.waiting_bytes = 0  # of the messages in all their inboxes
+        self.had_large_message = asyncio.Event()
 
     @property
     def closed(self) -> bool:

@@ -216,6 +216,8 @@ class Connection:
             async with self._slots:
                 response = await self._response(call)
                 line = verbatim(response)
+                if len(call.line) + len(line) > LARGE_BYTES:
+                    self._budgets.had_large_message.set()
                 if call.withdrawn != CANCELLED:
                     self._unsent_bytes += len(line)
                     await self._send_line(line)

@@ -1,5 +1,6 @@
 """A request from the agent: reading it, and the signal that its sender no longer wants it."""
 
+import asyncio
 import contextlib
 import math
 from collections.abc import Callable, Iterator
@@ -56,7 +57,7 @@ class Request:
         self.other_revision: str | None = None
         """The revision that it asks for, if the gateway does not speak it."""
         self.withdrawn = ""
-        self._waiting: anyio.CancelScope | None = None
+        self._end_wait: Callable[[], None] | None = None
         self._too_late: Callable[[], bool] = bool
 
     def weight(self) -> int:
@@ -73,8 +74,8 @@ class Request:
 
     def withdraw(self, why: str) -> None:
         self.withdrawn = self.withdrawn or why
-        if self._waiting and not (why == CANCELLED and self._too_late()):
-            self._waiting.cancel()
+        if self._end_wait and not (why == CANCELLED and self._too_late()):
+            self._end_wait()
 
     @contextlib.contextmanager
     def waiting(
@@ -84,12 +85,23 @@ class Request:
 
         While `too_late` holds, the client's cancellation does not end it.
         """
-        self._too_late = too_late
-        with anyio.CancelScope(deadline=anyio.current_time() + seconds) as self._waiting:
+        with anyio.CancelScope(deadline=asyncio.get_running_loop().time() + seconds) as scope:
+            self._end_wait, self._too_late = scope.cancel, too_late
             if self.withdrawn:
-                self._waiting.cancel()
+                scope.cancel()
             yield
-        self._waiting, self._too_late = None, bool
+        self._end_wait, self._too_late = None, bool
+
+    async def wait_for(self, event: asyncio.Event, seconds: float) -> None:
+        """The same for one event, at far less cost. It ends early by setting the event itself."""
+        if self.withdrawn:
+            return
+        timer, self._end_wait = asyncio.get_running_loop().call_later(seconds, event.set), event.set
+        try:
+            await event.wait()
+        finally:
+            timer.cancel()
+            self._end_wait = None
 
 
 def read_message(line: bytes | rpc.Oversize) -> Request | Json:

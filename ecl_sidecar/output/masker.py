@@ -48,12 +48,12 @@ class Masker:
         return Masker(self._deployment_id, (*self.hashes, *hashes))
 
     def holds_mask(self, json_text: bytes) -> bool:
-        return any(form in json_text for form in self._tag_forms)
+        return any(map(json_text.__contains__, self._tag_forms))
 
     def secrets_in(self, json_text: bytes) -> str:
         """Names the secrets that occur in what `verbatim` wrote. Empty if none does."""
         try:
-            return _names(find_secrets(self.hashes, json_text))
+            return _names(find_secrets(self.hashes, json_text)) if self.hashes else ""
         except TooManyCandidates:
             return _UNSEARCHABLE
 

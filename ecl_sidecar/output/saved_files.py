@@ -11,7 +11,7 @@ from itertools import islice
 from urllib.parse import unquote
 
 from ecl_sidecar.claim.launch import Launch, split_share
-from ecl_sidecar.ecl.canonical import Json
+from ecl_sidecar.ecl.canonical import Json, verbatim
 from ecl_sidecar.text import brief
 from ecl_sidecar.wire import rpc
 
@@ -42,14 +42,17 @@ def with_saved_file_note(
     blocks = rpc.member(response, "result", "content")
     if not (launch.command and call["method"] == "tools/call" and isinstance(blocks, list)):
         return response
+    tool = str(rpc.member(call, "params", "name"))[:128]
+    makes_files = _MAKES_FILES.match(tool)
+    told = [rpc.member(call, "params", "arguments"), blocks]
+    if not (makes_files or "structuredContent" in response["result"] or b"/" in verbatim(told)):
+        return response  # any other tool has to give a full path
     shares = dict(map(split_share, launch.share))
 
     def is_private(path: str) -> bool:
         """A server can write nowhere else, so any other path is on another machine."""
         return not trial and _is_below(path, (*_SCRATCH, home)) and not _is_below(path, shares)
 
-    tool = str(rpc.member(call, "params", "name"))[:128]
-    makes_files = _MAKES_FILES.match(tool)
     arguments = list(_strings(rpc.member(call, "params", "arguments")))
     given = [each for _, each in arguments if each[:1] == "/" and len(each) <= _MAX_PATH]
     paths: list[str] = []

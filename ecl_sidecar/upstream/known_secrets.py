@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import anyio
 import msgspec
@@ -29,11 +29,13 @@ class KnownSecrets:
     """Every brokered secret, whether or not its server runs. `launches` name the sign-ins."""
 
     def __init__(
-        self, instance: Instance, spawner: socket.socket, launches: Callable[[], Iterable[Launch]]
+        self, instance: Instance, spawner: socket.socket, launches: Callable[[], Sequence[Launch]]
     ) -> None:
         self._instance, self._spawner, self._launches = instance, spawner, launches
         self._store, self._token_store = str(instance.secrets), str(instance.sign_ins)
         self._version: object = None
+        self._last_launches: Sequence[Launch] = ()
+        self._urls: dict[str, str] = {}
         self._fetching = asyncio.Lock()
         self.latest = Masker(instance.identity.id)
 
@@ -57,7 +59,10 @@ class KnownSecrets:
 
     def _sign_ins(self) -> dict[str, str]:
         """The URL of each server that uses OAuth."""
-        return {e.name: e.remote.url for e in self._launches() if e.remote and e.remote.oauth}
+        if (launches := self._launches()) is not self._last_launches:
+            self._urls = {e.name: e.remote.url for e in launches if e.remote and e.remote.oauth}
+            self._last_launches = launches
+        return self._urls
 
     def _current_version(self) -> object:
         sign_ins = self._sign_ins()

@@ -1,5 +1,6 @@
 """One connection's server: started when needed, started again when it dies, and listed."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 
@@ -68,7 +69,7 @@ class _Refresh:
     """One refresh of the tool list, shared by the calls that arrived before it began."""
 
     def __init__(self) -> None:
-        self.done = anyio.Event()
+        self.done = asyncio.Event()
         self.outcome: ListedServer | ServerFault = ServerFault("The connection is closing.")
 
 
@@ -98,9 +99,11 @@ class Upstream:
         self.session: ServerSession | None = None
         self._checked_against: LockedServer | None = None
         self._listing: Listing | None = None
+        self._ordered_by: LockedServer | None = None
         self._first_tools: set[str] | None = None
         self._fresh_until, self._changes_seen, self._started_at = 0.0, 0, 0.0
         self._next: tuple[_Refresh, LockedServer, Limits] | None = None
+        self._asked = asyncio.Event()
         self._refreshing = self._subscribing = self._closed = False
         self._fault, self._failures, self._paused_until = ServerFault(""), 0, 0.0
         self._wanted: Json = {}
@@ -122,6 +125,7 @@ class Upstream:
 
     def refresh_soon(self, server: LockedServer, limits: Limits) -> _Refresh:
         self._next = (self._next[0] if self._next else _Refresh(), server, limits)
+        self._asked.set()
         if not self._refreshing:
             self._refreshing = True
             self._tasks.start_soon(self._run_refreshes)
@@ -159,7 +163,12 @@ class Upstream:
         }
 
     async def _run_refreshes(self) -> None:
-        while self._next:
+        """Stays until the connection closes, since most servers are listed before every call."""
+        while self._next or not self._closed:
+            if self._next is None:
+                self._asked.clear()
+                await self._asked.wait()
+                continue
             (this, server, limits), self._next = self._next, None
             try:
                 if not self._closed:
@@ -255,7 +264,9 @@ class Upstream:
         asked_at, changes = self._clock.monotonic(), session.tools_changed
         self._fresh_until = 0.0
         with anyio.move_on_after(seconds):
-            listing = in_reviewed_order(await list_tools(session, self._listing), server)
+            listing = await list_tools(session, before := self._listing)
+            if not (before and listing.tools is before.tools and server is self._ordered_by):
+                listing, self._ordered_by = in_reviewed_order(listing, server), server
             if self._first_tools is None:
                 self._first_tools, self._started_at = set(listing.tools), anyio.current_time()
             if server.identity.version == UNPINNED:
@@ -305,5 +316,6 @@ class Upstream:
 
     def close(self) -> None:
         self._closed = True
+        self._asked.set()
         if self.session:
             self.session.transport.hang_up()

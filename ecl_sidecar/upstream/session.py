@@ -60,7 +60,9 @@ class Reply:
         self.lost: Lost | None = None
         self.wire: Wire | None = None
         """Only for a remote server behind the adapter, whose own messages differ from these."""
+        self.is_settled = False
         self.done = asyncio.Event()
+        """Set when it is settled, or no longer waited for."""
 
     @property
     def declined(self) -> bool:
@@ -69,6 +71,7 @@ class Reply:
 
     def settle(self, response: Json | None, failure: str = "", arrived: bool = True) -> None:
         self.response, self.failure, self.arrived = response, failure, arrived
+        self.is_settled = True
         self.done.set()
 
 

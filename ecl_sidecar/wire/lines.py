@@ -40,8 +40,10 @@ class Lines:
     def feed(self, chunk: bytes) -> None:
         start = 0
         while (end := chunk.find(b"\n", start)) >= 0:
-            self._keep(chunk[start:end])
-            line = b"".join(self._pieces)
+            line = chunk[start:end]
+            if self._pieces or end - start > self.max_bytes:
+                self._keep(line)
+                line = b"".join(self._pieces)
             if self._head:
                 self.ready.append(Oversize(self._head, line))
             elif line and not line.isspace():

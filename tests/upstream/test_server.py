@@ -27,6 +27,7 @@ async def test_time_asleep_counts_towards_the_age_of_a_listing(monkeypatch):
     async with anyio.create_task_group() as tasks:
         upstream = module.Upstream(None, tasks, None, Mock(), None, clock)
         await upstream.refresh_tools(server, Limits())
+        tasks.cancel_scope.cancel()
     clock.monotonic = lambda: 299 * SECOND
     assert upstream.current(server)
     clock.monotonic = lambda: 301 * SECOND

@@ -125,9 +125,10 @@ class Input(Model):
     value_at: Maybe[Timestamp] = UNSET
 
     def __post_init__(self) -> None:
-        distinct(self.derived_from)
-        if self.status == "available":
-            require(self.reference and self.reference.digest, "An available input has no digest")
+        if self.derived_from:
+            distinct(self.derived_from)
+        if self.status == "available" and not (self.reference and self.reference.digest):
+            raise ValueError("An available input has no digest")
 
 
 class DecisionBasis(Model):

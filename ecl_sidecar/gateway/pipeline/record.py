@@ -37,11 +37,10 @@ class Recorder:
     async def wait_for_answer(self, callee: Callee) -> Json | None:
         """The server's response. Without one, the reply's `failure` says why."""
         call, reply, seconds = self._exchange.call, self._sent.reply, self._sent.answer_seconds
-        with call.waiting(seconds):
-            await reply.done.wait()
+        await call.wait_for(reply.done, seconds)
         call.may_report = False
         self._admit.attempt.signer = self._gateway.store.signer  # its key may have been revoked
-        if not reply.done.is_set():
+        if not reply.is_settled:
             reply.failure = call.withdrawn or f"The server gave no answer in {seconds} s."
             callee.abandon(reply, reply.failure)
         if reply.arrived:  # MG1-015
