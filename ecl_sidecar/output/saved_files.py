@@ -51,7 +51,8 @@ def with_saved_file_note(
 
     def is_private(path: str) -> bool:
         """A server can write nowhere else, so any other path is on another machine."""
-        return not trial and _is_below(path, (*_SCRATCH, home)) and not _is_below(path, shares)
+        is_shared = os.path.normpath(path) in shares or _is_below(path, shares)
+        return not trial and _is_below(path, (*_SCRATCH, home)) and not is_shared
 
     arguments = list(_strings(rpc.member(call, "params", "arguments")))
     given = [each for _, each in arguments if each[:1] == "/" and len(each) <= _MAX_PATH]

@@ -104,3 +104,9 @@ def test_a_link_or_structured_result_counts_and_a_failure_does_not(result, noted
     launch = Launch(name="browser", command=("/bin/server",))
     shaped = with_saved_file_note({"result": result}, call, launch, HOME, False)
     assert ("is in the server's own files" in str(shaped)) == noted
+
+
+@pytest.mark.parametrize("path", ["/tmp/repo", "/tmp/repo/", "/tmp/repo/."])
+def test_a_shared_folder_itself_is_the_users_too(path):
+    assert note("git_status", {"repo_path": path}, "Clean.", share=("/tmp/repo",)) is None
+    assert note("git_status", {"repo_path": "/tmp/repo2"}, "Clean.", share=("/tmp/repo",))
