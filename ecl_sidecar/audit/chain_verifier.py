@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from ecl_sidecar.ecl.bundle import verify_bundle
 from ecl_sidecar.ecl.canonical import Json, canonical
 from ecl_sidecar.ecl.findings import Finding, Invalid
 from ecl_sidecar.ecl.models import decode_text
@@ -12,6 +13,7 @@ from ecl_sidecar.ecl.report import Verdict
 from ecl_sidecar.ecl.timestamps import instant
 from ecl_sidecar.ecl.trust import DECISION_REQUEST, Trust
 from ecl_sidecar.evidence.chain import (
+    CHANGE_APPROVED,
     HANDOVER,
     HEAD_TYPE,
     NEW_CHAIN,
@@ -57,6 +59,10 @@ class _Head(msgspec.Struct, forbid_unknown_fields=True):
     length: int
     link: str
     at: Time
+
+
+class _WithEvent(msgspec.Struct):
+    event: Json | None = None
 
 
 class SignedHead(msgspec.Struct):
@@ -142,6 +148,8 @@ class ChainVerifier:
                 self.loss = summary
         if entry.body is not None and not has_its_body(entry):
             found.append(Finding(BODY_EDITED, "The entry's body is not the one that it names."))
+        elif entry.body and summary and summary.outcome in (CHANGE_APPROVED, PRUNED):
+            found += self._check_event(entry.body, required=summary.outcome == CHANGE_APPROVED)
         self.length, self.link = entry.position, entry.link
         self._unmet.pop((self.length, self.link.hex()), None)
         return summary, found
@@ -213,6 +221,18 @@ class ChainVerifier:
                 self.state[name] = value
                 if name == PRUNED and self._to_be_pruned < stored_pruning(self.state):
                     self._to_be_pruned = ""
+
+    def _check_event(self, body: bytes, required: bool) -> Iterator[Finding]:
+        """The signed event of an agreement or a pruning. A pruning by 0.1.0 has none."""
+        try:
+            event = msgspec.json.decode(body, type=_WithEvent).event
+        except (ValueError, RecursionError):
+            event, required = None, True
+        if event or required:
+            bundle = {"schema_version": "ecl_evidence_bundle_v1", "envelopes": [event]}
+            report = verify_bundle(msgspec.json.encode(bundle), self._trust)
+            if report.verdict == "invalid" and report.primary:
+                yield report.primary
 
     def _check_handover(self, given: Json | None, at: int) -> Iterator[Finding]:
         try:

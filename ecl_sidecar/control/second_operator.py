@@ -17,11 +17,12 @@ from ecl_sidecar.ecl.models.ebmp import Intervention
 from ecl_sidecar.ecl.models.extensions import ControlChange
 from ecl_sidecar.ecl.timestamps import SECOND, timestamp
 from ecl_sidecar.errors import Problem
+from ecl_sidecar.evidence.chain import CHANGE_APPROVED
 from ecl_sidecar.evidence.queries import Filter
 from ecl_sidecar.evidence.summary import LogRow
 from ecl_sidecar.gateway.context import Gateway
 
-_REQUESTED, _APPROVED = "change-requested", "change-approved"
+_REQUESTED = "change-requested"
 _WAIT = 86_400 * SECOND
 
 
@@ -30,7 +31,9 @@ async def open_requests(gateway: Gateway) -> dict[str | None, LogRow]:
     since = timestamp(gateway.clock.wall() - _WAIT)
 
     def read() -> list[LogRow]:
-        wanted = (Filter(outcome=each, since=since, last=1000) for each in (_REQUESTED, _APPROVED))
+        wanted = (
+            Filter(outcome=each, since=since, last=1000) for each in (_REQUESTED, CHANGE_APPROVED)
+        )
         return [row for each in wanted for row in gateway.store.queries.summaries(each)]
 
     rows = sorted(await anyio.to_thread.run_sync(read), key=lambda row: row.position)
@@ -40,7 +43,10 @@ async def open_requests(gateway: Gateway) -> dict[str | None, LogRow]:
 
 async def confirm_change(gateway: Gateway, operator: Operator, change: api.ConfirmChange) -> int:
     """Raises `Problem` unless the change may be made. Returns the time from which it holds."""
-    if not gateway.policies.current().lock.claim.needs_second_operator:
+    policy = gateway.policies.current()
+    if problem := policy.problem:  # so nobody can tell whether the claim asks for two
+        raise Problem(f"No control can be loosened for now. {problem.cause}", problem.fix)
+    if not policy.lock.claim.needs_second_operator:
         return gateway.clock.wall()
     if operator.name == "root":
         cause = "This needs two operators, and root is not a person."
@@ -57,7 +63,9 @@ async def confirm_change(gateway: Gateway, operator: Operator, change: api.Confi
             "Another operator must run the same command within a day.",
         )
     policy, now = gateway.policies.current(), gateway.clock.wall()
-    summary = summary_of(gateway, operator, _APPROVED, f"agreed with {asked.by} to {change.what}.")
+    summary = summary_of(
+        gateway, operator, CHANGE_APPROVED, f"agreed with {asked.by} to {change.what}."
+    )
     summary.related = digest.value
     name = f"{gateway.instance.urn}:change:{asked.id}"
     approver = operator_uri(gateway.instance, operator.name)

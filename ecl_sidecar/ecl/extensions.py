@@ -12,6 +12,7 @@ from ecl_sidecar.ecl.models import extensions as values
 from ecl_sidecar.ecl.models import parse_as
 from ecl_sidecar.ecl.models.common import Extension, Model, Payload
 from ecl_sidecar.ecl.models.integrity import Envelope
+from ecl_sidecar.ecl.models.own_extensions import EarlierApprovals, WireDigests
 
 V = TypeVar("V", bound=Model)
 
@@ -91,12 +92,21 @@ METHOD_BINDING = ExtensionType("urn:ecl-sidecar:extension:method-binding:1", val
 """Our own, unregistered: the binding of a method that the registered one does not know."""
 UNASKED_BINDING = ExtensionType(METHOD_BINDING.id, values.UnaskedBinding)
 """The same extension, for a call that was refused before any decision."""
+EARLIER_APPROVALS = ExtensionType("urn:ecl-sidecar:extension:earlier-approvals:1", EarlierApprovals)
+WIRE_DIGESTS = ExtensionType("urn:ecl-sidecar:extension:wire-digests:1", WireDigests)
+_ASSERTED = {
+    EARLIER_APPROVALS.id: "The call passed on a timed approval or on remembered answers."
+    " That the operator gave them is the gateway's word.",
+    WIRE_DIGESTS.id: "The digests of a remote server's own messages are the gateway's word,"
+    " since the evidence does not hold those messages.",
+}
+"""What is left unchecked of our own extensions (ECL1N-0194)."""
 
 _REGISTERED: tuple[ExtensionType[Any], ...] = (
     *(APPROVAL_RECORD, CONTROL_CHANGE, COUPLING, DECISION_BASIS),
     *(DISCHARGE, MCP_BINDING, OUTCOME_REASON, _CONFIGURATION),
 )
-_IMPLEMENTED = {(known.id, 1): known for known in _REGISTERED}
+_IMPLEMENTED = {(known.id, 1): known for known in (*_REGISTERED, EARLIER_APPROVALS, WIRE_DIGESTS)}
 _ALLOCATED = {known.id for known in _REGISTERED} | {
     "ecl.ext.aarm-receipt.v1",
     "ecl.ext.acs-decision.v1",
@@ -140,9 +150,11 @@ def _type_of(entry: Extension) -> ExtensionType[Any] | None:
 def extension_notes(carrier: Payload | Envelope) -> list[str]:
     """DCMP2-038 has an unknown extension reported even when it is not critical."""
     return [
-        f"The extension {entry.id} is unknown here, and was not checked."
+        _ASSERTED[entry.id]
+        if _type_of(entry)
+        else f"The extension {entry.id} is unknown here, and was not checked."
         for entry in carrier.extensions or ()
-        if not _type_of(entry)
+        if entry.id in _ASSERTED or not _type_of(entry)
     ]
 
 

@@ -19,6 +19,8 @@ TRUST_POLICY = "trust-policy"
 """The outcome of an entry whose body is a version of the policy, in canonical form."""
 NEW_CHAIN = "new-chain"
 """The outcome of a first entry which records that the archive before it was given up."""
+CHANGE_APPROVED = "change-approved"
+"""The outcome of a second operator's agreement to a change."""
 NEVER_PRUNED = (TRUST_POLICY, "review", HANDOVER, PRUNED, NEW_CHAIN)
 
 

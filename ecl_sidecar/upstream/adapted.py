@@ -10,7 +10,9 @@ from anyio.abc import TaskGroup
 
 from ecl_sidecar.adapter.interface import Adapter, Output, Superseded
 from ecl_sidecar.ecl.canonical import Content, Json, read_number
+from ecl_sidecar.ecl.extensions import WIRE_DIGESTS
 from ecl_sidecar.ecl.models.common import Digest, Extension
+from ecl_sidecar.ecl.models.own_extensions import WireDigests
 from ecl_sidecar.upstream.transport import LastCheck, Transport
 from ecl_sidecar.wire.channel import NotWritten, PartlyWritten
 from ecl_sidecar.wire.rpc import Lost, Oversize
@@ -28,7 +30,7 @@ class Wire:
         messages = {"request_digest": self.request}
         messages["response_digest"] = self.response and salt.encode() + self.response
         value = {name: Digest.of(data) for name, data in messages.items() if data}
-        return Extension("urn:ecl-sidecar:extension:wire-digests:1", 1, False, value)
+        return WIRE_DIGESTS.entry(WireDigests(**value))
 
 
 def _parsed(line: bytes) -> Json:

@@ -296,3 +296,31 @@ def test_evidence_level(changes, expected, level):
     changes = {"terminal": {"event.side_effects": [EFFECT]}, "observation": changes}
     report = Exchange(changes=changes).observe(EFFECT).verify_bundle()
     assert (primary(report), list(report.evidence_levels.values())) == (expected, [level])
+
+
+EARLIER = "urn:ecl-sidecar:extension:earlier-approvals:1"
+TIMED = {"server": "s", "tool": "t", "until": time(9000), "by": "ann", "reviewed_as": "0"}
+
+
+@pytest.mark.parametrize(
+    ("prepared", "expected"),
+    [
+        (adding(EARLIER, {"approvals": [TIMED]}), None),
+        (adding(EARLIER, {"approvals": [TIMED | {"by": "bo"}]}), UNBOUND),
+        (adding(EARLIER, {"approvals": []}), rule("extension-value-valid")),
+        ({}, UNBOUND),
+    ],
+)
+def test_earlier_approvals_are_those_that_the_decision_names(prepared, expected):
+    named = {"uri": "urn:ecl-sidecar:1:approvals", "digest": digest(canonical([TIMED]))}
+    changes = {"response": {f"{INPUT}.reference": named}, "prepared": prepared}
+    report = Exchange(changes=changes).verify_bundle()
+    assert primary(report) == expected
+    assert not any("unknown" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("value", [OTHER_DIGEST, "text"])
+def test_wire_digests_must_be_digests_and_stay_the_gateways_word(value):
+    wire = adding("urn:ecl-sidecar:extension:wire-digests:1", {"request_digest": value})
+    report = Exchange(changes={"terminal": wire}).verify_bundle()
+    assert report.passed == (value != "text") == ("gateway's word" in "".join(report.notes))

@@ -6,6 +6,7 @@ from msgspec import UNSET
 
 from ecl_sidecar.ecl import dcmp, ebmp
 from ecl_sidecar.ecl.bundle.contents import AttemptHistory, BundleContents
+from ecl_sidecar.ecl.extensions import DECISION_BASIS, EARLIER_APPROVALS
 from ecl_sidecar.ecl.findings import (
     AUDIENCE_MISMATCH,
     DECISION_BINDING_INVALID,
@@ -17,7 +18,7 @@ from ecl_sidecar.ecl.findings import (
     Finding,
     ranked,
 )
-from ecl_sidecar.ecl.models.common import Payload
+from ecl_sidecar.ecl.models.common import Digest, Payload
 from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse
 from ecl_sidecar.ecl.models.ebmp import (
     Authority,
@@ -68,6 +69,8 @@ def _history_findings(history: AttemptHistory) -> Iterator[Finding]:
             yield Finding(EXPIRED, late)
     if problem := ebmp.non_release_problem([record.event for record in history.events]):
         yield ebmp.binding_invalid(problem)
+    if problem := _earlier_approvals_problem(history):
+        yield ebmp.binding_invalid(problem)
     if consumptions and (granted := ebmp.authorization(response)):  # EBMP2-073
         allowed = ebmp.uses_allowed(granted)
         counts = [event.use_count for event in consumptions if event.use_count is not UNSET]
@@ -76,6 +79,19 @@ def _history_findings(history: AttemptHistory) -> Iterator[Finding]:
             yield ebmp.binding_invalid(
                 "The uses recorded are not those that the authorization allows."
             )
+
+
+def _earlier_approvals_problem(history: AttemptHistory) -> str | None:
+    """Where the decision names them by digest, as this product's does, the release lists those."""
+    basis = history.response and DECISION_BASIS.of(history.response.payload)
+    for each in basis.inputs if basis else ():
+        named = each.reference
+        if named and named.uri.startswith("urn:ecl-sidecar:") and named.uri.endswith(":approvals"):
+            for prepared in history.executions("release_prepared"):
+                listed = EARLIER_APPROVALS.of(prepared)
+                if not listed or Digest.of_json(listed.approvals) != named.digest:
+                    return "The earlier approvals are not those that the decision rested on."
+    return None
 
 
 def _reference_problem(record: Payload, contents: BundleContents) -> str | None:

@@ -16,6 +16,7 @@ from ecl_sidecar.ecl.attempt import Attempt
 from ecl_sidecar.ecl.builders import continuation
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.dcmp import verify_response
+from ecl_sidecar.ecl.extensions import EARLIER_APPROVALS
 from ecl_sidecar.ecl.findings import RESPONSE_INVALID, Invalid
 from ecl_sidecar.ecl.models.common import Extension
 from ecl_sidecar.ecl.models.dcmp import DecisionResponse
@@ -34,7 +35,6 @@ from ecl_sidecar.upstream.session import ServerSession
 from ecl_sidecar.upstream.stdio import StdioTransport
 
 _ENVELOPE_OVERHEAD = 6000
-_EARLIER_APPROVALS = "urn:ecl-sidecar:extension:earlier-approvals:1"
 _LATER = "Wait a minute before the next call."
 _STOP = "Do not retry or work around it; tell the user."
 _EXPLANATIONS = {
@@ -138,7 +138,7 @@ async def decide(
     exchange.add("decision_response", response)
     if verdict.approvals:  # in the gateway's own event, since a service's response knows of none
         value = {"approvals": list(msgspec.to_builtins(verdict.approvals))}
-        attempt.grounds = [Extension(_EARLIER_APPROVALS, 1, False, value)]
+        attempt.grounds = [Extension(EARLIER_APPROVALS.id, 1, False, value)]
     return Decision(attempt, response, verdict.unlisted)
 
 

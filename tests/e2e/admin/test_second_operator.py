@@ -1,13 +1,18 @@
 """`changes.second_operator`: two people for whatever loosens a control."""
 
+import hashlib
 import json
 
+import msgspec
 import pytest
 
+from ecl_sidecar.audit.chain_verifier import ChainVerifier
+from ecl_sidecar.clock import Clock
 from ecl_sidecar.ecl.envelope import open_envelope
 from ecl_sidecar.ecl.extensions import CONTROL_CHANGE
 from ecl_sidecar.ecl.timestamps import SECOND, instant
-from ecl_sidecar.ecl.trust import EVIDENCE_EVENT
+from ecl_sidecar.ecl.trust import EVIDENCE_EVENT, Trust
+from ecl_sidecar.evidence.chain import CHANGE_APPROVED, START, Entry, next_link
 from ecl_sidecar.keystore.keys import read_trust_policy
 from harness import schemas
 from harness.auditor import instance_at, items_of, run
@@ -74,6 +79,36 @@ def test_one_person_tightens_a_grant_and_two_loosen_it(team, gateway):
     assert team.together(*loosen).change == "modify"
     assert text_of(gateway.client().call("echo", text="x")) == "x"
     assert "ann asks" not in gateway.run("status").stdout
+
+
+def test_one_person_cannot_lift_a_halt_while_the_lock_is_unreadable(team, gateway):
+    team.alone("halt")
+    lock = instance_at(gateway.home).lock_file
+    signed = lock.read_bytes()
+    lock.write_bytes(b"{}")
+    done = team.run("ann", "resume")
+    lock.write_bytes(signed)
+    assert (done.returncode, "No control can be loosened" in done.stderr) == (1, True)
+    team.together("resume")
+
+
+def test_verify_checks_the_signature_of_an_agreement(team, gateway):
+    team.together("approve", "--server", "p", "--for", "1s")
+    trust = Trust(read_trust_policy(instance_at(gateway.home)), [], Clock().wall())
+    *_, agreed = (
+        each for each in items_of(gateway.home) if each.summary.outcome == CHANGE_APPROVED
+    )
+
+    def findings(body):
+        summary, digest = msgspec.json.encode(agreed.summary), hashlib.sha256(body).digest()
+        entry = Entry(1, summary.decode(), digest, next_link(START, summary, digest), body)
+        return [each.id for each in ChainVerifier(None, trust, "", None).step(entry)[1]]
+
+    forged = json.loads(agreed.body)
+    forged["event"]["signatures"][0]["signature"] = "A" * 86 + "=="
+    assert findings(agreed.body) == []
+    assert findings(json.dumps(forged).encode()) == ["ecl.error.signature-policy-invalid.v1"]
+    assert findings(b"{}") == ["ecl.error.schema-invalid.v1"]
 
 
 def test_an_agreement_to_approve_ahead_of_time_has_an_expiry_and_serves_once(team, gateway):
