@@ -145,7 +145,7 @@ def assert_sealed(folder):
 def test_a_copy_from_install_to_removal(deploy, registry):
     gateway = deploy()
     registry.wheel("demo", "1.0")
-    shown = add(gateway, "--pypi", "Demo", "--", "modern", "--flag").stdout
+    shown = add(gateway, "--full", "--pypi", "Demo", "--", "modern", "--flag").stdout
     assert 'package.version = "1.0"' in shown and "not pinned" not in shown
     [first] = copies(gateway)
     assert_sealed(first)
@@ -256,7 +256,7 @@ def test_a_long_name_installs_on_this_python(root, deploy, registry, monkeypatch
 def test_a_well_known_server_is_kept_from_writing_among_its_files(deploy, registry):
     gateway = deploy()
     registry.wheel("mcp_server_fetch", "1.0")
-    assert "/nonexistent" in add(gateway, "--pypi", "MCP_server.fetch>=1").stdout
+    assert "/nonexistent" in add(gateway, "--full", "--pypi", "MCP_server.fetch>=1").stdout
     assert value(gateway.client(), "attempt(subprocess.call, 'sh')") == "ENOENT"
     memory = Server(npm="@modelcontextprotocol/server-memory@latest")
     assert default_env(memory, Path("/h")) == {"MEMORY_FILE_PATH": "/h/memory.jsonl"}
@@ -277,7 +277,7 @@ def test_a_failed_install_says_why_and_leaves_nothing(deploy, registry):
         assert failed.returncode == 1 and expected in failed.stderr, failed.stderr
         assert PASSWORD not in failed.stderr
         assert not list(gateway.home.glob("packages/*"))
-    assert "/bin/right" in add(gateway, "--pypi", "two", "--program", "right").stdout
+    assert "/bin/right" in add(gateway, "--full", "--pypi", "two", "--program", "right").stdout
 
 
 def test_a_build_runs_only_without_credentials(root, deploy, registry, monkeypatch):
