@@ -82,7 +82,7 @@ def known_server(server: Server) -> KnownServer | None:
     if server.npm:
         return _TABLE.npm.get(re.split("(?<=.)@", server.npm.strip())[0])  # `_` is not `-` here
     name = package_name(server.pypi or os.path.basename("".join(server.command[:1])))
-    return _TABLE.pypi.get(name) or _ALIASES.get(name.removesuffix(".git"))
+    return _TABLE.pypi.get(re.sub("[-.]+", "-", name)) or _ALIASES.get(name.removesuffix(".git"))
 
 
 def vouched_for(server: Server) -> bool:
