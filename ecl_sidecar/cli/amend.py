@@ -16,7 +16,7 @@ from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.model import Grant
 from ecl_sidecar.claim.parser import suggestion
 from ecl_sidecar.cli.common import on_instance, warn
-from ecl_sidecar.cli.completion import complete_grant, complete_server
+from ecl_sidecar.cli.completion import complete_grant, complete_network, complete_server
 from ecl_sidecar.cli.review_summary import grant_rows, reach, row
 from ecl_sidecar.cli.servers import network_settings, share_setting
 from ecl_sidecar.cli.signing import warn_if_unrecorded
@@ -46,6 +46,10 @@ def grant(instance: Instance, name: str, words: tuple[str, ...], unbounded: bool
             server.grant_tool(words[0], chosen, unbounded)
         else:
             server.grant_server(chosen)
+    own = server.locked.tools | server.locked.methods
+    tool = own.get(words[0]) if len(words) == 2 and chosen == "allow" and not unbounded else None
+    if tool and tool.controls.bounds():
+        click.echo("It keeps its bounds. To allow any arguments, add --unbounded.")
 
 
 @click.command()
@@ -73,7 +77,7 @@ def share(instance: Instance, name: str, folder: str, projects: bool, remove: bo
 
 @click.command()
 @_name_argument
-@click.argument("setting", metavar="none|any|public|HOST,…")
+@click.argument("setting", metavar="none|any|public|HOST,…", shell_complete=complete_network)
 @on_instance
 def network(instance: Instance, name: str, setting: str) -> None:
     """Say what the server NAME may reach. A list of hosts replaces the list that it had."""

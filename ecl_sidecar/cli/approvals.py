@@ -21,6 +21,7 @@ from ecl_sidecar.cli.common import (
     seconds_in,
     warn,
 )
+from ecl_sidecar.cli.completion import complete_server
 from ecl_sidecar.cli.request_view import show_request
 from ecl_sidecar.control import messages as api
 from ecl_sidecar.control.client import Client, Stopped, client_if_running, open_client
@@ -94,7 +95,12 @@ def _show_one(client: Client, prefix: str) -> api.PendingView:
 @click.argument("identifier", metavar="[ID]", required=False)
 @click.option("--remember", is_flag=True, help="Ask no more about the values that made it ask.")
 @click.option("--tool", nargs=2, metavar="SERVER TOOL", help="With --for, in place of an ID.")
-@click.option("--server", metavar="NAME", help="With --for: every tool of a server.")
+@click.option(
+    "--server",
+    metavar="NAME",
+    shell_complete=complete_server,
+    help="With --for: every tool of a server.",
+)
 @click.option(
     "--for",
     "time_",

@@ -18,7 +18,11 @@ def completion(shell: str) -> None:
     """Print the script that makes SHELL complete commands, options, servers and tools."""
     root, kind = click.get_current_context().find_root().command, get_completion_class(shell)
     assert kind
-    click.echo(kind(root, {}, "ecl-sidecar", "_ECL_SIDECAR_COMPLETE").source())
+    script = kind(root, {}, "ecl-sidecar", "_ECL_SIDECAR_COMPLETE").source()
+    if shell == "zsh":  # `compdef` exists only after `compinit`. The first line must stay first.
+        start = "(( $+functions[compdef] )) || { autoload -Uz compinit && compinit }"
+        script = script.replace("\n", f"\n{start}\n", 1)
+    click.echo(script)
 
 
 def complete_server(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
@@ -31,6 +35,10 @@ def complete_grant(context: click.Context, _: click.Parameter, typed: str) -> li
     names = [*server.tools, *server.methods] if server else []
     plain = [name for name in names if re.fullmatch(r"\w[\w./-]*", name, re.ASCII)]
     return [word for word in (*plain, *get_args(Grant)) if word.startswith(typed)]
+
+
+def complete_network(_: click.Context, __: click.Parameter, typed: str) -> list[str]:
+    return [word for word in ("none", "public", "any") if word.startswith(typed)]
 
 
 def _servers(context: click.Context) -> dict[str, LockedServer]:

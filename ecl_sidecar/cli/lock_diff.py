@@ -30,7 +30,9 @@ def changes(
 
     A change is a diff. What is new is summarized, unless it is wanted in `full`.
     """
-    lines = _section("Settings", _settings(before), _settings(after))
+    # Each setting stands alone, but a line of a rule needs those around it.
+    context = 2 if before and before.rules != after.rules else 0
+    lines = _section("Settings", _settings(before), _settings(after), context)
     if before and annex_has_expired(before, Clock().wall()):
         paths = [visible(f"{path}: {why}") for path, why in annex(after.claim).items()]
         lines += _section("Open paths: last reviewed over a year ago", [], paths)
@@ -77,19 +79,20 @@ def _is_reordered(before: LockedServer, after: LockedServer) -> bool:
     return any(listed.get(e.definition, e.listed) != e.listed for e in after.tools.values())
 
 
-def _section(title: str, old: list[str], new: list[str]) -> list[str]:
+def _section(title: str, old: list[str], new: list[str], context: int = 2) -> list[str]:
     if old == new:
         return []
     heading = click.style(title, bold=True)
     if not old:
         return [heading, *(f"    {line}" for line in new)]
-    lines = list(difflib.unified_diff(old, new, n=2, lineterm=""))[2:]
+    lines = list(difflib.unified_diff(old, new, n=context, lineterm=""))[2:]
     colours = {"+": "green", "-": "red"}
     return [heading] + [
         "    …"
         if line[0] == "@"
         else click.style(f"  {line[0]} {line[1:]}", fg=colours.get(line[0]))
         for line in lines[1:]
+        if context or line[0] != "@"
     ]
 
 

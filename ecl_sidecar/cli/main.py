@@ -3,10 +3,14 @@
 import importlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from ecl_sidecar.errors import Problem
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 _SECTIONS = {
     "Set up": {
@@ -72,6 +76,17 @@ class _LazyGroup(click.Group):
         command: click.Command = getattr(module, name.replace("-", "_"))
         return command
 
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        """From the table, since click would import each command that it offers."""
+        from click.shell_completion import CompletionItem
+
+        found = [
+            CompletionItem(name, help=line)
+            for name, (_, line) in _COMMANDS.items()
+            if name.startswith(incomplete)
+        ]
+        return found + click.Command.shell_complete(self, ctx, incomplete)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in _SECTIONS.items():
             with formatter.section(title):
@@ -89,6 +104,8 @@ def commands(home: str | None, user: str | None) -> None:
 def main() -> None:
     try:
         commands(prog_name="ecl-sidecar")
+    except KeyboardInterrupt:  # click handles it everywhere but in a completion
+        sys.exit(130)
     except Problem as problem:
         _fail(problem.cause, problem.fix)
     except OSError as error:

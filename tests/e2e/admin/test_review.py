@@ -77,6 +77,7 @@ def test_the_grants_shown_are_those_signed_and_can_be_edited(gateway):
     assert grants(gateway) == expected
     assert "error" in gateway.client().call("fetch", url="https://a.test/")
     assert [each["tool"] for each in gateway.json("pending")] == ["fetch"]
+    assert "--unbounded" in gateway.run("grant", "p", "fetch", "allow").stdout
 
 
 def test_a_suggestion_goes_with_its_tool_and_a_denial_does_not(gateway):
@@ -154,8 +155,8 @@ def test_bash_completes_commands_servers_and_tools(gateway):
             COMP_WORDS=(ecl-sidecar --home "$HOME_OF" "$@") COMP_CWORD=$(($# + 2)) COMPREPLY=()
             _ecl_sidecar_completion "$PROGRAM"; echo "${COMPREPLY[*]}"
         }
-        try gra; try grant ""; try grant p e; try grant p echo a
+        try gra; try grant ""; try grant p e; try grant p echo a; try network p pu
     """
     env = os.environ | {"PROGRAM": gateway.command[0], "HOME_OF": str(gateway.home)}
     done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["grant", "p", "echo", "allow ask"], done.stderr
+    assert done.stdout.splitlines() == ["grant", "p", "echo", "allow ask", "public"], done.stderr
