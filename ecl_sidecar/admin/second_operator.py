@@ -4,6 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ecl_sidecar.claim.lock import Lock, LockedServer, Mapped
+from ecl_sidecar.claim.lock_changes import lock_changes
 from ecl_sidecar.claim.model import Server
 from ecl_sidecar.control.client import open_client
 from ecl_sidecar.control.messages import ConfirmChange
@@ -34,7 +35,9 @@ def confirm_lock(instance: Instance, before: Lock | None, after: Lock) -> None:
             for name, each in after.servers.items()
         }
         change = before.version, after.claim, after.services, after.rules, servers
-        confirm(instance, before, "lock", f"change {', '.join(parts)} in the lock", change)
+        told = "; ".join(each.removesuffix(".") for each in lock_changes(before, after))
+        what = f"change {', '.join(parts)} in the lock" + (f" ({told})" if told else "")
+        confirm(instance, before, "lock", what, change)
 
 
 def loosened(before: Lock, after: Lock) -> list[str]:

@@ -135,9 +135,8 @@ async def forget(gateway: Gateway, operator: Operator, request: api.ForgetAnswer
         ids = [only_match(answers, prefix, "remembered answer", fix) for prefix in prefixes]
         answers = {each: answers[each] for each in ids}
     if dropped := list(answers.values()):
-        summary = summary_of(
-            gateway, operator, "forgotten", f"forgot remembered answers: {len(dropped)}."
-        )
+        named = brief(", ".join(each.id[:8] for each in dropped), 200)
+        summary = summary_of(gateway, operator, "forgotten", f"forgot remembered answers: {named}.")
         summary.sets = state.set_remembered((), dropped)
         await record_change(gateway, summary, {"forgotten": dropped})
     return len(dropped)

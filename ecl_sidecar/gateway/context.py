@@ -130,7 +130,8 @@ class Gateway:
         why = f"Version {trust.version} of the trust policy is in force."
         self._record_version("trust-policy", why, self.clock.wall(), trust)
         if not policy.problem:
-            why, at = f"Version {lock.version} of the lock is in force.", instant(lock.reviewed_at)
+            why = f"Version {lock.version} of the lock is in force. {lock.reviewed_by} signed it."
+            at = instant(lock.reviewed_at)
             self._record_version("review", why, at, policy.signed_lock, lock.reviewed_by)
         for connection in self.connections:
             connection.on_policy_change(policy)

@@ -73,7 +73,8 @@ def test_one_person_tightens_a_grant_and_two_loosen_it(team, gateway):
     team.asks(*loosen)
     team.asks("grant", "p", "echo", "ask", person="bo")  # which is another change
     assert "not a person" in team.run("", *loosen).stderr
-    assert "ann asks to change the server p" in gateway.run("status").stdout
+    told = "ann asks to change the server p in the lock (Changed `p / echo` from `deny` to `allow`)"
+    assert told in gateway.run("status").stdout
     assert (gateway.home / "claim.toml").read_text() == claim
     assert code_of(gateway.client().call("echo", text="x"))
     assert team.together(*loosen).change == "modify"

@@ -9,7 +9,9 @@ from harness.gateway import puppet
 
 def test_it_says_who_changed_what_and_counts_an_approved_call_once(deploy):
     gateway = deploy(puppet() + puppet("q"), separate=False)
-    asking = puppet(more='grant = "allow"\nenv = {TEAM = "private"}\ntools.echo.grant = "ask"')
+    (shared := gateway.folder / "shared").mkdir()
+    more = f'share = ["{shared}:ro"]\nnetwork = "any"\nenv = {{TEAM = "private"}}\n'
+    asking = puppet(more=more + 'grant = "allow"\ntools.echo.grant = "ask"')
     gateway.declare("[evidence]\nkeep_days = 400\n" + asking)
     client = gateway.client()
     sent = client.send("tools/call", name="echo", arguments={"text": "hello"})
@@ -25,6 +27,8 @@ def test_it_says_who_changed_what_and_counts_an_approved_call_once(deploy):
     assert re.fullmatch(r"\S+ signed review \d+\.", reviews[-1][0])
     assert reviews[-1][1:] == [
         "Removed the server `q`.",
+        "Changed the network of `p` from `none` to `any`.",
+        f"Gave `p` the folder `{shared}:ro`.",
         "Changed `env.TEAM` of `p`.",
         "Changed `p / echo` from `allow` to `ask`.",
         "Changed `evidence.keep_days`.",
