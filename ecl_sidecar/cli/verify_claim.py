@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from ecl_sidecar.admin.assessment.core_standard import OF_EVERY_DEPLOYMENT
 from ecl_sidecar.admin.assessment.documents import CONFORMANCE_CLAIM, REGISTER, documents
 from ecl_sidecar.admin.assessment.report import Assessment, assess
 from ecl_sidecar.admin.assessment.requirements import NOT_CHECKABLE, RequirementResult
@@ -32,7 +33,7 @@ _COLOURS = {"pass": "green", "fail": "red", NOT_CHECKABLE: "yellow"}
     "folder",
     metavar="DIR",
     type=click.Path(file_okay=False, path_type=Path),
-    help="Write the action register and an assessment-only conformance claim.",
+    help="Write the action register and the draft of a conformance claim.",
 )
 @json_option
 @home_option
@@ -117,7 +118,10 @@ def _print(report: Assessment, verbose: bool) -> None:
     if report.departures:
         _heading("Departures from the standard")
         for departure in report.departures:
-            _say(departure, 1)
+            if verbose or departure not in OF_EVERY_DEPLOYMENT:
+                _say(departure, 1)
+        if not verbose:
+            _say(f"--verbose adds {len(OF_EVERY_DEPLOYMENT)} more, which every deployment has.", 1)
     _heading("Requirements")
     for row in report.rows:
         _print_row(row, verbose, alone)

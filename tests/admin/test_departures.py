@@ -3,7 +3,7 @@
 import pytest
 
 from ecl_sidecar.admin.assessment.declarations import departures
-from ecl_sidecar.claim.model import Claim, Evidence, Limits, Server
+from ecl_sidecar.claim.model import Claim, Evidence, Limits, Server, Tool
 
 
 @pytest.mark.parametrize(("days", "departs"), [(None, False), (365, True), (366, False)])
@@ -35,3 +35,13 @@ def test_each_waived_rule_of_a_sign_in(option):
 def test_a_local_tool_list_that_may_be_reused(seconds):
     claim = Claim(servers={"s": Server(command=("s",))}, limits=Limits(tool_list_seconds=seconds))
     assert any("`ttlMs`" in each for each in departures(claim, None, [])) == bool(seconds)
+
+
+def test_what_a_decision_reads_beyond_its_declared_inputs():
+    def undeclared(claim):
+        return "".join(each for each in departures(claim, None, []) if "ECL1N-0178" in each)
+
+    server = Server(command=("s",), tools={"t": Tool(inside={"path": "/srv"})})
+    assert not undeclared(Claim())
+    assert "symbolic link" in undeclared(Claim(servers={"s": server}))
+    assert "time of day" in undeclared(Claim(rules="rules.cedar"))

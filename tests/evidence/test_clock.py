@@ -1,7 +1,11 @@
 """Pruning under a clock that is sometimes wrong."""
 
-import pytest
+import dataclasses
 
+import pytest
+from msgspec.structs import replace
+
+from ecl_sidecar.claim.model import Evidence
 from ecl_sidecar.evidence.archive import Item
 from ecl_sidecar.evidence.retention import DAY, HOUR
 from ecl_sidecar.evidence.summary import control_summary
@@ -13,6 +17,9 @@ KEEP = 90
 class Machine:
     def __init__(self, rig):
         self.rig, self.now = rig, rig.clock.wall()
+        policy = rig.gateway.policies.latest
+        claim = replace(policy.lock.claim, evidence=Evidence(keep_days=KEEP))
+        self._policy = dataclasses.replace(policy, lock=replace(policy.lock, claim=claim))
 
     def enter(self, wrong_by=0):
         item = Item(control_summary("acknowledged", "", self.now + wrong_by), b"{}")
@@ -22,7 +29,7 @@ class Machine:
     def run(self, hours, wrong_by=0):
         for _ in range(hours):
             self.now += HOUR
-            self.rig.portal.call(prune, self.rig.gateway.store, KEEP, self.now + wrong_by)
+            self.rig.portal.call(prune, self.rig.gateway.store, self._policy, self.now + wrong_by)
 
     def keeps(self, entry):
         return self.rig.ask("find", entry).zstd is not None

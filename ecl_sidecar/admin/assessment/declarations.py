@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from ecl_sidecar.admin.assessment.core_standard import core_declarations, core_departures
 from ecl_sidecar.claim.adaptation import adapted_tools
 from ecl_sidecar.claim.lock import Lock, LockedServer
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
@@ -14,7 +15,6 @@ from ecl_sidecar.ecl.models.record import OWN_VERSION
 from ecl_sidecar.gateway.discovery import UNDECIDED
 from ecl_sidecar.wire import mcp
 
-_YEAR_DAYS = 366
 _LENIENT_SIGN_IN = ("oauth_issuer_alias", "oauth_assume_pkce", "oauth_omit_resource")
 _COMMIT = "5f5440bb26a62e2cf3440b92da5a667efa03b267"
 _TEXT = f"docs/specification/{mcp.REVISION}"
@@ -75,6 +75,7 @@ def declarations(claim: Claim, lock: Lock | None) -> Json:
             "storage_failure": "not survived: calls stop, and what was not exported may be lost",
             "evidence_service_loss": "does not apply: it writes to none",
         },
+        **core_declarations(claim),
         "negative_boundary_annex": annex(claim),
     }
 
@@ -98,23 +99,10 @@ def departures(claim: Claim, lock: Lock | None, overdue_keys: list[str]) -> list
         for key in _LENIENT_SIGN_IN
         if getattr(each, key)
     )
-    limits, days = claim.limits, claim.evidence.keep_days
+    limits = claim.limits
     reuse = limits.remote_listing_seconds()
     found = (
-        "ECL1N-0056: This host's root can alter both the agent and the gateway, so no independence"
-        " class is satisfied.",
-        "ECL1N-0166, ECL1N-0170: A change that only tightens a control needs no second operator,"
-        " root can go round that rule, and a grant of `allow` has no expiry."
-        if claim.needs_second_operator
-        else "ECL1N-0166, ECL1N-0170: One operator can change or loosen a control, with no second"
-        " person's approval, and a grant of `allow` has no expiry.",
-        claim.telemetry
-        and "OE1-004: The telemetry also carries the chain's signed head, whose link is not keyed.",
-        days
-        and days < _YEAR_DAYS
-        and f"ECL1N-0050: Bundles are pruned after {days} days, which is less than 12 months.",
-        overdue_keys
-        and f"ECL1N-0158: These keys are past their lifetime: {', '.join(overdue_keys)}.",
+        *core_departures(claim, overdue_keys),
         adapted
         and "MG1-005, MG1-010: An adapter in the launcher rewrites the call and its answer, so the"
         f" evidence holds what was on the wire only by digest, for: {adapted}.",

@@ -1,4 +1,4 @@
-"""The register and an assessment-only conformance claim, with the files that they name."""
+"""The register and the draft of a conformance claim, with the files that they name."""
 
 from importlib.metadata import version
 
@@ -8,6 +8,7 @@ import orjson
 from ecl_sidecar.admin.assessment.report import Assessment
 from ecl_sidecar.claim.launch import split_share
 from ecl_sidecar.claim.lock import Lock
+from ecl_sidecar.claim.model import Claim
 from ecl_sidecar.claim.register import annex, operator_uri
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.models.common import Digest
@@ -19,6 +20,10 @@ REGISTER = "register.json"
 
 _NAMESPACE = "https://externalcontrollayer.ai/ns"
 _PROFILE = {"uri": "urn:ecl-sidecar:profile:MCP-GATEWAY-1", "version": "1.0"}
+_TELEMETRY_PROFILE = {"uri": "urn:ecl-sidecar:profile:OTEL-EVIDENCE-EXPORT-1", "version": "1.0"}
+_HTTP_PROFILE = {"uri": "urn:ecl-sidecar:profile:DCMP2-HTTP-1", "version": "1.0"}
+_ENVELOPE = {"uri": "urn:ecl-sidecar:protocol:INTEGRITY-ENVELOPE-1", "version": "1.0"}
+_TRUST_PROFILE = {"uri": "urn:ecl-sidecar:profile:TRUST-POLICY-1", "version": "1.0"}
 _COMPANIONS = {"protocol/dcmp": "2.0", "protocol/ebmp": "2.0"}
 _OVERCLAIMS = (
     "liveness_guarantee",
@@ -30,8 +35,8 @@ _OVERCLAIMS = (
 )
 _NO_CLASS = (
     "No independence class is satisfied or claimed, because one root can alter both the agent and"
-    " its controls (ECL1N-0056). The schema has no value for that, so `class` names the lowest,"
-    " which this deployment fails."
+    " its controls (ECL1N-0056). Every conformance claim needs a class (ECL1N-0142), so this is a"
+    " draft, which the standard's schema rightly rejects."
 )
 _POWERS = (
     "The agent's account can alter the agent, and no control. A server's account can alter that"
@@ -46,11 +51,11 @@ _LIMITATIONS = (
     "Assessment only. A program made these checks and no assessor has signed them."
     " This is not a statement of conformance.",
     _NO_CLASS,
-    "Only MG1-001 to MG1-017 were looked at. The core requirements, the timing case and the"
-    " responsibilities' checklists were not assessed, so there may be more departures from them"
-    " than are listed. Naming a responsibility does not say that it is met.",
-    "Level 1 is the lowest that can be named, and is not claimed to be met. The level that this"
-    " system requires was not scored.",
+    "Only MG1-001 to MG1-017 were checked on this host. The other departures are those known of"
+    " the product at level 1, and an assessor may find more. Naming a responsibility does not say"
+    " that it is met.",
+    "Level 1 is what the departures are measured against, and is not met. The level that this"
+    " system requires was not scored, and is likely higher.",
     "Paths were enumerated from the claim, the agent's known configs and its running processes."
     " Whatever the agent does without MCP, and whatever root does, is outside the boundary.",
     "Enforcement is soft: the gateway shares the host's kernel and root with the agent.",
@@ -67,7 +72,9 @@ def documents(
     if lock.register:
         files |= {REGISTER: lock.register, "inventory.json": msgspec.to_builtins(lock.servers)}
         if not report.failed:
-            files[CONFORMANCE_CLAIM] = _claim(instance, lock.register, report, diagram, assessor)
+            files[CONFORMANCE_CLAIM] = _claim(
+                instance, lock.claim, lock.register, report, diagram, assessor
+            )
     layout = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     written = {
         name: orjson.dumps(each, msgspec.to_builtins, option=layout) for name, each in files.items()
@@ -100,9 +107,17 @@ def _diagram(instance: Instance, lock: Lock) -> str:
 
 
 def _claim(
-    instance: Instance, register: Register, report: Assessment, diagram: bytes, assessor: str
+    instance: Instance,
+    claim: Claim,
+    register: Register,
+    report: Assessment,
+    diagram: bytes,
+    assessor: str,
 ) -> Json:
-    """The conformance claim. It gives no digest of a standard's text, since none was read."""
+    """The draft claim. It gives no digest of a standard's text, since none was read.
+
+    Its version and class are not the standard's, so that no program takes it for class A.
+    """
     uri, open_paths = register.register_id, register.negative_boundary_annex
     versioned = {"version": register.register_version}
     drawn = {"uri": f"{instance.urn}:boundary", "digest": Digest.of(diagram)}
@@ -115,7 +130,7 @@ def _claim(
     departed = [f"Departure from {each}" for each in report.departures]
     uncovered = [f"`{c.control}` does not cover: {c.does_not_cover}" for c in report.controls]
     return {
-        "schema_version": "ecl_conformance_claim_v1",
+        "schema_version": "ecl_sidecar_draft_claim_v1",
         "claim_id": f"{instance.urn}:conformance-claim:{report.assessed_at}",
         "standard_id": "ECL-1",
         "system_of_interest": register.system_of_interest,
@@ -123,7 +138,7 @@ def _claim(
         "status": "assessment_only",
         "boundary_class": "bounded-action-class-mediation",
         "independence": {
-            "class": "A",
+            "class": "none",
             "assessor": {"uri": operator_uri(instance, assessor)},
             "same_operator_disclosure": (
                 f"{_NO_CLASS} {_POWERS} The assessor named here is an operator, who ran"
@@ -135,8 +150,11 @@ def _claim(
             "companions": [
                 {"uri": f"{_NAMESPACE}/{name}", "version": number}
                 for name, number in _COMPANIONS.items()
-            ],
-            "profiles": [_PROFILE],
+            ]
+            + [_ENVELOPE],
+            "profiles": [_PROFILE, _TRUST_PROFILE]
+            + [_HTTP_PROFILE] * bool(claim.decision)
+            + [_TELEMETRY_PROFILE] * bool(claim.telemetry),
             "registries": [{"uri": f"{_NAMESPACE}/registry/catalog", "version": "1.0"}],
         },
         "claim_boundary": {

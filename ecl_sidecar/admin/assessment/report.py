@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from ecl_sidecar.admin.assessment.controls import OUTPUT_CONTROLS, Control, controls_in_use
+from ecl_sidecar.admin.assessment.core_standard import key_inventory
 from ecl_sidecar.admin.assessment.declarations import (
     DesignDecision,
     decisions,
@@ -53,6 +54,8 @@ def assess(target: Target) -> Assessment:
         report.declarations, report.controls = declarations(claim, lock), controls_in_use(claim)
         if target.deployed and target.deployed.same_account:  # which confines no server
             report.controls = [c for c in report.controls if not c.control.startswith("egress")]
+        if lock:
+            report.declarations["signing_keys"] = key_inventory(target.instance, target.trust)
         old_keys = overdue(target.instance, target.trust, target.at) if lock else []
         report.departures = departures(claim, lock, old_keys)
         controlled = any(each.control in OUTPUT_CONTROLS for each in report.controls)

@@ -76,8 +76,17 @@ def test_the_documents_fit_their_schemas_and_name_each_other(good):
     files = {path.stem: json.loads(path.read_text()) for path in good.out.glob("*.json")}
     claim, register = files["conformance-claim"], files["register"]
     schemas.check("action-register/1", register)
-    schemas.check("conformance-claim/1", claim)
-    assert (claim["status"], claim["independence"]["class"]) == ("assessment_only", "A")
+    assert (claim["status"], claim["independence"]["class"]) == ("assessment_only", "none")
+    assert claim["schema_version"] == "ecl_sidecar_draft_claim_v1"
+    completed = claim | {"schema_version": "ecl_conformance_claim_v1"}
+    with pytest.raises(AssertionError, match="class"):
+        schemas.check("conformance-claim/1", completed)
+    completed["independence"] = claim["independence"] | {"class": "A"}
+    schemas.check("conformance-claim/1", completed)
+    declared = files["assessment"]["declarations"]
+    assert "all parameters" in declared["consequential_fields"]
+    holders = [key["held_by"].partition(",")[0] for key in declared["signing_keys"].values()]
+    assert sorted(holders) == ["root", *["root and the launcher"] * 3]
     assert claim["independence"]["same_operator_disclosure"].startswith("No independence class")
     departed = "\n".join(each for each in claim["limitations"] if each.startswith("Departure"))
     assert all(name in departed for name in ("ECL1N-0056", "ECL1N-0170", "MG1-011", "MG1-012"))
