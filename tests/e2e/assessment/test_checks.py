@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import msgspec
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -118,7 +119,8 @@ class Bench(contextlib.ExitStack):
     def trust(self, principal, purpose, **more):
         key = keys.make_key(self.instance, keys.Role("other", "service", (purpose,)), 1, 0)
         (self.instance.keys / "other-1.pem").unlink()
-        self.policy(lambda policy: policy["keys"].append(key | {"principal": principal} | more))
+        key = msgspec.to_builtins(key) | {"principal": principal} | more
+        self.policy(lambda policy: policy["keys"].append(key))
 
     def join(self, group):
         self.keep(Path("/etc/group"))
