@@ -1,5 +1,7 @@
 """The entry point and the table of commands. Each is imported when run, so `--help` is quick."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -102,6 +104,8 @@ def commands(home: str | None, user: str | None) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # most of a command is imports, which leave little garbage
+    atexit.register(gc.freeze)  # the last collection would only delay the exit
     try:
         commands(prog_name="ecl-sidecar")
     except KeyboardInterrupt:  # click handles it everywhere but in a completion
