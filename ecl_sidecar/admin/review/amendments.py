@@ -52,7 +52,8 @@ class Amendment:
         for table, entries in ("tools", self.declared.tools), ("methods", self.declared.methods):
             for tool, own in entries.items():
                 if _WIDTH[own.grant] > _WIDTH[grant]:
-                    self.draft.grant(self.name, tool, None, table)
+                    # A tool that was set to ask must not be widened with the server later.
+                    self.draft.grant(self.name, tool, grant if own.grant == "ask" else None, table)
 
     def set_reach(self, **settings: object) -> None:
         """An empty value takes its key out of the claim."""

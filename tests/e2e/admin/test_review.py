@@ -106,12 +106,14 @@ def test_grant_signs_that_change_and_no_other(gateway):
 
 
 def test_a_servers_grant_narrows_every_tool_and_widens_only_those_without_one(gateway):
+    gateway.run("grant", "p", "read", "ask")
     gateway.run("grant", "p", "deny")
     assert set(grants(gateway).values()) == {"deny"}
     assert code_of(gateway.client().call("echo")) == -31001
     gateway.run("grant", "p", "write", "deny")
     shown = gateway.run("grant", "p", "ALLOW").stdout
     assert "fetch: for each new host in url" in shown and grants(gateway)["write"] == "deny"
+    assert grants(gateway)["read"] == "deny"  # and not `allow`, which it never had
     gateway.run("grant", "p", "fetch", "allow", "--unbounded")
     assert "result" in gateway.client().call("fetch", url="https://a.test/")
 
