@@ -4,6 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import contains
 
 from ecl_sidecar.claim.model import MIB
 from ecl_sidecar.gateway.budgets import Budgets
@@ -55,9 +57,9 @@ class Inbox:
     def catch_up(self) -> None:
         """Acts on the cancellations that the socket holds now, for a call about to be written."""
         self._channel.read_ahead()
-        for line in self._channel.lines.ready:  # `fill` meets them again, to no further effect
-            is_likely = isinstance(line, bytes) and b"cancelled" in line
-            if is_likely and (target := rpc.heading(line).cancels) is not None:
+        lines = self._channel.lines.ready  # `fill` meets them again, to no further effect
+        for line in compress(lines, map(contains, lines, repeat(b"cancelled"))):
+            if (target := rpc.heading(line).cancels) is not None:
                 self._cancel(target)
 
     def _has_room(self) -> bool:

@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from harness import machine
 from harness.deployment import BIN, Deployment
 from harness.remote import remote_echo
@@ -48,6 +50,16 @@ def served(separate, claim):
     with Deployment(separate) as gateway:
         gateway.declare(claim)
         yield gateway.serve()
+
+
+def own_processes(gateway):
+    """The spawner and the launcher, which is its first child."""
+    spawner = psutil.Process(gateway.launcher.pid)
+    return spawner, min(spawner.children(), key=psutil.Process.create_time)
+
+
+def resident_mib(gateway):
+    return sum(each.memory_info().rss for each in own_processes(gateway)) / 2**20
 
 
 def call_ms(client, tool, arguments, refused=False):
@@ -187,7 +199,38 @@ def beside_large(separate):
     yield "  small calls meanwhile, worst", worst
 
 
+def ten_starts(separate):
+    """From starting ten servers at once until each has answered a call."""
+    command, call = server_command("time"), ("get_current_time", {"timezone": "UTC"})
+
+    def first_call_ms(command):
+        with opened(command) as client:
+            client.request("tools/list")
+            call_ms(client, *call)
+            return (time.perf_counter() - start) * 1000
+
+    with served(separate, echo_claim(command=command)) as gateway:
+        ways = {"ten servers started at once": gateway.connect_command("echo")}
+        for title, each in (ways | {"  directly": command}).items():
+            with concurrent.futures.ThreadPoolExecutor(10) as pool:
+                start = time.perf_counter()
+                slowest = max(pool.map(first_call_ms, [each] * 10))
+            yield title, [slowest]
+
+
+def memory_after_burst(separate):
+    with served(separate, echo_claim()) as gateway, opened(gateway.connect_command("echo")) as one:
+        for _ in range(8):
+            one.send("tools/call", name="blob", arguments={"n": 10 << 20})
+        for _ in range(8):
+            one.receive()
+        at_once = resident_mib(gateway)
+        time.sleep(25)
+        yield "MiB after a burst; at once and 25 s later", [at_once, resident_mib(gateway)]
+
+
 FEATURES = refusals, listings, real_servers, remote_servers, output_modes, connections, beside_large
+FEATURES += ten_starts, memory_after_burst
 
 
 def run(separate, options):

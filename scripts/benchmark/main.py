@@ -12,7 +12,7 @@ import psutil
 from harness import machine
 from harness.deployment import Deployment
 from scripts.benchmark import commands, compare, decisions, desktops, drive, features
-from scripts.benchmark.features import echo_claim
+from scripts.benchmark.features import echo_claim, own_processes, resident_mib
 
 TARGETS = [
     ("p50_ms", "vaara", "<=", 0.4),
@@ -23,16 +23,6 @@ TARGETS = [
     ("argument_256kib_ms", "vaara", "<=", 0.15),
     ("result_1mib_ms", "vaara", "<=", 1),
 ]
-
-
-def own_processes(gateway):
-    """The spawner and the launcher, which is its first child."""
-    spawner = psutil.Process(gateway.launcher.pid)
-    return spawner, min(spawner.children(), key=psutil.Process.create_time)
-
-
-def resident_mib(gateway):
-    return sum(each.memory_info().rss for each in own_processes(gateway)) / 2**20
 
 
 def holds_exchange(journal):
