@@ -154,6 +154,8 @@ class Controls(Table, frozen=True):
     max_result_characters: Count | None = None
     redact_fields: tuple[Name, ...] = ()
     redact_patterns: tuple[Word, ...] = ()
+    check_schema: bool | UnsetType = UNSET
+    """False leaves the check of the input schema to the server, as far as no bound needs it."""
 
 
 class Tool(Controls, frozen=True):
@@ -276,6 +278,7 @@ class Server(Controls, frozen=True):
             max_result_characters=own.max_result_characters or self.max_result_characters,
             redact_fields=self.redact_fields + own.redact_fields,
             redact_patterns=self.redact_patterns + own.redact_patterns,
+            check_schema=self.check_schema if own.check_schema is UNSET else own.check_schema,
         )
 
 

@@ -83,9 +83,7 @@ class Restrictions:
         self, entry: Checks, arguments: Json, desktop: str, at: int, linked: set[str]
     ) -> Verdict | None:
         server, tool = entry.server.launch.name, entry.mapped.mapping.tool
-        if entry.schema and (
-            why := await self.checkers[server].argument_mismatch(entry.schema, verbatim(arguments))
-        ):
+        if why := await self._schema_mismatch(entry, arguments):
             return Verdict("deny", SCHEMA_INVALID, why, ARGUMENTS)
         bounded = out_of_bounds(entry.mapped.controls, arguments, entry.declared, linked)
         if self._rules and not (bounded and bounded.outcome == "deny"):
@@ -94,6 +92,41 @@ class Restrictions:
                 unlisted = bounded.unlisted if bounded else ()
                 return ruled._replace(restricted_by=RULES, unlisted=unlisted)
         return bounded and bounded._replace(restricted_by=ARGUMENTS)
+
+    async def _schema_mismatch(self, entry: Checks, arguments: Json) -> str | None:
+        """`check_schema = false` waives the schema only as far as no bound or rule rests on it.
+
+        A rule on `force == true` would miss `"yes"`, and an undeclared argument could be another
+        name for a bounded one. So both of those stay checked.
+        """
+        if not entry.schema:
+            return None
+        mismatch = self.checkers[entry.server.launch.name].argument_mismatch
+        is_waived = entry.mapped.controls.check_schema is False
+        guarded = self._guarded(entry, arguments) if is_waived else None
+        if guarded is not None and not guarded:
+            return None
+        why = await mismatch(entry.schema, verbatim(arguments))
+        if why is None or guarded is None:
+            return why
+        waived, schema = entry.declared - guarded, parse(entry.schema)
+        if isinstance(required := rpc.member(schema, "required"), list):
+            schema["required"] = [n for n in required if not (isinstance(n, str) and n in waived)]
+        rest = {name: value for name, value in arguments.items() if name not in waived}
+        return await mismatch(verbatim(schema), verbatim(rest))
+
+    def _guarded(self, entry: Checks, arguments: Json) -> set[str] | None:
+        """The arguments that the policy looks at. None stands for all of them."""
+        controls, server = entry.mapped.controls, entry.server.launch.name
+        named: set[str] | None = set()
+        if self._rules:
+            named = self._rules.arguments_named(server, entry.mapped.mapping.tool)
+        if named is None:
+            return None
+        # A rule for every tool may name an argument that this one knows nothing of.
+        ruled = {n for n in named if n in arguments or verbatim(n) in (entry.schema or b"")}
+        bounded = {argument for _, argument, _ in controls.bounds()}
+        return ruled.union(bounded, filter(None, [controls.target_argument]))
 
     def forbidden(self, entry: Checks) -> Verdict | None:
         """What the lock denies whatever the arguments."""

@@ -13,6 +13,7 @@ from ecl_sidecar.claim.register import annex
 from ecl_sidecar.ecl.canonical import Json
 from ecl_sidecar.ecl.models.record import OWN_VERSION
 from ecl_sidecar.gateway.discovery import UNDECIDED
+from ecl_sidecar.text import brief
 from ecl_sidecar.wire import mcp
 
 _LENIENT_SIGN_IN = ("oauth_issuer_alias", "oauth_assume_pkce", "oauth_omit_resource")
@@ -197,6 +198,12 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Des
         n for n, each in servers.items() if each.launch.remote and _has_adapter(each)
     )
     adapted = ", ".join(name for name, each in servers.items() if adapted_tools(each))
+    unchecked = ", ".join(
+        f"{name} / {brief(tool)}"
+        for name, server in servers.items()
+        for tool, each in server.tools.items()
+        if each.controls.check_schema is False
+    )
     limits = claim.limits
     texts = {
         "revision": f"Only MCP {mcp.REVISION} is spoken. `connect` upgrades an older client"
@@ -222,6 +229,9 @@ def decisions(claim: Claim, lock: Lock | None, controlled: bool) -> Iterator[Des
         "fractions": "A fraction, or an integer beyond 2^53 - 1, is refused unless the tool's"
         " reviewed definition declares that it crosses the gateway as a string."
         + (f" `connect` and the adapter convert them for: {adapted}." if adapted else ""),
+        "input-schemas": unchecked
+        and "By `check_schema = false`, arguments are held to the input schema only as far as a"
+        f" bound or rule rests on it, for: {unchecked}.",
         "sizes": f"A message over {limits.message_bytes:,} bytes, or a decision request over"
         f" {limits.decision_bytes:,}, fails that one call.",
         "local-transport": any(not (each.url or each.scopes) for each in claim.servers.values())

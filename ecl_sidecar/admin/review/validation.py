@@ -132,5 +132,7 @@ def _free_text_in(schema: Any, place: str) -> Iterator[str]:
 def cautions(mapped: Mapped) -> Iterator[str]:
     """What the reviewer should know about a tool."""
     definition = orjson.loads(mapped.definition)
+    if mapped.controls.check_schema is False and "inputSchema" in definition:
+        yield "By `check_schema = false`, the check of its input schema is left to the server."
     if mapped.controls.grant == "deny" and (fault := mcp_headers.flaw(definition)):
         yield f"Over HTTP it is denied whatever the claim says: an x-mcp-header in it {fault}."

@@ -137,6 +137,11 @@ class Rules:
                 self.retire()
         return Verdict(found[0], POLICY, found[1]) if found else None
 
+    def arguments_named(self, server: str, tool: str) -> set[str] | None:
+        """The arguments that a tool's rules look at. None if one reads them as a whole."""
+        selection = self._select(server, tool)
+        return None if selection.reads_all else selection.named
+
     def _select(self, server: str, tool: str) -> _Selection:
         if (selection := self._by_tool.get((server, tool))) is None:
             rules = tuple(rule for rule in self._rules if rule.covers(server, tool))

@@ -28,7 +28,7 @@ from ecl_sidecar.evidence.state import RememberedAnswer
 from ecl_sidecar.evidence.store import Unavailable
 from ecl_sidecar.gateway.context import Gateway
 from ecl_sidecar.gateway.pending import Pending, is_in_force
-from ecl_sidecar.gateway.pipeline.bind import BoundCall, Callee
+from ecl_sidecar.gateway.pipeline.bind import BoundCall, Callee, how_to_waive_schema
 from ecl_sidecar.gateway.pipeline.exchange import Exchange, evidence_unavailable
 from ecl_sidecar.text import brief
 from ecl_sidecar.upstream.session import ServerSession
@@ -190,7 +190,7 @@ def can_wait(gateway: Gateway, exchange: Exchange, bound: BoundCall) -> bool:
     )
 
 
-def refusal_for(decision: Decision, policy: Policy) -> Refusal:
+def refusal_for(decision: Decision, policy: Policy, bound: BoundCall) -> Refusal:
     """-31001 to -31003. The agent learns the kind of cause, never the text of a rule."""
     outcome, reason = decision.response.payload.outcome, decision.reason
     embedded = decision.response.payload.author == policy.point.principal
@@ -203,6 +203,13 @@ def refusal_for(decision: Decision, policy: Policy) -> Refusal:
         place = f": {decision.grounds}" if embedded else ""
         why = f"The arguments do not fit the tool's input schema{place}."
         advice = "Correct them, then call again."
+        if embedded and bound.mapped.controls.check_schema is False:
+            advice += (
+                " Despite `check_schema = false`, the schema holds for what a bound or rule reads,"
+                " and for the undeclared arguments of such a tool."
+            )
+        elif embedded and not bound.mapped.builtin:
+            advice += f" If the server takes them as they are, {how_to_waive_schema(bound.server)}"
     elif reason in _EXPLANATIONS and embedded:
         why, advice = _EXPLANATIONS[reason]
     return Refusal(CAUSE_OF_OUTCOME[outcome], why, advice, reason, decision.grounds)

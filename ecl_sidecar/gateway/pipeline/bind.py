@@ -88,6 +88,13 @@ def unknown_server(gateway: Gateway, name: str) -> Refusal:
     )
 
 
+def how_to_waive_schema(server: LockedServer) -> str:
+    return (
+        f"the user can put `check_schema = false` under `[servers.{server.launch.name}]` in the"
+        " claim, or on this tool alone, and review that."
+    )
+
+
 def _not_mapped(why: str, advice: str) -> Refusal:
     return Refusal(Cause.NOT_MAPPED, why, advice)
 

@@ -77,7 +77,7 @@ async def _bind_and_authorize(
         if decision.response.payload.outcome == "admit":
             return bound, callee, decision
         if not (may_ask_operator and approval.can_ask(gateway, exchange, bound, decision)):
-            raise authorize.refusal_for(decision, exchange.policy)
+            raise authorize.refusal_for(decision, exchange.policy, bound)
 
         # A challenge waits for the operator once. All is then checked afresh (DCMP2-057).
         await approval.ask_operator(gateway, exchange, bound, decision)
