@@ -6,7 +6,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from ecl_sidecar.ecl.canonical import Json
-from ecl_sidecar.ecl.dcmp import RESPONDS_TO, scope_digest
+from ecl_sidecar.ecl.dcmp import RESPONDS_TO
 from ecl_sidecar.ecl.extensions import DECISION_BASIS
 from ecl_sidecar.ecl.models import dcmp
 from ecl_sidecar.ecl.models.common import (
@@ -110,7 +110,7 @@ def decision_response(
         authorization = dcmp.Authorization(
             authorization_id=f"{stem}:authorization",
             audience=asked.audience,
-            scope_digest=scope_digest(request.payload),
+            scope_digest=request.scope_digest,
             valid_from=now,
             valid_until=end,
             use_policy=asked.use_policy,

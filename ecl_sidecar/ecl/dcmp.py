@@ -18,7 +18,7 @@ from ecl_sidecar.ecl.findings import (
     Finding,
     Invalid,
 )
-from ecl_sidecar.ecl.models.common import Digest, Payload
+from ecl_sidecar.ecl.models.common import Payload
 from ecl_sidecar.ecl.models.dcmp import DecisionRequest, DecisionResponse, Obligation
 from ecl_sidecar.ecl.models.extensions import WitnessResult
 from ecl_sidecar.ecl.signing import Signed
@@ -78,11 +78,6 @@ def repeated_obligation(response: DecisionResponse) -> str | None:
     return None
 
 
-def scope_digest(request: DecisionRequest) -> Digest:
-    """DCMP2-044."""
-    return Digest.of_json({"action": request.action, "request_id": request.message_id})
-
-
 def deferred_witness(response: DecisionResponse) -> WitnessResult | None:
     coupling = COUPLING.of(response)
     witness = coupling and coupling.witness_result
@@ -115,7 +110,7 @@ def same_attempt(one: Payload, other: Payload) -> bool:
 def binding_finding(response: DecisionResponse, request: Signed[DecisionRequest]) -> Finding | None:
     """The first of DCMP2-044 to DCMP2-050 that a response fails."""
     asked, granted = request.payload, response.authorization
-    if granted and granted.scope_digest != scope_digest(asked):  # 044
+    if granted and granted.scope_digest != request.scope_digest:  # 044
         return Finding(SCOPE_MISMATCH, "The authorization is for another action.")
     if response.request_id != request.id or not same_attempt(response, asked):  # 045
         return Finding(REQUEST_BINDING_INVALID, "The response answers another request or attempt.")

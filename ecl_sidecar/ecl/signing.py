@@ -3,7 +3,7 @@
 import base64
 import importlib
 from binascii import b2a_base64
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -18,6 +18,7 @@ from ecl_sidecar.ecl.models.common import (
     PolicyReference,
     Principal,
 )
+from ecl_sidecar.ecl.models.dcmp import DecisionRequest
 from ecl_sidecar.ecl.models.ebmp import B, Event, is_event
 from ecl_sidecar.ecl.models.integrity import Signature
 
@@ -51,7 +52,7 @@ def signing_input(payload_type: str, payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
 
 
-class Signed(msgspec.Struct, Generic[P], frozen=True):
+class Signed(msgspec.Struct, Generic[P], frozen=True, dict=True):
     """A message or an event, with the bytes that were signed. Nothing encodes it a second time."""
 
     payload: P
@@ -67,6 +68,12 @@ class Signed(msgspec.Struct, Generic[P], frozen=True):
     @property
     def reference(self) -> PinnedResource:
         return PinnedResource(uri=self.id, digest=self.digest)
+
+    @cached_property
+    def scope_digest(self) -> Digest:
+        """Of a decision request (DCMP2-044). It covers the arguments, so it is computed once."""
+        action = cast(DecisionRequest, self.payload).action
+        return Digest.of_json({"action": action, "request_id": self.id})
 
     def of_type(self, model: "type[Q]") -> "Signed[Q] | None":
         """This object, if its payload is of that type."""

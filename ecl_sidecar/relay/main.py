@@ -17,6 +17,7 @@ from ecl_sidecar.relay.translator import Translator
 _PIECE = 80 << 20
 """Above every limit of the gateway. A longer line is passed on in pieces of this size."""
 _BUFFER = 1 << 18
+_REUSED_BYTES = 2 << 20
 _WATCH_SECONDS = 0.5
 
 
@@ -162,4 +163,6 @@ def connect(name: str, home: str | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     for descriptor in (0, 1):
         os.set_blocking(descriptor, True)
+    # Once it has freed a block this large, glibc reuses smaller ones and does not map each anew.
+    bytes(_REUSED_BYTES)
     os._exit(_Relay(locate(home, current_user()), name).run())

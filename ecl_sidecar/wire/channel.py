@@ -74,7 +74,7 @@ class Channel:
     def _read(self) -> bool:
         """Tried before every wait, because the loop reports a reset socket only once."""
         try:
-            chunk = os.read(self._reader, _CHUNK)
+            chunk = os.read(self._reader, self.lines.read_size(_CHUNK))
         except BlockingIOError:
             return False
         except OSError:

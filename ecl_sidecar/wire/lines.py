@@ -37,6 +37,10 @@ class Lines:
         """Whether it holds the start of a line that has yet to end."""
         return bool(self._pieces)
 
+    def read_size(self, usual: int) -> int:
+        """How much to read next: more within a long line, and little enough to split otherwise."""
+        return PIPE_BYTES if self._size >= usual else usual
+
     def feed(self, chunk: bytes) -> None:
         start = 0
         while (end := chunk.find(b"\n", start)) >= 0:
