@@ -20,7 +20,7 @@ _EMPTY_PATH, _RECURSIVE, _CWD = 0x1000, 0x8000, -100
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _CLOSE_RANGE = 424, 434, 436
 _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_READ, _CAPBSET_DROP = 1, 4, 23, 24
-_SET_KEEPCAPS, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 8, 36, 38
+_SET_KEEPCAPS, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 8, 22, 36, 38
 _DAC_OVERRIDE, _DAC_READ_SEARCH, _SYS_CHROOT = 1, 2, 18
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
@@ -125,6 +125,13 @@ def drop_privileges(
 def drop_capabilities(kept: int = 0) -> None:
     """This empties the ambient set too."""
     _call("capset", struct.pack("Ii", 0x20080522, 0), struct.pack("II16x", kept, kept))
+
+
+def filter_system_calls(steps: Sequence[bytes]) -> None:
+    """Installs a seccomp filter, of classic BPF instructions."""
+    program = ctypes.create_string_buffer(b"".join(steps))
+    header = struct.pack("HP", len(steps), ctypes.addressof(program))
+    _call("prctl", _SET_SECCOMP, 2, header, 0, 0)  # SECCOMP_MODE_FILTER
 
 
 def keep_freed_memory() -> None:

@@ -10,6 +10,8 @@ from ecl_sidecar.instance import Account
 
 Network = Literal["none", "any", "public", "hosts"]
 Zone = Literal["loopback", "private"]
+ITSELF = ":itself"
+"""After a folder of `projects`, and before any `:ro`: the folder is a project too."""
 Size = Annotated[int, msgspec.Meta(ge=1, le=4_000_000, description="a number from 1 to 4000000")]
 
 
@@ -55,7 +57,7 @@ class Projects(msgspec.Struct, frozen=True):
     """Where a server's projects may lie. Each connection gets one of them."""
 
     within: tuple[str, ...]
-    """Written as shares are."""
+    """Written as shares are, perhaps with `ITSELF`."""
     empty: str
     """A folder in the server's home that stands in for a project, as it does at a review."""
     required: bool
@@ -107,11 +109,12 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
         modes = dict(map(split_share, self.projects.within))
         shares, is_real = [*self.share], folders[0] != self.projects.empty
         for folder in sorted(folders) if is_real else ():
-            read_only = modes[max((e for e in modes if folder.startswith(f"{e}/")), key=len)]
+            read_only = modes[max((e for e in modes if f"{folder}/".startswith(f"{e}/")), key=len)]
             # One inside another gets no mount of its own, since no file can be moved across one.
             given = (f for f, ro in map(split_share, shares) if read_only or not ro)
             if not any(f"{folder}/".startswith(f"{each}/") for each in given):
                 shares.append(folder + ":ro" * read_only)
+                shares += (f"{e}:ro" for e in modes if modes[e] and e.startswith(f"{folder}/"))
         # Some servers take roots in place of the folders in their arguments.
         others = self.roots or [split_share(each)[0] for each in self.share]
         return msgspec.structs.replace(
@@ -137,4 +140,10 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
 
 def split_share(share: str) -> tuple[str, bool]:
     """The folder that an entry of `share` names, and whether it is read-only."""
-    return share.removesuffix(":ro").removesuffix(":rw"), share.endswith(":ro")
+    folder = share.removesuffix(":ro").removesuffix(":rw").removesuffix(ITSELF)
+    return folder, share.endswith(":ro")
+
+
+def marks_of(share: str) -> str:
+    """What follows the folder in an entry of `share` or `projects`, less a needless `:rw`."""
+    return share.removeprefix(split_share(share)[0]).removesuffix(":rw")

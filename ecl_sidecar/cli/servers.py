@@ -18,7 +18,7 @@ from ecl_sidecar.admin.sign_in import sign_in_to
 from ecl_sidecar.admin.wrap.undo import UndoLog
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.editor import declare_server
-from ecl_sidecar.claim.launch import split_share
+from ecl_sidecar.claim.launch import marks_of, split_share
 from ecl_sidecar.claim.model import Grant, Output, Scope
 from ecl_sidecar.cli import remote
 from ecl_sidecar.cli.common import on_instance, warn, yes_option
@@ -185,10 +185,10 @@ def network_settings(text: str) -> dict[str, Any]:
 
 
 def share_setting(instance: Instance, text: str) -> str:
-    folder, read_only = split_share(text)
+    folder, _ = split_share(text)
     if folder.startswith("~/"):  # no shell expands the ~ in --share=~/folder
         folder = f"{AgentUser(instance.agent).home}{folder[1:]}"
-    return resolved(instance.agent, folder) + (":ro" if read_only else "")
+    return resolved(instance.agent, folder) + marks_of(text)
 
 
 def _pairs(texts: tuple[str, ...], mark: str, option: str) -> dict[str, str]:

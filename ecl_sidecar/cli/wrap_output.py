@@ -10,6 +10,7 @@ from ecl_sidecar.admin.wrap.entries import ServerEntry
 from ecl_sidecar.admin.wrap.migration import Migration, ServerPlan
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import unresolved
+from ecl_sidecar.claim.launch import ITSELF
 from ecl_sidecar.cli.common import warn
 from ecl_sidecar.credentials import maskable_parts, too_weak_to_mask
 from ecl_sidecar.instance import Instance
@@ -47,7 +48,10 @@ def print_plan(
                 rows.append(("note", too_weak_to_mask(variable)))
             rows.append(("secret", f"{variable} {source}"))
         rows += [("share", each) for each in server.share] + [("code", e) for e in server.code]
-        rows += [("project", f"the one in {e} that the client starts in") for e in server.projects]
+        for each in server.projects:
+            folder = each.replace(ITSELF, "")
+            one_in = f"the one in {each} that the client starts in"
+            rows.append(("project", one_in if folder == each else f"{folder}, if started there"))
         rows.append(("cwd", server.cwd or ""))
         rows.append(("network", "" if server.url else ", ".join(server.hosts) or server.network))
         rows.append(("grant", server.grant or ""))

@@ -68,6 +68,14 @@ def _home_of(uid: int) -> str:
     return ""
 
 
+def _with_hint(response: Json, hint: str) -> Json:
+    blocks = rpc.member(response, "result", "content")
+    if not (isinstance(blocks, list) and response["result"].get("isError")):
+        return response
+    note = {"type": "text", "text": f"ecl-sidecar: {hint}"}
+    return response | {"result": response["result"] | {"content": [*blocks, note]}}
+
+
 class Stage:
     """Applies a tool's output controls to the answer to one call."""
 
@@ -80,8 +88,8 @@ class Stage:
         self.salt = ""
         """Prefixed to the original before it is digested, so redacted text cannot be guessed."""
 
-    async def apply(self, response: Json, checker: SchemaChecker) -> Json:
-        """Raises `Unreadable` for an answer that has no canonical form."""
+    async def apply(self, response: Json, checker: SchemaChecker, hint: str = "") -> Json:
+        """`hint` follows a tool's error. Raises `Unreadable` if there is no canonical form."""
         controls = self._controls
         shaped = self._with_input_rules(response)
         if controls.output == "strict_data":
@@ -96,6 +104,7 @@ class Stage:
             home = f"{self._instance.server_homes}/{self._launch.name}"
             trial, users = self._instance.same_account, _home_of(self._instance.agent.uid)
             shaped = with_saved_file_note(shaped, self._call, self._launch, home, trial, users)
+            shaped = _with_hint(shaped, hint) if hint else shaped
         if shaped is not response and "result" in shaped:
             if controls.redact_fields or controls.redact_patterns:
                 self.salt = secrets.token_hex(16)

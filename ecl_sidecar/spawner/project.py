@@ -6,7 +6,7 @@ through no link, checks the owner of what it opened, and mounts that same descri
 
 import os
 
-from ecl_sidecar.claim.launch import Launch, split_share
+from ecl_sidecar.claim.launch import ITSELF, Launch, marks_of, split_share
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.spawner.sandbox import is_within, personal_homes
@@ -17,12 +17,14 @@ MOST_FOLDERS, LONGEST_PATH = 3, 1024
 def why_refused(launch: Launch, folder: str, homes: set[str]) -> str | None:
     """What is wrong with the folder as a project of this server, as the end of a sentence."""
     plain = folder.isprintable() and len(folder.encode()) <= LONGEST_PATH
-    if not plain or folder != os.path.normpath(folder) or folder.endswith((":ro", ":rw")):
+    if not plain or folder != os.path.normpath(folder) or split_share(folder)[0] != folder:
         return "has a name that cannot be shared"
-    reviewed = [split_share(each)[0] for each in launch.projects.within] if launch.projects else []
+    entries = launch.projects.within if launch.projects else ()
+    reviewed = [split_share(each)[0] for each in entries]
+    themselves = [split_share(each)[0] for each in entries if ITSELF in marks_of(each)]
     if any(is_within(home, [folder]) or folder.startswith(f"{home}/.") for home in homes):
         return "is a home, or hidden in one"
-    if not is_within(os.path.dirname(folder), reviewed):
+    if not (folder in themselves or is_within(os.path.dirname(folder), reviewed)):
         return f"is not beneath {' or '.join(reviewed) or 'a reviewed folder'}"
     return None
 

@@ -1,5 +1,6 @@
 """A server's sandbox: a read-only system, its own home, and what it was given."""
 
+import contextlib
 import errno
 import grp
 import os
@@ -33,11 +34,13 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
 
 
 def personal_homes(instance: Instance) -> set[str]:
-    people = (
+    people = [
         user
         for user in pwd.getpwall()
-        if user.pw_uid in (0, instance.agent.uid) or _FIRST_USER_UID <= user.pw_uid < _NOBODY_UID
-    )
+        if user.pw_uid == 0 or _FIRST_USER_UID <= user.pw_uid < _NOBODY_UID
+    ]
+    with contextlib.suppress(KeyError):  # a directory such as SSSD lists none of its users
+        people.append(pwd.getpwuid(instance.agent.uid))
     return {os.path.realpath(user.pw_dir) for user in people} - {"/"}
 
 

@@ -23,7 +23,7 @@ from ecl_sidecar.claim.launch import Launch, ServerLimits
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.process import call_in_child, fork, import_by_descriptor
-from ecl_sidecar.spawner import cgroup, image, path_check, sandbox
+from ecl_sidecar.spawner import cgroup, image, path_check, sandbox, seccomp
 from ecl_sidecar.spawner.git_config import read_git_settings, write_git_settings
 from ecl_sidecar.spawner.home import furnish
 from ecl_sidecar.spawner.messages import SupervisorMessage
@@ -111,6 +111,8 @@ def _supervise(
                     os.chdir(image.ROOT)
                     os.chroot(".")
                 linux.drop_capabilities()
+                if not all(each.endswith(":ro") for each in launch.share):
+                    seccomp.forbid_set_user_id()
                 for folder in import_folders:  # they lead out of the sandbox
                     os.close(folder)
                 run_server(*descriptors, shares=shares)

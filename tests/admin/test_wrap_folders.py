@@ -108,3 +108,17 @@ def test_a_database_in_the_home_itself_moves_with_its_server(home):
     [link] = find_data(user(), server, None, trial=False)
     assert (link.direct, link.exists, link.gateway) == (home / "test.db", True, "test.db")
     assert server.args[-1] == "~/test.db" and not server.share
+
+
+def test_a_project_directly_in_the_home_does_not_open_the_home(home, monkeypatch):
+    (app := home / "app").mkdir()
+    monkeypatch.chdir(app)
+    assert converted(home, DESKTOP, GIT).server.share == (str(app), f"{home}/src")
+    assert converted(home, USER, GIT).server.projects == (f"{app}:itself", f"{home}/src")
+    assert converted(home, "app/.mcp.json", GIT).server.projects == (f"{app}:itself",)
+
+
+def test_the_user_is_told_that_a_server_loses_local_hosts(home):
+    entry = {"command": "uvx", "args": ["mcp-server-fetch"]}
+    assert any("--network a=any" in each for each in converted(home, USER, entry).notes)
+    assert not any("localhost" in e for e in converted(home, USER, entry, network="any").notes)

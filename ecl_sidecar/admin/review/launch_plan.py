@@ -38,7 +38,7 @@ from ecl_sidecar.admin.review.certificates import read_anchors
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.claim.headers import SIGN_IN_KEY, collector
 from ecl_sidecar.claim.hosts import check_hosts, private_hosts
-from ecl_sidecar.claim.launch import Launch, Projects, Remote, ServerLimits, split_share
+from ecl_sidecar.claim.launch import Launch, Projects, Remote, ServerLimits, marks_of, split_share
 from ecl_sidecar.claim.model import Claim, Endpoint, Server
 from ecl_sidecar.ecl.dcmp import OBLIGATION_OF_VERIFIER
 from ecl_sidecar.ecl.models.common import Digest
@@ -172,10 +172,11 @@ def _display_socket(env: dict[str, str]) -> set[str]:
 def _projects(instance: Instance, name: str, server: Server) -> Projects:
     home = os.path.realpath(AgentUser(instance.agent).home)
     within = []
-    for folder, read_only in map(split_share, server.projects):
+    for entry in server.projects:
+        folder, _ = split_share(entry)
         folder = os.path.normpath(home + folder[1:] if folder.startswith("~") else folder)
         _check_share(instance, folder, "projects")
-        within.append(folder + ":ro" * read_only)
+        within.append(folder + marks_of(entry))
     only_saves = (known := known_server(server)) and known.saves_in_roots
     empty = os.path.realpath(instance.server_homes / name) + "/no-project"
     return Projects(tuple(within), empty, required=not (server.share or only_saves))

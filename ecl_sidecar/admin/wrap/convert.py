@@ -30,7 +30,7 @@ from ecl_sidecar.admin.wrap.runners import SOURCE_KEYS, parse_download, without_
 from ecl_sidecar.admin.wrap.user import AgentUser
 from ecl_sidecar.admin.wrap.variables import Variables, require_resolved, unresolved
 from ecl_sidecar.claim.headers import fill
-from ecl_sidecar.claim.launch import Network
+from ecl_sidecar.claim.launch import Network, split_share
 from ecl_sidecar.claim.model import Grant, Server
 from ecl_sidecar.claim.parser import parse_claim
 from ecl_sidecar.errors import Problem
@@ -216,6 +216,12 @@ class _Converter:
         if overrides.network:
             return msgspec.structs.replace(server, network=overrides.network)
         network, hosts = narrowest_network(known, words, env | self._secrets)
+        if network == "public":
+            option = shlex.quote(f"{self._entry.name}=any")
+            self._notes.append(
+                "It will not reach localhost or a private network."
+                f" If it should, add --network {option}."
+            )
         return msgspec.structs.replace(server, network=network, hosts=hosts)
 
     def _secret_files(self, env: dict[str, str], paths: PathResolver) -> dict[str, str]:
@@ -246,7 +252,8 @@ class _Converter:
                     "Name the folder that holds yours, as in --projects ~/src.",
                 )
         if not paths.follows_client and not server.cwd:
-            return msgspec.structs.replace(server, share=(*server.share, *chosen))
+            whole = (folder + ":ro" * read_only for folder, read_only in map(split_share, chosen))
+            return msgspec.structs.replace(server, share=(*server.share, *whole))
         return msgspec.structs.replace(server, projects=tuple(chosen))
 
     def _written_command(self) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ecl_sidecar.admin.packages.loaded_code import CODE_VARIABLES, RUNNER
 from ecl_sidecar.admin.packages.programs import SCRIPTS, code_of, locate_program
 from ecl_sidecar.admin.wrap.user import read_regular_file
-from ecl_sidecar.claim.launch import split_share
+from ecl_sidecar.claim.launch import ITSELF, split_share
 from ecl_sidecar.credentials import is_credential_name
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.keystore.secrets import as_secret
@@ -79,19 +79,26 @@ class PathResolver:
         return None
 
     def projects(self, used_in: Iterable[Path]) -> list[str]:
-        """The folders that hold the entry's own project, or else those that the user works in."""
+        """The folders that hold the entry's own project, or else those that the user works in.
+
+        A project that lies directly in the home, or in another's folder, is named by itself.
+        """
         home = self._home.resolve()
-        found = {
-            each.parent
-            for each in map(Path.resolve, [self._start] if self._start else used_in)
-            if each.is_dir() and self._is_own(each)
-            if each != home and not str(each).startswith(f"{home}/.")
-            if self._is_own(each.parent) or self._start
-        }
+        found: dict[Path, str] = {}
+        for each in map(Path.resolve, [self._start] if self._start else used_in):
+            is_hidden = each == home or str(each).startswith(f"{home}/.")
+            if is_hidden or not (each.is_dir() and self._is_own(each)) or each in home.parents:
+                continue
+            if each.parent != home and self._is_own(each.parent):
+                found.setdefault(each.parent, "")
+            elif each.parent == home or self._start:
+                found[each] = ITSELF
         if not self._start:
-            usual = (each for each in home.iterdir() if each.name.lower() in _USUAL_PROJECTS)
-            found.update(each.resolve() for each in usual if each.is_dir())
-        return sorted(str(each) for each in found if found.isdisjoint(each.parents))
+            for each in home.iterdir():
+                is_usual = each.name.lower() in _USUAL_PROJECTS and each.is_dir()
+                if is_usual and not home.is_relative_to(each.resolve()):
+                    found.setdefault(each.resolve(), "")
+        return sorted(f"{e}{found[e]}" for e in found if found.keys().isdisjoint(e.parents))
 
     def credential_file(self, name: str, value: str) -> tuple[str, str] | None:
         """The place below `~` and the text of the credential file that a variable names."""

@@ -59,7 +59,8 @@ class Recorder:
         launch = bound.server.launch.in_project(bound.constraints.get("project", ()))
         stage = output.Stage(self._gateway.instance, launch, mapped, call, exchange.id)
         checker = exchange.policy.point.checkers[exchange.connection.server]
-        response = await stage.apply(response, checker)
+        hint = exchange.connection.upstream.project.why_no_repository(bound.server.launch)
+        response = await stage.apply(response, checker, hint)
         if stage.salt:
             self._salt = stage.salt
             exchange.record_salt(stage.salt)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from ecl_sidecar.claim.launch import Launch, Projects
 from ecl_sidecar.errors import Problem
 from ecl_sidecar.instance import Instance
 from ecl_sidecar.paths import Layout
+from ecl_sidecar.relay.project import project_folders
 from ecl_sidecar.spawner import sandbox
 from ecl_sidecar.spawner.project import with_project
 from harness.client import text_of
@@ -18,9 +20,11 @@ from harness.gateway import PUPPET, puppet
 from harness.inside import value
 
 FILES = """
-mkdir -p src/one/lib src/two .ssh .aws other; echo region > .aws/config; ln -s ../other src/link
+mkdir -p src/one/lib src/two app/lib .ssh .aws other
+echo region > .aws/config; ln -s ../other src/link
 cd src/one; git init -q; git -c user.name=A -c user.email=a@example.com commit -qm 1 --allow-empty
-git worktree add -q ../tree
+git worktree add -q ../tree; git clone -q . ../../main
+git -C ../../main worktree add -q ../src/stray
 """
 TOKEN = "r7Kq2mXw9ZpL4vNc8TbY3hJd"
 
@@ -50,7 +54,7 @@ def gateway(root, deploy_for_module):
     )
     program.chmod(0o755)
     own = f'[servers.q]\ncommand = ["{program}"]\n{more}'
-    gateway.declare(puppet(more='grant = "allow"\nprojects = ["~/src"]') + own)
+    gateway.declare(puppet(more='grant = "allow"\nprojects = ["~/src", "~/app:itself"]') + own)
     return gateway.serve()
 
 
@@ -129,3 +133,66 @@ def test_a_folder_of_another_of_the_users_groups_can_be_written(gateway):
     assert seen[0] == "ok" and team.stat().st_gid not in seen[1]
     made = (team / "new").stat()
     assert (made.st_uid, made.st_gid) == (gateway.agent.uid, team.stat().st_gid)
+
+
+def test_a_folder_can_be_reviewed_as_a_project_itself(gateway):
+    app = gateway.agent_home / "app"
+    seen = value(gateway.client(cwd=app), "[os.getcwd(), os.path.isdir('lib'), os.listdir('..')]")
+    assert seen == [str(app), True, ["app"]]
+    instance = Instance.open(Layout.under(str(gateway.home)))
+    launch = Launch(name="p", projects=Projects(("/a:itself:ro", "/b"), "/none", True))
+    assert with_project(instance, launch, ["/a/lib", "/a"]).share == ("/a:ro",)
+    for folder in "/b", "/ab", "/b/c:itself":
+        with pytest.raises(Problem):
+            with_project(instance, launch, [folder])
+
+
+def test_a_read_only_folder_of_projects_stays_so_inside_a_writable_one():
+    launch = Launch(name="p", projects=Projects(("/src", "/src/a/vendor:ro"), "/none", True))
+    assert launch.in_project(["/src/a/vendor"]).share == ("/src/a/vendor:ro",)
+    assert launch.in_project(["/src/a"]).share == ("/src/a", "/src/a/vendor:ro")
+    assert launch.in_project(["/src/b"]).share == ("/src/b",)
+
+
+def test_the_home_of_a_user_whom_the_directory_does_not_list_is_known(gateway, monkeypatch):
+    monkeypatch.setattr(pwd, "getpwall", list)  # as with SSSD
+    instance = Instance.open(Layout.under(str(gateway.home)))
+    assert str(gateway.agent_home) in sandbox.personal_homes(instance)
+
+
+def test_a_server_cannot_leave_a_program_that_runs_as_the_user(gateway):
+    client = gateway.client(cwd=(two := gateway.agent_home / "src/two"))
+    tries = """[
+        attempt(os.open, 'a', os.O_CREAT, 0o4755), attempt(os.mknod, 'b', 0o104755),
+        attempt(os.open, '.', os.O_TMPFILE | os.O_RDWR, 0o4755),
+        attempt(os.open, 'c', os.O_CREAT, 0o644), attempt(os.chmod, 'c', 0o4755),
+        attempt(os.chmod, os.open('c', os.O_RDONLY, 0o4755), 0o4755),
+        attempt(lambda: os.chmod('c', 0o4755, dir_fd=os.open('.', os.O_RDONLY))),
+        attempt(os.chmod, 'c', 0o755), attempt(os.mkdir, 'd'), attempt(os.chmod, 'd', 0o2775)]"""
+    assert value(client, tries) == [*["EPERM"] * 3, "ok", *["EPERM"] * 3, *["ok"] * 3]
+    assert not any(each.stat().st_mode & 0o4000 for each in two.iterdir())
+
+
+def test_a_failed_call_says_that_the_repository_was_left_out(gateway):
+    fail = "result = text('failed') | {'isError': True}"
+    told = gateway.client(cwd=gateway.agent_home / "src/stray").call("run", code=fail)
+    assert f"{gateway.agent_home}/main/.git" in told["result"]["content"][-1]["text"]
+    whole = gateway.client(cwd=gateway.agent_home / "src/tree").call("run", code=fail)
+    assert len(whole["result"]["content"]) == 1
+
+
+def test_a_server_cannot_name_another_project_as_its_repository(tmp_path, monkeypatch):
+    git = "git -c user.name=A -c user.email=a@example.com -c protocol.file.allow=always"
+    script = f"""git init -q other; cd other; {git} commit -qm 1 --allow-empty
+        git worktree add -q ../tree; git clone -q . ../outer; mkdir -p worktrees/mine
+        cd ../outer; {git} submodule -q add {tmp_path}/other sub"""
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
+    for start, repository in ("tree", "other/.git"), ("outer/sub", "outer/.git/modules/sub"):
+        monkeypatch.chdir(tmp_path / start)
+        assert project_folders()[-1] == str(tmp_path / repository)
+    monkeypatch.chdir(mine := tmp_path / "other/worktrees/mine")
+    (mine / "commondir").write_text("../..")
+    (mine / "gitdir").write_text(f"{mine}/.git")
+    for named in "other", "other/.git", "other/.git/worktrees/tree", "outer/.git/modules/sub", mine:
+        (mine / ".git").write_text(f"gitdir: {tmp_path / named}")
+        assert {*project_folders()} == {str(mine)}
