@@ -28,7 +28,7 @@ def furnish(home: Path, launch: Launch, user_home: str, secrets: dict[str, str])
         _write_files(home, files)
         for folder in map(Path, sorted(folders)):
             with contextlib.suppress(OSError):  # a file of its own is in the way
-                _link(home / folder.relative_to(user_home), folder, _DEEPEST_LINK)
+                _link(home / folder.relative_to(user_home), folder, {*files}, _DEEPEST_LINK)
         if launch.projects and launch.project == (launch.projects.empty,):
             _make_repository(Path(launch.projects.empty, ".git"))
     except OSError as error:
@@ -38,16 +38,21 @@ def furnish(home: Path, launch: Launch, user_home: str, secrets: dict[str, str])
     return {name: str(home / path[2:]) for name, path in (launch.secret_files or {}).items()}
 
 
-def _link(place: Path, target: Path, depth: int) -> None:
+def _link(place: Path, target: Path, files: set[Path], depth: int) -> None:
     """Where the server has a folder of that name, its own files stay, and the rest are linked."""
     if place.resolve() != place:  # it is a link already, or lies in a share
         return
-    if not place.exists():
+    if not (place.exists() or (_is_named_after(place, files) and not target.is_dir())):
         place.parent.mkdir(parents=True, exist_ok=True)
         place.symlink_to(target)
     elif depth and place.is_dir() and target.is_dir():
         for each in target.iterdir():
-            _link(place / each.name, each, depth - 1)
+            _link(place / each.name, each, files, depth - 1)
+
+
+def _is_named_after(place: Path, files: set[Path]) -> bool:
+    """As a secret file's drafts and backups are, which a link would put in the agent's reach."""
+    return any(each.parent == place.parent and each.stem in place.name for each in files)
 
 
 def _remove_links(own: Path, users: Path, folders: set[str], files: set[Path], depth: int) -> None:

@@ -122,3 +122,9 @@ def test_the_user_is_told_that_a_server_loses_local_hosts(home):
     entry = {"command": "uvx", "args": ["mcp-server-fetch"]}
     assert any("--network a=any" in each for each in converted(home, USER, entry).notes)
     assert not any("localhost" in e for e in converted(home, USER, entry, network="any").notes)
+
+
+def test_a_folder_is_not_both_a_read_only_and_a_writable_volume(home):
+    args = ["run", "-v", "~/src:/in:ro", "-v", "~/src:/out", "image"]
+    with pytest.raises(Problem, match="both read-only and writable"):
+        converted(home, USER, {"command": "docker", "args": args})

@@ -45,3 +45,11 @@ def test_a_secret_file_displaces_a_link_and_goes_when_the_claim_drops_it(homes):
     start(homes, ".aws")
     assert (own / ".aws/config").resolve() == user / ".aws/config"
     assert not any(each.is_file() for each in (own / ".brokered").rglob("*"))
+
+
+def test_a_draft_of_a_secret_file_is_not_led_into_a_share(homes):
+    own, user = homes
+    for name in "token.json.tmp", ".token.json.new", "token.bak":
+        (user / ".aws" / name).touch()
+    start(homes, ".aws", KEY="~/.aws/token.json")
+    assert sorted(os.listdir(own / ".aws")) == ["config", "token.json"]

@@ -343,7 +343,9 @@ class _Converter:
             if not os.access(folder, os.R_OK | os.X_OK):
                 raise Problem(f"{self._user.account.name} cannot read {folder}.", "Use `add`.")
             read_only = "ro" in modes.split(",") or not os.access(folder, os.W_OK)
-            shares[folder] = folder + ":ro" * read_only
+            if shares.setdefault(folder, share := folder + ":ro" * read_only) != share:
+                cause = f"{folder} is both read-only and writable, and a share is one of those."
+                raise Problem(cause, "Give its volumes the same mode.")
         self._notes.append("The image is read-only. It can write to its volumes, home and /tmp.")
         return Server(
             image=self._expand(container.image, "Its image"),
