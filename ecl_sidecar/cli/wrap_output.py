@@ -48,10 +48,10 @@ def print_plan(
                 rows.append(("note", too_weak_to_mask(variable)))
             rows.append(("secret", f"{variable} {source}"))
         rows += [("share", each) for each in server.share] + [("code", e) for e in server.code]
-        for each in server.projects:
-            folder = each.replace(ITSELF, "")
-            one_in = f"the one in {each} that the client starts in"
-            rows.append(("project", one_in if folder == each else f"{folder}, if started there"))
+        for within in server.projects:
+            folder = within.replace(ITSELF, "")
+            one_in = f"the one in {within} that the client starts in"
+            rows.append(("project", one_in if folder == within else f"{folder}, if started there"))
         rows.append(("cwd", server.cwd or ""))
         rows.append(("network", "" if server.url else ", ".join(server.hosts) or server.network))
         rows.append(("grant", server.grant or ""))

@@ -128,3 +128,10 @@ def test_a_folder_is_not_both_a_read_only_and_a_writable_volume(home):
     args = ["run", "-v", "~/src:/in:ro", "-v", "~/src:/out", "image"]
     with pytest.raises(Problem, match="both read-only and writable"):
         converted(home, USER, {"command": "docker", "args": args})
+
+
+@pytest.mark.parametrize("command", [["uvx", "other"], ["python3", "-m", "other"]])
+def test_starting_in_the_home_does_not_open_it(home, command):
+    found = converted(home, USER, {"command": command[0], "args": command[1:], "cwd": "~"})
+    assert not (found.server.share or found.server.code or found.server.cwd)
+    assert f"It will start in its own home, not in {home}." in found.notes

@@ -330,7 +330,8 @@ class _Converter:
                 env[name] = value
         for name in sorted(outer.env.keys() - given.keys()):
             self._notes.append(f"{brief(name)} is left out, as the container did not get it.")
-        volumes, shares = {}, {}
+        volumes = {}
+        shares: dict[str, str] = {}
         for written in container.volumes:
             source, target, modes = [*self._expand(written, "A volume").split(":"), "", ""][:3]
             is_path = source.startswith(("/", "~", "."))

@@ -67,10 +67,11 @@ class PathResolver:
 
         Returns its `cwd`, if it can start there.
         """
-        if "-m" in command and os.path.basename(command[0]).startswith("python"):
-            env.setdefault("PYTHONPATH", self.variable("PYTHONPATH", str(start)))
-        if not self.code or not (has_secrets or start == self._home):
-            self._share(start, "cwd")
+        if start.resolve() != self._home.resolve():  # to start there is not to need all of it
+            if "-m" in command and os.path.basename(command[0]).startswith("python"):
+                env.setdefault("PYTHONPATH", self.variable("PYTHONPATH", str(start)))
+            if not (self.code and has_secrets):
+                self._share(start, "cwd")
         # With secrets, a runner would load code from a folder that the agent can write.
         is_runner = re.fullmatch(RUNNER, os.path.basename(command[0]))
         if os.path.realpath(start) in self._writable and not (has_secrets and is_runner):
