@@ -8,4 +8,4 @@ from ecl_sidecar.adapter.numbers import NumberAdapter
 
 def create_adapter(settings: Settings) -> Adapter:
     adapter = LegacyAdapter(settings.roots) if settings.legacy else CurrentAdapter()
-    return NumberAdapter(adapter) if settings.numbers else adapter
+    return NumberAdapter(adapter, settings) if settings.numbers else adapter

@@ -22,6 +22,10 @@ class Settings(msgspec.Struct, frozen=True):
     """The answer to a legacy server's `roots/list`."""
     numbers: bool = False
     """Its tools take fractions or large integers."""
+    open_objects: bool = False
+    """With `numbers`: so does each tool whose schema allows members that it does not declare."""
+    unchecked: tuple[str, ...] = ()
+    """With `numbers`: so do these tools, whatever their schemas say."""
 
     @property
     def needs_adapter(self) -> bool:

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import msgspec
 
 from ecl_sidecar.adapter import translate
-from ecl_sidecar.adapter.interface import Adapter, Output, Prepared
+from ecl_sidecar.adapter.interface import Adapter, Output, Prepared, Settings
 from ecl_sidecar.adapter.positions import decimal_positions
 from ecl_sidecar.wire import numbers, rpc
 from ecl_sidecar.wire.json_edit import Members, dumps
 from ecl_sidecar.wire.numbers import Positions
 from ecl_sidecar.wire.rpc import Lost, Oversize
+from ecl_sidecar.wire.schema_types import has_open_object
 
 
 class _Result(msgspec.Struct):
@@ -53,8 +54,8 @@ class _Page(NamedTuple):
 class NumberAdapter:
     """An `Adapter` around the one that speaks the server's revision."""
 
-    def __init__(self, inner: Adapter) -> None:
-        self._inner = inner
+    def __init__(self, inner: Adapter, settings: Settings) -> None:
+        self._inner, self._settings = inner, settings
         self._listing: str | int | None = None
         """The id of the open `tools/list`. The gateway makes one at a time."""
         self._pages: dict[bytes, _Page] = {}
@@ -94,7 +95,7 @@ class NumberAdapter:
     def _declared(self, answer: bytes) -> bytes:
         result = msgspec.json.decode(answer, type=_Answer).result
         tools = bytes(result.tools)
-        page = self._arriving[tools] = self._pages.get(tools) or _page(tools)
+        page = self._arriving[tools] = self._pages.get(tools) or _page(tools, self._settings)
         if not result.cursor:
             self._pages, self._positions = self._arriving, {}
             for each in self._pages.values():
@@ -103,6 +104,8 @@ class NumberAdapter:
 
 
 def _decoded(call: bytes, positions: Positions) -> bytes:
+    if not positions and b"number" not in call and b"\\u" not in call:  # no form can be in it
+        return call
     if not (params := translate.read(call, "params").inner):
         return call
     decoded = numbers.in_params(params.values, positions, numbers.decode)
@@ -113,15 +116,22 @@ def with_declaration(definition: str) -> str:
     """A definition as this adapter would list it, if the adapter was not there to."""
     if numbers.KEYWORD in definition:
         return definition
-    return _page(f"[{definition}]".encode()).text[1:-1].decode()
+    return _page(f"[{definition}]".encode(), Settings(0)).text[1:-1].decode()
 
 
-def _page(tools: bytes) -> _Page:
+def _positions(name: str, schema: Members, budget: int, settings: Settings) -> Positions | None:
+    if (places := decimal_positions(schema.values, budget)) is not None:
+        return places
+    is_open = settings.open_objects and has_open_object(schema.values)
+    return {} if is_open or name in settings.unchecked else None
+
+
+def _page(tools: bytes, settings: Settings) -> _Page:
     texts, found = [], {}
     for raw in msgspec.json.decode(tools, type=list[msgspec.Raw]):
         tool = Members(bytes(raw).decode(), within=("inputSchema",))
         text, name = tool.text, str(rpc.member(tool.values, "name"))
-        if tool.inner and (places := decimal_positions(tool.inner.values, len(text))) is not None:
+        if tool.inner and (places := _positions(name, tool.inner, len(text), settings)) is not None:
             found[name] = places
             text = tool.inner.with_members({numbers.KEYWORD: dumps(numbers.declaration(places))})
         texts.append(text)

@@ -2,9 +2,11 @@
 
 import msgspec
 
+from ecl_sidecar.claim.adaptation import open_to_numbers, with_general_form
 from ecl_sidecar.claim.definitions import are_equivalent
 from ecl_sidecar.claim.lock import UNPINNED, Era, LockedServer
 from ecl_sidecar.claim.model import Server
+from ecl_sidecar.ecl.canonical import canonical, parse
 
 
 class Survey(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -23,19 +25,24 @@ class Survey(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     def continuing(self, before: LockedServer | None, declared: Server) -> "Survey":
         """With what stands of the last review: its orders, and the late tools that were not seen.
 
-        Those lapse with the server's version, unless the claim names them.
+        Those lapse with the server's version, unless the claim names them. Each definition is as
+        the adapter will list it under this claim.
         """
-        tools, late = dict(self.tools), list(self.late)
+        tools, listed, late = dict(self.tools), dict(self.listed), list(self.late)
+        reviewed = before.tools if before else {}
         same_version = before and before.identity.version in (self.version, UNPINNED)
-        for name, known in before.tools.items() if before else ():
+        for name, known in reviewed.items():
             if name not in tools and known.late and (same_version or name in declared.tools):
-                tools[name] = known.definition
+                tools[name], listed[name] = known.definition, known.as_listed
                 late.append(name)
-            elif name in tools and are_equivalent(tools[name], known.definition):
-                tools[name] = known.definition
-        listed = {
-            name: text for name, text in self.listed.items() if tools[name] == self.tools[name]
-        }
+        for name in open_to_numbers(tools, declared):
+            listed[name] = with_general_form(listed.get(name, tools[name]))
+            tools[name] = canonical(parse(with_general_form(tools[name]).encode())).decode()
+        for name in tools.keys() & reviewed.keys():
+            definition = reviewed[name].definition
+            if tools[name] != definition and are_equivalent(tools[name], definition):
+                tools[name] = definition
+                listed.pop(name, None)
         return msgspec.structs.replace(self, tools=tools, listed=listed, late=tuple(late))
 
 

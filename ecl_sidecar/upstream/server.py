@@ -9,7 +9,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from ecl_sidecar.adapter.interface import Settings
-from ecl_sidecar.claim.adaptation import adapted_tools
+from ecl_sidecar.claim.adaptation import adapted_tools, unchecked_tools
 from ecl_sidecar.claim.lock import UNPINNED, Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.clock import Clock
@@ -37,11 +37,14 @@ async def start_session(
     notify: Notify,
     numbers: bool = False,
     project: Sequence[str] = (),
+    reviewed: LockedServer | None = None,
 ) -> ServerSession:
     given = launch
     if launch.projects:
         given = replace(launch.in_project(project), reviewed_as=launch.fingerprint())
     settings = Settings(limits.message_bytes, era == "legacy", given.root_list(), numbers)
+    if reviewed:  # a survey goes without these, to learn whether the adapter is needed at all
+        settings = replace(settings, open_objects=True, unchecked=unchecked_tools(reviewed))
     try:
         transport = await connect(given, settings, tasks)
     except OSError as error:
@@ -49,8 +52,9 @@ async def start_session(
     return ServerSession(transport, launch, settings.legacy, tasks, notify)
 
 
-def _adapters(server: LockedServer) -> tuple[Era, bool, bool]:
-    return server.era, bool(adapted_tools(server)), bool(server.offered_apps)
+def _adapters(server: LockedServer) -> tuple[object, ...]:
+    numbers = bool(adapted_tools(server)), unchecked_tools(server)
+    return server.era, numbers, bool(server.offered_apps)
 
 
 def _has_stale_share(session: ServerSession) -> bool:
@@ -243,6 +247,7 @@ class Upstream:
                 self._notify,
                 numbers,
                 self.project.folders(server.launch),
+                server,
             )
             session.pace, session.busy_seconds = self._pace, limits.call_seconds
             session.apps, self._first_tools = bool(server.offered_apps), None

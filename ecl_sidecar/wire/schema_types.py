@@ -60,6 +60,20 @@ class SchemaTypes:
         return found
 
 
+def has_open_object(schema: Any) -> bool:
+    """Whether some object in it names its members, and says nothing of any others."""
+    waiting = [schema]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict):
+            if isinstance(node.get("properties"), dict) and "additionalProperties" not in node:
+                return True
+            waiting += node.values()
+        elif isinstance(node, list):
+            waiting += node
+    return False
+
+
 def branches(node: dict[str, Any], *keywords: str) -> list[Any]:
     return [each for name in keywords if isinstance(node.get(name), list) for each in node[name]]
 

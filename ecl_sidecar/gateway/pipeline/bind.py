@@ -144,7 +144,7 @@ def _bind(
         arguments = content(rest.pop("arguments", {}))
     else:
         arguments = content({name: rest.pop(name) for name in rest.keys() - _DIGESTED})
-    _check_arguments(arguments, whole)
+    _check_arguments(arguments, whole, server, mapped)
     action = Action(
         action_id="",  # the decision request gives it one
         action_class=mapping.action_class,
@@ -188,7 +188,9 @@ def _binding(call: Request, mapping: Mapping) -> Extension:
     return METHOD_BINDING.entry(value, critical=True)  # XR1-005: the admit depends on it
 
 
-def _check_arguments(arguments: Content, whole: Content) -> None:
+def _check_arguments(
+    arguments: Content, whole: Content, server: LockedServer, mapped: Mapped
+) -> None:
     if not isinstance(arguments.value, dict):
         raise _not_mapped("`arguments` is not an object.", "Pass an object, or leave it out.")
     if not (arguments.restricted and arguments.exact):
@@ -197,11 +199,16 @@ def _check_arguments(arguments: Content, whole: Content) -> None:
             for name, value in arguments.value.items()
             if not ((held := content({name: value})).restricted and held.exact)
         )
+        advice = (
+            "Do not round it. If the tool does not need that value, leave it out. If its schema"
+            " names such a number, ask the user to review the server again."
+        )
+        if server.is_tool(mapped) and not mapped.builtin and positions(mapped) is None:
+            advice += f" If it takes one that its schema omits, {how_to_waive_schema(server)}"
         raise _not_mapped(
             f"The argument `{brief(name)}` holds a fraction, a number beyond 2^53 - 1 or a"
             " Unicode noncharacter, which a signed decision cannot carry.",
-            "If the tool's schema does not name that value, leave it out. If it takes such a"
-            " number, ask the user to review the server again. Do not round it.",
+            advice,
         )
     if not whole.exact:
         why = "The request's id or params hold a number that RFC 8785 would round."

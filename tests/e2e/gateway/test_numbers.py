@@ -191,5 +191,39 @@ def test_an_older_lock_works_as_it_is_and_gains_the_adapter_at_a_review(deploy):
     assert "p / weigh: changed" in gateway.run("review", "--yes").stdout
     assert "result" in client.call("weigh", kg=0.5)
     assert gateway.received()[-1]["params"]["arguments"] == {"kg": 0.5}
-    assert declared() == (True, ["weigh"])
+    assert declared() == (True, ["echo", "run", "write", "read", "weigh"])
+    assert "Nothing has changed" in gateway.run("review", "--yes").stdout
+
+
+@eras
+def test_a_number_that_an_open_schema_does_not_declare_works_behind_the_adapter(gateway, era):
+    assert "result" in gateway.client(era).call("echo", text="é", ratio=0.5, id=BIG)
+    assert gateway.received(era)[-1]["params"]["arguments"] == {
+        "text": "é",
+        "ratio": 0.5,
+        "id": BIG,
+    }
+
+
+def test_the_key_that_two_refusals_name_lets_their_calls_through(deploy):
+    gateway = deploy(puppet())
+    schema = {
+        "type": "object",
+        "properties": {"text": {"enum": ["a"]}},
+        "additionalProperties": False,
+    }
+    gateway.instruct(tools=[{"name": "closed", "inputSchema": schema}])
+    gateway.run("review", "--yes")
+    client, calls = gateway.client(), [{"text": "A"}, {"text": "a", "ratio": 0.5, "id": BIG}]
+    for arguments, code in zip(calls, (-31001, -31007), strict=True):
+        refusal = client.call("closed", **arguments)
+        assert code_of(refusal) == code
+        assert "`check_schema = false` under `[servers.p]`" in refusal["error"]["message"]
+    (gateway.home / "claim.toml").write_text(puppet() + "check_schema = false\n")
+    assert "left to the server" in gateway.run("review", "--yes").stdout
+    for arguments in calls:
+        assert "result" in client.call("closed", **arguments)
+        assert gateway.received()[-1]["params"]["arguments"] == arguments
+    shown = gateway.run("verify-claim", "--json", check=False).stdout
+    assert "p / closed" in shown and "differs from its review" not in shown
     assert "Nothing has changed" in gateway.run("review", "--yes").stdout
