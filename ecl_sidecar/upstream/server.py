@@ -13,7 +13,7 @@ from ecl_sidecar.claim.adaptation import adapted_tools, unchecked_tools
 from ecl_sidecar.claim.lock import UNPINNED, Era, Launch, LockedServer
 from ecl_sidecar.claim.model import Limits
 from ecl_sidecar.clock import Clock
-from ecl_sidecar.ecl.canonical import Json, verbatim
+from ecl_sidecar.ecl.canonical import Content, Json, verbatim
 from ecl_sidecar.ecl.timestamps import SECOND
 from ecl_sidecar.upstream.listing import Listing, contradicts, in_reviewed_order, list_tools
 from ecl_sidecar.upstream.project import Project
@@ -104,7 +104,7 @@ class Upstream:
         self._checked_against: LockedServer | None = None
         self._listing: Listing | None = None
         self._ordered_by: LockedServer | None = None
-        self._first_tools: set[str] | None = None
+        self._first_tools: dict[str, Content] | None = None
         self._fresh_until, self._changes_seen, self._started_at = 0.0, 0, 0.0
         self._next: tuple[_Refresh, LockedServer, Limits] | None = None
         self._asked = asyncio.Event()
@@ -165,6 +165,16 @@ class Upstream:
         return {
             n: text.decode() for n, text in found.items() if masker and not masker.holds_mask(text)
         }
+
+    def began_as_reviewed(self, name: str, server: LockedServer) -> bool:
+        """Whether this session first listed the tool as reviewed, so that a new one may too.
+
+        A current remote server has no sessions, and shows a review what it shows a call.
+        """
+        if server.launch.remote and server.era != "legacy":
+            return False
+        first = (self._first_tools or {}).get(name)
+        return first is not None and first.canonical.decode() == server.tools[name].definition
 
     async def _run_refreshes(self) -> None:
         """Stays until the connection closes, since most servers are listed before every call."""
@@ -273,7 +283,7 @@ class Upstream:
             if not (before and listing.tools is before.tools and server is self._ordered_by):
                 listing, self._ordered_by = in_reviewed_order(listing, server), server
             if self._first_tools is None:
-                self._first_tools, self._started_at = set(listing.tools), anyio.current_time()
+                self._first_tools, self._started_at = listing.tools, anyio.current_time()
             if server.identity.version == UNPINNED:
                 listing = listing._replace(version=UNPINNED)
             self._listing = listing

@@ -286,6 +286,12 @@ async def compare_with_review(
             change = f"The server does not list the tool `{brief(tool)}` at present."
             advice = "It appears after a while, or after the call that enables it. Call it then."
             return Refusal(Cause.UNREVIEWED_CHANGE, change, advice)
+        if listing.has_identity(bound.server) and upstream.began_as_reviewed(tool, bound.server):
+            advice = (
+                "It was as reviewed when this session began, so an earlier call may have changed"
+                " it. Ask the user to reconnect this client, and then call this tool before that"
+                f" one. Only if it is still refused will `{review}` find a change."
+            )
         as_reviewed = listing._replace(version=bound.server.identity.version)
         if bound.server.launch.remote and not differences(as_reviewed, bound.server):
             change = "Only the server's version has changed since it was reviewed."

@@ -107,9 +107,15 @@ def test_the_advice_of_each_other_refusal_helps(deploy):
 
     client.call("run", code="TOOLS[0]['description'] = 'Only in this process.'")
     refusal = client.call("echo")
-    assert "reconnect" in refusal["error"]["message"]
-    assert "Nothing has changed" in follow(gateway, refusal)
+    assert "Ask the user to reconnect" in refusal["error"]["message"]
+    assert "Ask the user to run" not in refusal["error"]["message"]
     assert "result" in gateway.client().call("echo")
+
+    gateway.instruct(version="2", tools=[{"name": "echo", "inputSchema": {"type": "object"}}])
+    refusal = gateway.client().call("echo")  # a change that a reconnection does not undo
+    assert "Ask the user to run" in refusal["error"]["message"]
+    follow(gateway, refusal, 0, "--yes")
+    assert "result" in gateway.clients[-1].call("echo")
 
 
 @pytest.mark.parametrize("server_era", ERAS)
