@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from ecl_sidecar.wire.schema_types import Path, Types
 
+    Holders = tuple[object, ...]
+
 _OPENINGS = (*"-0123456789[{", "true", "false", "null")
 _NOT_QUITE_JSON = re.compile(r"True|TRUE|False|FALSE|\+[0-9][0-9.]*|[-+]?\.[0-9]+")
 _TYPES = {int: "integer", Digits: "number", bool: "boolean", dict: "object", list: "array"}
@@ -43,7 +45,7 @@ class Conversions:
         """Whether the tool is unknown, and some definition could call for a change."""
         if self.tools is not None and (self._asked_for_all or self._tool(params) is not None):
             return False
-        needed = may_be_retried or _convert(params.values, {}, lambda _: None) is not params.values
+        needed = may_be_retried or _convert(params.values, {}, lambda *_: None) is not params.values
         if needed:
             self.tools, self._asked_for_all = self.tools or {}, True
         return needed
@@ -53,10 +55,10 @@ class Conversions:
         if (tool := self._tool(params)) is None:
             return None
 
-        def types_at(path: "Path") -> "Types":
+        def types_at(path: "Path", holders: "Holders") -> "Types":
             from ecl_sidecar.wire.schema_types import SchemaTypes  # slow, and seldom needed
 
-            return SchemaTypes(get(tool, "inputSchema")).at(path)
+            return SchemaTypes(get(tool, "inputSchema"), holders=holders).at(path)
 
         return _line(params, _convert(params.values, numbers.positions_of(tool), types_at))
 
@@ -78,17 +80,19 @@ def encoded_answers(text: str) -> str:
 
 
 def _convert(
-    params: "Any", positions: numbers.Positions | None, types_at: Callable[["Path"], "Types | None"]
+    params: "Any",
+    positions: numbers.Positions | None,
+    types_at: Callable[["Path", "Holders"], "Types | None"],
 ) -> "Any":
     """`types_at` gives None where the wanted type could be any but a string."""
 
-    def coerced(value: "Any", path: "Path") -> "Any":
+    def coerced(value: "Any", path: "Path", holders: "Holders") -> "Any":
         if type(value) is str and (value.startswith(_OPENINGS) or _NOT_QUITE_JSON.fullmatch(value)):
-            value = _as_wanted(value, types_at(path))
-        return converted(value, lambda step, item: coerced(item, (*path, step)))
+            value = _as_wanted(value, types_at(path, holders))
+        return converted(value, lambda step, item: coerced(item, (*path, step), (*holders, value)))
 
     try:
-        if (arguments := coerced(params.get("arguments"), ())) is not params.get("arguments"):
+        if (arguments := coerced(params.get("arguments"), (), ())) is not params.get("arguments"):
             params = params | {"arguments": arguments}
         return numbers.in_params(params, positions, numbers.encode)
     except RecursionError:  # far past the gateway's limit, as it will say

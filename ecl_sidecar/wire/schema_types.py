@@ -18,10 +18,14 @@ _OF_VALUE = {str: "string", bool: "boolean", dict: "object", list: "array", type
 
 
 class SchemaTypes:
-    """Reads one input schema. Once it has taken `budget` steps, it is in doubt of the rest."""
+    """Reads one input schema. Once it has taken `budget` steps, it is in doubt of the rest.
 
-    def __init__(self, root: Any, budget: float = math.inf) -> None:
-        self.root, self.budget = root, budget
+    `holders` are the objects and lists of a call on the way to the one path that will be asked
+    for. With them, a union counts only the options that their tags choose.
+    """
+
+    def __init__(self, root: Any, budget: float = math.inf, holders: tuple[Any, ...] = ()) -> None:
+        self.root, self.budget, self._holders = root, budget, holders
         self._known: dict[tuple[int, Path], Types] = {}
 
     def at(self, path: Path) -> Types:
@@ -56,8 +60,28 @@ class SchemaTypes:
             found &= self.of(each, path)
         for keyword in ("anyOf", "oneOf"):
             if options := branches(node, keyword):
-                found &= Types().union(*(self.of(each, path) for each in options))
+                chosen = [each for each in options if not self._has_other_tag(each, path)]
+                found &= Types().union(*(self.of(each, path) for each in chosen or options))
         return found
+
+    def _has_other_tag(self, option: Any, path: Path) -> bool:
+        """Whether a member beside the path has a value that this option does not list."""
+        holder = self._holders[-len(path)] if path and self._holders else None
+        members = self._referred(option).get("properties")
+        if not (isinstance(holder, dict) and isinstance(members, dict)):
+            return False
+        for name in members.keys() - {path[0]}:
+            tag, tags = holder.get(name), listed_values(self._referred(members[name]))
+            # A value of another type may yet be converted to one that is listed.
+            is_alike = type(tag) in (str, int, bool) and set(map(type, tags)) == {type(tag)}
+            if is_alike and tag not in tags:
+                return True
+        return False
+
+    def _referred(self, node: Any) -> dict[str, Any]:
+        if isinstance(node, dict) and "$ref" in node:
+            node = self.target(node)
+        return node if isinstance(node, dict) and "$id" not in node else {}
 
 
 def has_open_object(schema: Any) -> bool:

@@ -132,3 +132,25 @@ def test_the_server_gets_what_the_client_wrote(adapter, schema, valid):
         assert held.restricted and held.exact
         [received] = adapter.from_gateway(crossing.encode()).to_server
         assert dumps(loads(received.decode())) == written
+
+
+def tagged(tag, value):
+    return {"type": "object", "properties": {"kind": tag, "value": value}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "received"), [("kg", 1.5), ("lb", 1.5), ("label", "1.5"), ("other", "1.5"), (7, "1.5")]
+)
+@pytest.mark.parametrize("keyword", ["oneOf", "anyOf"])
+def test_a_string_in_a_union_is_converted_as_its_tag_chooses(adapter, keyword, kind, received):
+    union = {keyword: [{"$ref": "#/$defs/label"}, tagged({"enum": ["kg", "lb"]}, NUMBER)]}
+    definition, relay = tool({"type": "array", "items": union}), Translator()
+    definition["inputSchema"]["$defs"]["label"] = tagged({"const": "label"}, TEXT)
+    relay.from_agent(json.dumps(rpc.request("l", "tools/list", {"_meta": META})))
+    relay.from_gateway(listed(adapter, [definition]).decode() + "\n")
+    items = [{"value": "1.5", "kind": kind}, {"kind": "label", "value": "2"}]
+    params = {"name": "t", "arguments": {"x": items}, "_meta": META}
+    [crossing] = relay.from_agent(dumps(rpc.request(1, "tools/call", params))).to_gateway
+    [line] = adapter.from_gateway(crossing.encode()).to_server
+    got = json.loads(line)["params"]["arguments"]["x"]
+    assert [each["value"] for each in got] == [received, "2"]
