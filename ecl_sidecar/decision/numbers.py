@@ -14,6 +14,7 @@ _EXACT = Context(prec=1000)  # more digits than an encoded number can have
 _INTEGER_DIGITS = 20
 MAX_ENCODED = 100_000
 """In one call. Checking each takes time in which the launcher serves no other."""
+TOO_MANY = f"they may hold at most {MAX_ENCODED:,} fractions and large integers"
 
 
 def readings(arguments: Json, positions: Positions | None) -> list[Json]:
@@ -47,7 +48,7 @@ def _limited(read: Callable[[str], object]) -> Callable[[str], object]:
 
     def limited(digits: str) -> object:
         if next(count) > MAX_ENCODED:
-            raise OverLimit(f"they may hold at most {MAX_ENCODED:,} fractions and large integers")
+            raise OverLimit(TOO_MANY)
         return read(digits)
 
     return limited

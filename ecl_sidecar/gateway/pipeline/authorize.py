@@ -9,6 +9,7 @@ from ecl_sidecar.claim.register import CONTROLS
 from ecl_sidecar.decision import verdict as reasons
 from ecl_sidecar.decision.engine import Circumstances
 from ecl_sidecar.decision.http_binding import wait_out_skew, with_approval
+from ecl_sidecar.decision.numbers import TOO_MANY
 from ecl_sidecar.decision.policy import Policy
 from ecl_sidecar.decision.remote import NoAnswer
 from ecl_sidecar.decision.verdict import Unlisted, Verdict
@@ -203,12 +204,13 @@ def refusal_for(decision: Decision, policy: Policy, bound: BoundCall) -> Refusal
         place = f": {decision.grounds}" if embedded else ""
         why = f"The arguments do not fit the tool's input schema{place}."
         advice = "Correct them, then call again."
-        if embedded and bound.mapped.controls.check_schema is False:
+        can_waive = embedded and not bound.mapped.builtin and decision.grounds != TOO_MANY
+        if can_waive and bound.mapped.controls.check_schema is False:
             advice += (
                 " Despite `check_schema = false`, the schema holds for what a bound or rule reads,"
                 " and for the undeclared arguments of such a tool."
             )
-        elif embedded and not bound.mapped.builtin:
+        elif can_waive:
             advice += f" If the server takes them as they are, {how_to_waive_schema(bound.server)}"
     elif reason in _EXPLANATIONS and embedded:
         why, advice = _EXPLANATIONS[reason]

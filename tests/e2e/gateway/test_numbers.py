@@ -118,6 +118,7 @@ def test_a_call_may_hold_many_but_not_without_limit(gateway):
     assert gateway.received("modern")[-1]["params"]["arguments"] == {"doc": {"v": vector}}
     refusal = client.call("load", doc={"v": [0.5] * 100_001})["error"]
     assert refusal["code"] == -31001 and "at most 100,000" in refusal["message"]
+    assert "check_schema" not in refusal["message"]  # it would not help
 
 
 def test_an_approval_and_a_dry_run_read_the_number(gateway):
