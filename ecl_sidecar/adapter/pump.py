@@ -133,9 +133,7 @@ class Pump:
             if ready.get(side.writer, 0) & select.POLLERR:
                 side.close_writer()
         waiting = self._held_bytes + len(server.backlog) + len(gateway.backlog)
-        if waiting > PIPE_BYTES and not self._held_much:
-            self._held_much = True
-            linux.keep_freed_memory()
+        self._held_much |= waiting > PIPE_BYTES
         server.flush()
         while self._held and not server.backlog:
             self._held_bytes -= len(self._held[0])

@@ -117,7 +117,8 @@ def test_an_agreement_to_approve_ahead_of_time_has_an_expiry_and_serves_once(tea
     change = team.together(*timed, "1h")
     assert change.change == "auto_approve"
     assert instant(change.expires_at) - instant(change.effective_at) == 3600 * SECOND
-    assert [each["until"] for each in gateway.json("status")["standing"]] == [change.expires_at]
+    standing = gateway.json("status")["standing"]
+    assert [each["until"] for each in standing if each["tool"] == "write"] == [change.expires_at]
     team.alone(*timed, "0s")
     team.asks(*timed, "1h", person="bo")
 

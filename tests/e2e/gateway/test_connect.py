@@ -18,7 +18,7 @@ WAIT = "while not os.path.exists('go'): time.sleep(0.01)"
 
 def test_with_no_gateway_the_client_is_told_what_to_run(tmp_path):
     client = Client([BIN / "ecl-sidecar", "connect", "p", "--home", tmp_path], "legacy")
-    assert "ecl-sidecar init" in client.hello["error"]["message"]
+    assert f"ecl-sidecar --home {tmp_path} install" in client.hello["error"]["message"]
     client.close()
 
 

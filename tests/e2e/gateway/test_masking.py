@@ -102,7 +102,7 @@ def files(gateway):
 def test_a_file_with_settings_weak_passwords_and_lookalike_masks_is_unchanged(files):
     client, file = files
     text = "# for developers in production: postgres_backup, 21000005, content, root\n"
-    text += (Path(__file__).parents[3] / "docs/servers.md").read_text()
+    text += (Path(__file__).parents[3] / "docs/secrets.md").read_text()
     path = file("notes.md", text)
     read = client.call("read_text_file", path=str(path))
     assert "[secret TOKEN][masked-" in text

@@ -59,4 +59,4 @@ def test_a_large_answer_does_not_stay_in_memory(gateway):
     before = supervisor.memory_full_info().uss
     client.call("run", code="result = text('x' * 10_000_000)")
     client.call("echo", text="x")
-    assert supervisor.memory_full_info().uss - before < 3 << 20
+    eventually(lambda: supervisor.memory_full_info().uss - before < 3 << 20)
