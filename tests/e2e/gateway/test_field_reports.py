@@ -100,7 +100,7 @@ def test_a_message_alone_gives_the_cause_the_fate_and_the_next_step(gateway):
     client = gateway.client("modern")
     for answer, words in [
         (client.call("absent"), ("No reviewed tool", "not sent", "review modern")),
-        (client.call("echo", n=0.5), ("`n` holds a fraction", "not sent", "leave it out")),
+        (client.call("echo", text=[]), ("`text` must be a string", "not sent", "Correct")),
         (client.call("run", code="os._exit(7)"), ("status 7", "may have run", "Find out")),
     ]:
         assert all(each in answer["error"]["message"] for each in words), answer
