@@ -125,7 +125,7 @@ def a_commit_is_the_same_as_a_direct_one(desktop):
     desktop.run("cat > .gitconfig", "alice", stdin=identity)
     desktop.run("mkdir -p .config/git; echo .env > .config/git/ignore", "alice")
     desktop.run("echo KEY=private > project/.env; cp -a project twin", "alice")
-    desktop.type("pipx install -q mcp-server-git")
+    desktop.type("pipx install mcp-server-git")
     direct = Client(desktop.command("exec .local/bin/mcp-server-git", "alice"))
     with contextlib.closing(direct), desktop.client("git") as through:
         for tool, arguments in ("git_add", {"files": ["."]}), ("git_commit", {"message": "First"}):
