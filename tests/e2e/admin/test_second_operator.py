@@ -121,6 +121,7 @@ def test_an_agreement_to_approve_ahead_of_time_has_an_expiry_and_serves_once(tea
     assert [each["until"] for each in standing if each["tool"] == "write"] == [change.expires_at]
     team.alone(*timed, "0s")
     team.asks(*timed, "1h", person="bo")
+    eventually(lambda: not gateway.json("status")["standing"])  # an earlier test gave one of 1 s
 
     client = gateway.client()
     sent = client.start("read", path="received")
